@@ -1,0 +1,5 @@
+"""C++ kernels for x86, and a portable level for other CPUs, as torch ops."""
+
+from pt2e_quant.kernels.x86.library import instruction_set
+
+__all__ = ["instruction_set"]

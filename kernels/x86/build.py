@@ -1,0 +1,97 @@
+"""Compiles the C++ sources into a cache that is keyed by them."""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import platformdirs
+import torch
+from filelock import FileLock
+
+from pt2e_quant.errors import KernelBuildError
+from pt2e_quant.kernels.x86 import entry_points
+
+SOURCES = Path(__file__).with_name("csrc")
+SHARED_LIBRARY = "kernels.so"
+STATIC_LIBRARY = "pt2e_quant_x86"  # as the linker's -l names it
+
+_TORCH = Path(torch.__file__).parent
+_OLDEST_TORCH = "-DTORCH_TARGET_VERSION=0x020b000000000000"
+_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-Wno-psabi")
+_AVX2 = ("-mavx2", "-mfma")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+# Each level's vector width, and the flags that turn its instructions on.
+_PORTABLE = {"portable": (128, ())}
+_X86_LEVELS = {"avx2": (256, _AVX2), "avx512": (512, _AVX512)}
+
+
+def build() -> Path:
+    """Return the folder with the shared and the static library, and build them if the cache lacks them.
+
+    PT2E_QUANT_CXXFLAGS adds compiler flags. With -DPQ_EMULATE among them, SIMDe stands in for the
+    instructions above AVX2.
+    """
+    flags = (*_FLAGS, *shlex.split(os.environ.get("PT2E_QUANT_CXXFLAGS", "")))
+    cache = Path(os.environ.get("PT2E_QUANT_CACHE") or platformdirs.user_cache_dir("pt2e_quant"))
+    folder = cache / f"x86-{_fingerprint(flags)}"
+    if not folder.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=cache) as scratch:
+            if not folder.exists():
+                _compile(Path(scratch), flags).rename(folder)
+    return folder
+
+
+def compiler() -> list[str]:
+    """Return the command that compiles C++."""
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    if shutil.which(command[0]) is None:
+        raise KernelBuildError(
+            f"The x86 backend needs a C++ compiler, and '{command[0]}' was not found. Install GCC 11 or Clang 14 or "
+            "later (on Debian and Ubuntu: apt install g++), or name one in the CXX environment variable."
+        )
+    return command
+
+
+def _fingerprint(flags: Sequence[str]) -> str:
+    digest = hashlib.sha256(repr((flags, platform.machine(), platform.libc_ver(), entry_points.source())).encode())
+    for path in (Path(__file__), *sorted(SOURCES.rglob("*.h")), *sorted(SOURCES.rglob("*.cpp"))):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _compile(scratch: Path, flags: Sequence[str]) -> Path:
+    cxx = [*compiler(), *flags]
+    (scratch / "entry_points.inc").write_text(entry_points.source())
+    units = {"binding": [SOURCES / "binding/library.cpp", _OLDEST_TORCH, f"-I{_TORCH / 'include'}", f"-I{scratch}"]}
+    levels = _PORTABLE | (_X86_LEVELS if platform.machine() == "x86_64" else {})
+    for level, (bits, instructions) in levels.items():
+        enabled = _AVX2 if instructions and "-DPQ_EMULATE" in flags else instructions
+        units[level] = [SOURCES / "micro/table.cpp", f"-DPQ_LEVEL={level}", f"-DPQ_BITS={bits}", *enabled]
+    units |= {path.stem: [path] for path in (SOURCES / "dispatch.cpp", *SOURCES.glob("drivers/*.cpp"))}
+
+    objects = {name: scratch / f"{name}.o" for name in units}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(_run, ([*cxx, "-c", *units[name], "-o", objects[name]] for name in units)))
+    output = scratch / "built"
+    output.mkdir()
+    _run([*cxx, "-shared", *objects.values(), f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-o", output / SHARED_LIBRARY])
+    _run(["ar", "rcs", output / f"lib{STATIC_LIBRARY}.a", *objects.values()])
+    return output
+
+
+def _run(command: Sequence[object]) -> None:
+    words = [str(word) for word in command]
+    result = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode != 0:
+        raise KernelBuildError(
+            "Building the x86 kernels failed. They need GCC 11 or Clang 14 or later; the CXX environment variable "
+            f"chooses the compiler.\n$ {shlex.join(words)}\n{result.stderr[-4000:]}"
+        )

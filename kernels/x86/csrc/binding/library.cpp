@@ -1,0 +1,47 @@
+// The library's entry points, and the drivers' threads.
+#include "between_layers.h"
+#include "layers.h"
+
+#define PQ_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace pq {
+
+int thread_count() { return torch::stable::get_num_threads(); }
+
+void run_on_threads(int threads, const std::function<void(int)>& body) {
+  torch::stable::parallel_for(0, threads, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t thread = begin; thread < end; ++thread) body(thread);
+  });
+}
+
+// AOTInductor lends its handles, and owns the one that an op returns.
+inline AtenTensorHandle copy_handle(AtenTensorHandle handle) {
+  AtenTensorHandle copy;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(handle, &copy));
+  return copy;
+}
+inline Tensor borrow(AtenTensorHandle handle) { return Tensor(copy_handle(handle)); }
+inline std::optional<Tensor> borrow(AtenTensorHandle* handle) {
+  return handle ? std::optional(borrow(*handle)) : std::nullopt;
+}
+
+}  // namespace pq
+
+// Written by entry_points.py from the schemas: a C function for each op, and register_ops.
+#include "entry_points.inc"
+
+// Registers the ops with torch's dispatcher. AOTInductor packages never call this, so one that carries
+// another version of the library can share a process with this one. Returns an error message, or null.
+PQ_EXPORT const char* pt2e_quant_register_ops() {
+  static std::string message;
+  try {
+    pq::microkernels();
+    using torch::stable::detail::StableLibrary;
+    register_ops(*new StableLibrary(StableLibrary::Kind::IMPL, "pt2e_quant_x86", "CPU", __FILE__, __LINE__));
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (message = error.what()).c_str();
+  }
+}
+
+PQ_EXPORT const char* pt2e_quant_instruction_set() { return pq::microkernels().name; }

@@ -1,0 +1,62 @@
+// Whole operators on raw memory. Drivers tile and thread the work; callers have checked the arguments.
+#pragma once
+
+#include <array>
+
+#include "runtime.h"
+
+namespace pq {
+
+using Extent = std::array<int64_t, 3>;  // depth, height, width; fewer dimensions lead with ones
+
+constexpr int64_t volume(const Extent& extent) { return extent[0] * extent[1] * extent[2]; }
+
+// A window that slides over channels-last images. A linear layer is a batch of one-pixel images.
+struct Geometry {
+  int64_t batch = 1, channels = 1;
+  Extent input{1, 1, 1}, output{1, 1, 1};
+  Extent kernel{1, 1, 1}, stride{1, 1, 1}, dilation{1, 1, 1};
+  Extent padding{0, 0, 0};  // before the first pixel
+};
+
+// uint8 activations. Quantized on the fly, each image has its own parameters.
+struct Activations {
+  const uint8_t* data;
+  int32_t zero_point;
+  const RowQParams* per_image;  // null if static: the static scale is part of the weights' scales
+
+  int32_t zero_point_of(int64_t image) const { return per_image ? per_image[image].zero_point : zero_point; }
+};
+
+// One value per output channel. Each group's channels are padded to whole panels.
+struct Channels {
+  const int32_t* weight_sums;
+  const float* scales;
+  const float* bias;
+};
+
+struct PackedWeights {
+  const int8_t* data;  // for each group, laid out as Panels describes
+  const Limits* limits;
+  Channels channels;
+  int64_t groups, outputs_per_group, chunks;
+};
+
+// Quantizes each image to its own range. The result is valid until this thread's next call.
+Activations quantize_images(const float* input, int64_t images, int64_t size);
+
+void convolution(const Activations& input, const Geometry& geometry, const PackedWeights& weights,
+                 const Epilogue& epilogue);
+
+// `weights` is [tap][channel], with the channels padded to a multiple of kTileColumns.
+void depthwise_convolution(const Activations& input, const Geometry& geometry, const int8_t* weights,
+                           const Channels& channels, const Epilogue& epilogue);
+
+void max_pool(const uint8_t* input, const Geometry& geometry, uint8_t* output);
+
+enum class Divisor { kPixelsInImage, kPixelsWithPadding, kAdaptiveWindow };
+void average_pool(const Matrix& input, const Geometry& geometry, Divisor divisor, const Epilogue& epilogue);
+
+void pointwise(const Matrix& input, int64_t size, const Epilogue& epilogue);
+
+}  // namespace pq

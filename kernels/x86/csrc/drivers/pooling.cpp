@@ -1,0 +1,85 @@
+// Max and average pooling over channels-last uint8 images.
+#include "pixel.h"
+
+namespace pq {
+namespace {
+
+using Taps = std::vector<const uint8_t*>;
+
+// Coordinates begin, begin + step, ... below end, along one axis of the input.
+struct Range {
+  int64_t begin, end, step;
+};
+
+Range sliding_window(const Geometry& g, const Pixel& pixel, int axis) {
+  int64_t begin = pixel.source(g, axis);
+  while (begin < 0) begin += g.dilation[axis];
+  return {begin, std::min(g.input[axis], pixel.source(g, axis, g.kernel[axis] - 1) + 1), g.dilation[axis]};
+}
+
+Range adaptive_window(const Geometry& g, const Pixel& pixel, int axis) {
+  return {pixel.at[axis] * g.input[axis] / g.output[axis], ceil_div((pixel.at[axis] + 1) * g.input[axis], g.output[axis]), 1};
+}
+
+// Calls `reduce(index, pixel, taps)` for each output pixel, with the input pixels in its window.
+template <class Window, class Reduce>
+void for_each_window(const uint8_t* input, const Geometry& g, Window window, Reduce reduce) {
+  const int threads = threads_for(g.batch * volume(g.input) * (g.channels / 8 + 8));
+  const int64_t width = g.output[2];
+  run_tasks(g.batch * g.output[0] * g.output[1], threads, [&, taps = Taps()](int64_t row) mutable {
+    Pixel pixel(row * width, g.output);
+    const Range depths = window(g, pixel, 0), heights = window(g, pixel, 1);
+    for (; pixel.at[2] < width; ++pixel.at[2]) {
+      const Range widths = window(g, pixel, 2);
+      taps.clear();
+      for (int64_t d = depths.begin; d < depths.end; d += depths.step) {
+        for (int64_t h = heights.begin; h < heights.end; h += heights.step) {
+          const uint8_t* line = input + row_start(g, pixel.image, d, h);
+          for (int64_t w = widths.begin; w < widths.end; w += widths.step) taps.push_back(line + w * g.channels);
+        }
+      }
+      reduce(row * width + pixel.at[2], pixel, taps);
+    }
+  });
+}
+
+// With ceil_mode a window may reach past the padding, and that part does not count.
+int64_t pixels_with_padding(const Geometry& g, const Pixel& pixel) {
+  int64_t count = 1;
+  for (int axis = 0; axis < 3; ++axis) {
+    count *= std::min(g.kernel[axis], g.input[axis] + g.padding[axis] - pixel.source(g, axis));
+  }
+  return count;
+}
+
+}  // namespace
+
+void max_pool(const uint8_t* input, const Geometry& g, uint8_t* output) {
+  const Microkernels& micro = microkernels();
+  for_each_window(input, g, sliding_window, [&](int64_t index, const Pixel&, const Taps& taps) {
+    micro.max_taps(taps.data(), taps.size(), g.channels, output + index * g.channels);
+  });
+}
+
+void average_pool(const Matrix& input, const Geometry& g, Divisor divisor, const Epilogue& epilogue) {
+  const Microkernels& micro = microkernels();
+  float scales[kTileColumns];
+  std::fill_n(scales, kTileColumns, input.scale);
+  const float no_bias[kTileColumns] = {};
+  const auto average = [&](int64_t index, const Pixel& pixel, const Taps& taps) {
+    const int64_t count = taps.size();
+    const float share = 1.f / (divisor == Divisor::kPixelsWithPadding ? pixels_with_padding(g, pixel) : count);
+    Tile tile;
+    std::fill_n(tile.sums[0], kTileColumns, 0);
+    for (int64_t c = 0; c < g.channels; c += kTileColumns) {
+      const int channels = std::min<int64_t>(kTileColumns, g.channels - c);
+      micro.sum_taps(taps.data(), count, c, channels, tile.sums[0]);
+      for (int i = 0; i < channels; ++i) tile.sums[0][i] -= count * input.zero_point;
+      micro.finish(tile, {scales, no_bias, &share}, epilogue, {index, c, 1, channels});
+    }
+  };
+  const auto window = divisor == Divisor::kAdaptiveWindow ? adaptive_window : sliding_window;
+  for_each_window(static_cast<const uint8_t*>(input.data), g, window, average);
+}
+
+}  // namespace pq

@@ -1,0 +1,75 @@
+// What drivers need from their surroundings: threads and scratch memory.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "../microkernels.h"
+
+namespace pq {
+
+// The binding implements these two on torch's thread pool.
+int thread_count();
+void run_on_threads(int threads, const std::function<void(int)>& body);
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// How many threads are worth waking for work of about this many cycles.
+inline int threads_for(int64_t cycles) {
+  constexpr int64_t kCyclesPerThread = 8'000;
+  return std::clamp<int64_t>(cycles / kCyclesPerThread, 1, thread_count());
+}
+
+// Runs tasks 0 to count - 1. Each thread has a copy of `worker`, and starts on a contiguous share, so that
+// it finds its data of the layer before in its own cache. It then helps with the shares of slower threads.
+template <class Worker>
+void run_tasks(int64_t count, int threads, const Worker& worker) {
+  threads = std::min<int64_t>(threads, count);
+  if (threads <= 1) {
+    Worker own = worker;
+    for (int64_t task = 0; task < count; ++task) own(task);
+    return;
+  }
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  std::vector<Share> shares(threads);
+  for (int i = 0; i < threads; ++i) shares[i].next = count * i / threads, shares[i].end = count * (i + 1) / threads;
+  run_on_threads(threads, [&](int thread) {
+    Worker own = worker;
+    for (int i = 0; i < threads; ++i) {
+      Share& share = shares[(thread + i) % threads];
+      for (int64_t task; (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) own(task);
+    }
+  });
+}
+
+// Memory that grows on demand and keeps no contents when it does. Declare it thread_local.
+template <class T>
+class Scratch {
+ public:
+  T* reserve(int64_t count) {
+    if (count > capacity_) {
+      memory_.reset(new (kAlignment) T[count]());
+      capacity_ = count;
+    }
+    return memory_.get();
+  }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(T* memory) const { ::operator delete[](memory, kAlignment); }
+  };
+  std::unique_ptr<T[], Free> memory_;
+  int64_t capacity_ = 0;
+};
+
+}  // namespace pq

@@ -1,0 +1,151 @@
+// Residual, activation, clamp and requantization, a panel of columns at a time.
+#pragma once
+
+#include "activations.h"
+
+namespace pq {
+namespace {
+
+enum class Storage { kAbsent, kBytes, kFloats };
+
+PQ_INLINE Storage storage_of(const Matrix& matrix) {
+  return !matrix.data ? Storage::kAbsent : matrix.quantized ? Storage::kBytes : Storage::kFloats;
+}
+
+struct PanelValues {
+  F32 vectors[kPerPanel];
+};
+
+// Reads a matrix's values as floats. Only a row's last panel has fewer than kPanel columns.
+template <Storage kStorage>
+struct Reader {
+  const void* data;
+  I32 zero_point;
+  F32 scale;
+
+  explicit Reader(const Matrix& m) : data(m.data), zero_point(splat(m.zero_point)), scale(splat(m.scale)) {}
+
+  PQ_INLINE PanelValues read(int64_t index, int columns) const {
+    constexpr int kSize = kStorage == Storage::kBytes ? 1 : 4;
+    const uint8_t* source = static_cast<const uint8_t*>(data) + index * kSize;
+    uint8_t whole[kPanel * kSize];
+    if (columns < kPanel) {
+      __builtin_memset(whole, 0, sizeof whole);
+      source = static_cast<uint8_t*>(__builtin_memcpy(whole, source, columns * kSize));
+    }
+    PanelValues values;
+    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+      values.vectors[v] = kStorage == Storage::kBytes ? to_float(load_as_ints(source + v * kLanes) - zero_point) * scale
+                                                      : load<F32>(source + v * kBytes);
+    }
+    return values;
+  }
+};
+
+// Applies an epilogue to a panel of values and stores it.
+template <Storage kResidual, bool kActivates, bool kQuantizes>
+struct Writer {
+  Reader<kResidual> residual;
+  void* output;
+  Activation activation;
+  float slope;
+  F32 inverse_scale, low, high;  // the bounds are in output steps if the output is quantized
+  I32 zero_point;
+
+  explicit Writer(const Epilogue& e)
+      : residual(e.residual), output(e.output.data), activation(e.activation), slope(e.slope),
+        inverse_scale(splat(1.f / e.output.scale)), low(splat(e.low)), high(splat(e.high)),
+        zero_point(splat(e.output.zero_point)) {
+    if (kQuantizes) {
+      const float first = -e.output.zero_point, last = 255 + first;
+      low = clamp(low * inverse_scale, first, last);
+      high = clamp(high * inverse_scale, first, last);
+    }
+  }
+
+  PQ_INLINE void write(PanelValues values, int64_t index, int columns) const {
+    if constexpr (kResidual != Storage::kAbsent) {
+      const PanelValues added = residual.read(index, columns);
+      PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) values.vectors[v] += added.vectors[v];
+    }
+    I32 codes[kPerPanel];
+    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+      F32& value = values.vectors[v];
+      if (kActivates) value = activate(value, activation, slope);
+      if (kQuantizes) codes[v] = round_to_int(min(max(value * inverse_scale, low), high)) + zero_point;
+      if (!kQuantizes) value = min(high, max(low, value));  // in this order a NaN stays
+    }
+    if (kQuantizes) {
+      const Bytes16 bytes = to_bytes(codes);
+      if (columns == kPanel) return store(static_cast<uint8_t*>(output) + index, bytes);
+      const Bytes16 copy = bytes;
+      __builtin_memcpy(static_cast<uint8_t*>(output) + index, &copy, columns);
+    } else if (columns == kPanel) {
+      PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) store(static_cast<float*>(output) + index + v * kLanes, values.vectors[v]);
+    } else {
+      const PanelValues copy = values;
+      __builtin_memcpy(static_cast<float*>(output) + index, &copy, columns * sizeof(float));
+    }
+  }
+};
+
+// Calls `body` with the Writer that is compiled for this kind of epilogue.
+template <Storage kResidual, class Body>
+PQ_INLINE void with_writer_adding(const Epilogue& e, Body body) {
+  const bool activates = e.activation != Activation::kNone;
+  if (activates && e.output.quantized) return body(Writer<kResidual, true, true>(e));
+  if (activates) return body(Writer<kResidual, true, false>(e));
+  if (e.output.quantized) return body(Writer<kResidual, false, true>(e));
+  body(Writer<kResidual, false, false>(e));
+}
+
+template <class Body>
+PQ_INLINE void with_writer(const Epilogue& e, Body body) {
+  switch (storage_of(e.residual)) {
+    case Storage::kAbsent: return with_writer_adding<Storage::kAbsent>(e, body);
+    case Storage::kBytes: return with_writer_adding<Storage::kBytes>(e, body);
+    case Storage::kFloats: return with_writer_adding<Storage::kFloats>(e, body);
+  }
+}
+
+void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, Region region) {
+  const int64_t stride = epilogue.output.stride;
+  const float* const row_scales = scaling.rows;
+  with_writer(epilogue, [&](const auto writer) {
+    const auto finish_panel = [&](int column, int columns) __attribute__((always_inline)) {
+      F32 scale[kPerPanel], bias[kPerPanel];
+      PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+        scale[v] = load<F32>(scaling.columns + column + v * kLanes);
+        bias[v] = load<F32>(scaling.bias + column + v * kLanes);
+      }
+      int64_t index = region.row * stride + region.column + column;
+      for (int r = 0; r < region.rows; ++r, index += stride) {
+        PanelValues values;
+        PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+          const F32 sum = to_float(load<I32>(&tile.sums[r][column + v * kLanes]));
+          values.vectors[v] = (row_scales ? sum * row_scales[r] : sum) * scale[v] + bias[v];
+        }
+        writer.write(values, index, columns);
+      }
+    };
+    int column = 0;
+    for (; column + kPanel <= region.columns; column += kPanel) finish_panel(column, kPanel);
+    if (column < region.columns) finish_panel(column, region.columns - column);
+  });
+}
+
+template <Storage kInput>
+void pointwise_from(const Matrix& input, const Epilogue& epilogue, int64_t begin, int64_t end) {
+  const Reader<kInput> reader(input);
+  with_writer(epilogue, [&](const auto writer) {
+    for (; begin + kPanel <= end; begin += kPanel) writer.write(reader.read(begin, kPanel), begin, kPanel);
+    if (begin < end) writer.write(reader.read(begin, end - begin), begin, end - begin);
+  });
+}
+
+void pointwise(const Matrix& input, const Epilogue& epilogue, int64_t begin, int64_t end) {
+  (input.quantized ? pointwise_from<Storage::kBytes> : pointwise_from<Storage::kFloats>)(input, epilogue, begin, end);
+}
+
+}  // namespace
+}  // namespace pq

@@ -1,0 +1,55 @@
+// Quantizes a row of activations to its own range, as choose_qparams_per_token_asymmetric does.
+#pragma once
+
+#include "epilogue.h"
+
+namespace pq {
+namespace {
+
+RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
+  const Reader<Storage::kFloats> reader(Matrix{const_cast<float*>(row)});
+  const int64_t whole = size - size % kPanel;
+  // The range always holds zero, so the zeros that fill a short panel do no harm.
+  F32 lows[kPerPanel] = {}, highs[kPerPanel] = {}, poison[kPerPanel] = {};
+  const auto include = [&](const PanelValues& values) {
+    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+      lows[v] = min(lows[v], values.vectors[v]);
+      highs[v] = max(highs[v], values.vectors[v]);
+      poison[v] += values.vectors[v] * 0.f;  // NaN if a value is not finite
+    }
+  };
+  for (int64_t i = 0; i < whole; i += kPanel) include(reader.read(i, kPanel));
+  if (whole < size) include(reader.read(whole, size - whole));
+  float low = 0, high = 0, zero_or_nan = 0;
+  for (int v = 1; v < kPerPanel; ++v) {
+    lows[0] = min(lows[0], lows[v]), highs[0] = max(highs[0], highs[v]), poison[0] += poison[v];
+  }
+  for (int i = 0; i < kLanes; ++i) low = min(low, lows[0][i]), high = max(high, highs[0][i]), zero_or_nan += poison[0][i];
+  if (zero_or_nan != 0) {
+    __builtin_memset(output, 0, size);
+    return {zero_or_nan, 0};
+  }
+
+  float scale = max((high - low) / 255, __FLT_EPSILON__);
+  const bool from_low = low / scale + high / scale > 1;
+  int32_t zero_point = round_to_int(clamp(splat(from_low ? -low / scale : 255 - high / scale), 0, 255))[0];
+  if (zero_point > 127) scale = -scale, zero_point = 255 - zero_point;  // small bytes multiply faster
+
+  const F32 inverse = splat(1 / scale);
+  const auto quantize = [&](const PanelValues& values) {
+    I32 codes[kPerPanel];
+    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+      codes[v] = round_to_int(clamp(values.vectors[v] * inverse + float(zero_point), 0, 255));
+    }
+    return to_bytes(codes);
+  };
+  for (int64_t i = 0; i < whole; i += kPanel) store(output + i, quantize(reader.read(i, kPanel)));
+  if (whole < size) {
+    const Bytes16 last = quantize(reader.read(whole, size - whole));
+    __builtin_memcpy(output + whole, &last, size - whole);
+  }
+  return {scale, zero_point};
+}
+
+}  // namespace
+}  // namespace pq

@@ -1,0 +1,164 @@
+// Vectors of the level's width. Arithmetic uses the compiler's vector extension; only the
+// operations that it lacks are written per instruction set.
+#pragma once
+
+#include "../microkernels.h"
+
+#if PQ_BITS > 128 && defined(PQ_EMULATE)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#elif PQ_BITS > 128
+#include <immintrin.h>
+#endif
+
+#define PQ_INLINE inline __attribute__((always_inline))
+#define PQ_UNROLL _Pragma("GCC unroll 16")
+
+namespace pq {
+// Every level compiles these headers. Internal linkage keeps the linker from mixing their code.
+namespace {
+
+constexpr int kBytes = PQ_BITS / 8;
+constexpr int kLanes = kBytes / 4;
+constexpr int kPerPanel = kPanel / kLanes;  // vectors of 32-bit lanes in a panel
+
+typedef float F32 __attribute__((vector_size(kBytes)));
+typedef int32_t I32 __attribute__((vector_size(kBytes)));
+typedef std::uint32_t U32 __attribute__((vector_size(kBytes)));
+typedef int16_t I16 __attribute__((vector_size(kBytes)));
+typedef std::uint16_t U16 __attribute__((vector_size(kBytes)));
+typedef uint8_t U8 __attribute__((vector_size(kBytes)));
+typedef uint8_t Bytes16 __attribute__((vector_size(16)));
+
+template <class Vector>
+PQ_INLINE Vector load(const void* source) {
+  Vector vector;
+  __builtin_memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+PQ_INLINE void store(void* target, Vector vector) {
+  __builtin_memcpy(target, &vector, sizeof vector);
+}
+
+// If either is NaN, both return b.
+template <class T>
+PQ_INLINE T max(T a, T b) { return a > b ? a : b; }
+template <class T>
+PQ_INLINE T min(T a, T b) { return a < b ? a : b; }
+
+PQ_INLINE F32 splat(float value) { return value - F32{}; }
+PQ_INLINE I32 splat(int32_t value) { return value - I32{}; }
+PQ_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
+
+// Sums wrap: a partial sum may overflow as long as the whole one does not.
+PQ_INLINE I32 add(I32 a, I32 b) { return I32(U32(a) + U32(b)); }
+
+#if PQ_BITS > 128
+
+#if PQ_BITS == 512
+using Register = __m512i;
+using FloatRegister = __m512;
+#define PQ_OP(name) _mm512_##name
+#else
+using Register = __m256i;
+using FloatRegister = __m256;
+#define PQ_OP(name) _mm256_##name
+#endif
+
+// Adjacent pairs of unsigned bytes times signed bytes, summed with saturation.
+PQ_INLINE I16 multiply_bytes(I32 a, I32 b) { return I16(PQ_OP(maddubs_epi16)(Register(a), Register(b))); }
+// Adjacent pairs of words, multiplied and summed.
+PQ_INLINE I32 multiply_words(I16 a, I16 b) { return I32(PQ_OP(madd_epi16)(Register(a), Register(b))); }
+// Words of a and b in turn, from the low or the high half of each 128-bit lane.
+PQ_INLINE I16 interleave_low(I16 a, I16 b) { return I16(PQ_OP(unpacklo_epi16)(Register(a), Register(b))); }
+PQ_INLINE I16 interleave_high(I16 a, I16 b) { return I16(PQ_OP(unpackhi_epi16)(Register(a), Register(b))); }
+PQ_INLINE F32 max(F32 a, F32 b) { return F32(PQ_OP(max_ps)(FloatRegister(a), FloatRegister(b))); }
+PQ_INLINE F32 min(F32 a, F32 b) { return F32(PQ_OP(min_ps)(FloatRegister(a), FloatRegister(b))); }
+
+#else
+
+PQ_INLINE I32 multiply_words(I16 a, I16 b) {
+  I32 sums;
+  for (int i = 0; i < kLanes; ++i) sums[i] = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+  return sums;
+}
+PQ_INLINE I16 multiply_bytes(I32 a, I32 b) {
+  const U16 even = (U16(a) & 255) * U16(I16(U16(b) << 8) >> 8), odd = (U16(a) >> 8) * U16(I16(b) >> 8);
+  return I16(even + odd);  // callers have proved that this cannot overflow
+}
+PQ_INLINE I16 interleave_low(I16 a, I16 b) { return I16{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]}; }
+PQ_INLINE I16 interleave_high(I16 a, I16 b) { return I16{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]}; }
+
+#endif
+
+#if PQ_BITS == 512 && !defined(PQ_EMULATE)
+
+PQ_INLINE I32 round_to_int(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
+PQ_INLINE I32 load_as_ints(const uint8_t* p) { return I32(_mm512_cvtepu8_epi32(load<__m128i>(p))); }
+PQ_INLINE I16 load_as_words(const uint8_t* p) { return I16(_mm512_cvtepu8_epi16(load<__m256i>(p))); }
+PQ_INLINE I16 load_as_words(const int8_t* p) { return I16(_mm512_cvtepi8_epi16(load<__m256i>(p))); }
+PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) { return Bytes16(_mm512_cvtepi32_epi8(Register(panel[0]))); }
+
+#elif PQ_BITS == 256
+
+PQ_INLINE I32 round_to_int(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
+PQ_INLINE I32 load_as_ints(const uint8_t* p) { return I32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))); }
+PQ_INLINE I16 load_as_words(const uint8_t* p) { return I16(_mm256_cvtepu8_epi16(load<__m128i>(p))); }
+PQ_INLINE I16 load_as_words(const int8_t* p) { return I16(_mm256_cvtepi8_epi16(load<__m128i>(p))); }
+PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) {
+  const Register words = _mm256_packs_epi32(Register(panel[0]), Register(panel[1]));
+  const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  return Bytes16(_mm_shuffle_epi32(bytes, 0b11'01'10'00));
+}
+
+#else
+
+// To nearest, ties to even, below 2^22: adding the constant pushes the fraction out of the mantissa.
+PQ_INLINE I32 round_to_int(F32 x) { return I32(U32(x + 12582912.f) - U32(splat(12582912.f))); }
+template <class Vector, class Byte>
+PQ_INLINE Vector load_widened(const Byte* p) {
+  Vector vector;
+  for (unsigned i = 0; i < sizeof vector / sizeof vector[0]; ++i) vector[i] = p[i];
+  return vector;
+}
+PQ_INLINE I32 load_as_ints(const uint8_t* p) { return load_widened<I32>(p); }
+template <class Byte>
+PQ_INLINE I16 load_as_words(const Byte* p) { return load_widened<I16>(p); }
+PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) {
+  Bytes16 bytes;
+  for (int i = 0; i < kPanel; ++i) bytes[i] = panel[i / kLanes][i % kLanes];
+  return bytes;
+}
+
+#endif
+
+// Stores sums that were made from interleave_low and interleave_high in their original order.
+PQ_INLINE void store_deinterleaved(int32_t* target, I32 low, I32 high) {
+#if PQ_BITS == 512
+  const I32 first{0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23};
+  store(target, _mm512_permutex2var_epi32(Register(low), Register(first), Register(high)));
+  store(target + 16, _mm512_permutex2var_epi32(Register(low), Register(first + 8), Register(high)));
+#elif PQ_BITS == 256
+  store(target, _mm256_permute2x128_si256(Register(low), Register(high), 0x20));
+  store(target + 8, _mm256_permute2x128_si256(Register(low), Register(high), 0x31));
+#else
+  store(target, low);
+  store(target + 4, high);
+#endif
+}
+
+// Four bytes in every 32-bit lane.
+PQ_INLINE I32 broadcast(const void* p) { return splat(load<int32_t>(p)); }
+
+// Keeps a value in a register, and keeps the compiler from reordering the sums around it.
+template <class Vector>
+PQ_INLINE void pin([[maybe_unused]] Vector& vector) {
+#if PQ_BITS > 128 && !defined(PQ_EMULATE)
+  asm("" : "+v"(vector));
+#endif
+}
+
+}  // namespace
+}  // namespace pq

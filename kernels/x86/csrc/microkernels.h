@@ -1,0 +1,122 @@
+// The table of microkernels, and the memory layouts that they share with the drivers.
+// Microkernels are stateless, allocate nothing and start no thread.
+#pragma once
+
+#include <cstdint>
+
+namespace pq {
+
+using std::int16_t, std::int32_t, std::int64_t, std::int8_t, std::uint8_t;
+
+constexpr int kPanel = 16;  // output channels that are packed together
+constexpr int kChunk = 16;  // input channels that are packed together
+constexpr int kChunkBytes = kPanel * kChunk;
+constexpr int kTileRows = 16;
+constexpr int kTilePanels = 4;
+constexpr int kTileColumns = kTilePanels * kPanel;
+
+// Exact sums on their way to the epilogue. A tile stays in the L1 cache.
+struct alignas(64) Tile {
+  int32_t sums[kTileRows][kTileColumns];
+};
+
+// The largest activation for which 4, 2 or 1 steps of a chunk's byte products fit in 16 bits.
+struct Limits {
+  uint8_t four_steps, two_steps, one_step, unused;
+};
+
+// Adjacent panels of a packed int8 matrix.
+struct Panels {
+  const int8_t* weights;  // [panel][chunk][4 steps][16 output channels][4 input channels]
+  const Limits* limits;   // [panel][chunk]
+  int64_t chunks;
+  int count;
+};
+
+// Rows of uint8 activations, each readable for a whole number of chunks.
+struct Rows {
+  const uint8_t* data;
+  int64_t stride;
+  int count;
+};
+
+// Memory that a later call will read, one cache line of which is fetched per chunk.
+struct Prefetch {
+  const int8_t* data;
+  int64_t step;
+};
+
+// A row-major matrix of floats, or of uint8 values that stand for (value - zero_point) * scale.
+struct Matrix {
+  void* data = nullptr;
+  int64_t stride = 0;  // in elements
+  bool quantized = false;
+  float scale = 1;
+  int32_t zero_point = 0;
+};
+
+enum class Activation { kNone, kGelu, kGeluTanh, kSilu, kSigmoid, kTanh, kHardswish, kHardsigmoid, kLeakyRelu };
+
+// output = clamp(activation(value + residual), low, high)
+struct Epilogue {
+  Matrix output;
+  Matrix residual;  // absent if it has no data
+  Activation activation;
+  float slope, low, high;
+};
+
+// A rectangle of the output.
+struct Region {
+  int64_t row, column;
+  int rows, columns;
+};
+
+// value = sum * columns[column] * rows[row] + bias[column], all indexed from the region's corner.
+struct Scaling {
+  const float* columns;  // readable for whole panels, like the bias
+  const float* bias;
+  const float* rows;  // null stands for ones
+};
+
+// How a row was quantized on the fly. The scale is negative if that made the bytes smaller.
+struct RowQParams {
+  float scale;
+  int32_t zero_point;
+};
+
+// Windows over channels-last pixels: tap t of pixel p starts at first + p * pixel_stride + offsets[t].
+// Each tap is readable for kTileColumns bytes.
+struct Windows {
+  const uint8_t* first;
+  int64_t pixel_stride;
+  const int64_t* offsets;
+  int taps, pixels;
+};
+
+struct Microkernels {
+  const char* name;
+
+  // peaks[c] = the largest activation in chunk c of any row
+  void (*find_peaks)(Rows rows, int64_t chunks, uint8_t* peaks);
+  // tile[r][n] = sum over k of (rows[r][k] - zero_points[r]) * weight[n][k], where weight_sums[n] sums weight[n]
+  void (*multiply)(Rows rows, const uint8_t* peaks, const int32_t* zero_points, const Panels& panels,
+                   const int32_t* weight_sums, Prefetch next, Tile& tile);
+  // tile[p][c] = sum over t of (tap t of pixel p, channel c, - zero_point) * weights[t * weight_stride + c]
+  void (*depthwise)(const Windows& windows, int channels, const int8_t* weights, int64_t weight_stride,
+                    const int32_t* weight_sums, int32_t zero_point, Tile& tile);
+  // Scales a tile, applies the epilogue and writes the region.
+  void (*finish)(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, Region region);
+
+  // Applies the epilogue to elements [begin, end) of a flat input.
+  void (*pointwise)(const Matrix& input, const Epilogue& epilogue, int64_t begin, int64_t end);
+  // Quantizes a row to the full uint8 range of its own values.
+  RowQParams (*quantize_row)(const float* row, int64_t size, uint8_t* output);
+  // output[c] = the largest, or the sum, of taps[t][c]
+  void (*max_taps)(const uint8_t* const* taps, int64_t count, int64_t channels, uint8_t* output);
+  void (*sum_taps)(const uint8_t* const* taps, int64_t count, int64_t first, int channels, int32_t* sums);
+};
+
+// The best table that this CPU runs, no higher than the level that PT2E_QUANT_ISA names.
+const Microkernels& microkernels();
+
+}  // namespace pq

@@ -1,0 +1,33 @@
+"""Loads the built kernels into this process."""
+
+import ctypes
+import functools
+import threading
+import warnings
+
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.kernels.x86 import build
+
+_loading = threading.Lock()
+
+
+def instruction_set() -> str:
+    """Name the level that the kernels run at, such as "avx2". The first call builds and loads them."""
+    with _loading:
+        return _load()
+
+
+@functools.cache
+def _load() -> str:
+    library = ctypes.CDLL(str(build.build() / build.SHARED_LIBRARY))
+    library.pt2e_quant_register_ops.restype = library.pt2e_quant_instruction_set.restype = ctypes.c_char_p
+    if error := library.pt2e_quant_register_ops():
+        raise QuantizationError(error.decode())
+    level: str = library.pt2e_quant_instruction_set().decode()
+    if level == "portable":
+        warnings.warn(
+            "pt2e_quant is running its portable kernels, because this CPU lacks AVX2 or PT2E_QUANT_ISA rules it out. "
+            "Results are the same, but the model may be slower than in float.",
+            stacklevel=1,
+        )
+    return level

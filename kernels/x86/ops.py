@@ -1,0 +1,63 @@
+"""Defines the x86 kernels as torch ops, with the shapes of their results. schemas.py has the signatures."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pt2e_quant.kernels.x86 import library, schemas
+
+x86 = getattr(torch.ops, schemas.NAMESPACE)
+
+
+def _window_shape(call: SimpleNamespace, channels: int) -> list[int]:
+    batch, *sizes, _ = call.input.shape
+    ceil_mode = getattr(call, "ceil_mode", False)
+    dilations = getattr(call, "dilation", [1] * len(sizes))
+    outputs = []
+    for axis, (size, kernel, stride) in enumerate(zip(sizes, call.kernel, call.stride, strict=True)):
+        before, after = call.padding[axis :: len(sizes)]
+        room = size + before + after - (kernel - 1) * dilations[axis] - 1
+        last = (room + stride - 1) // stride if ceil_mode else room // stride
+        # With ceil_mode, a last window that would start in the padding is dropped.
+        outputs.append(last if ceil_mode and last * stride >= size + before else last + 1)
+    return [batch, *outputs, channels]
+
+
+_SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
+    "int8_linear": lambda call: [*call.input.shape[:-1], call.outputs],
+    "int8_conv": lambda call: _window_shape(call, call.outputs),
+    "int8_depthwise_conv": lambda call: _window_shape(call, call.inputs),
+    "int8_pointwise": lambda call: call.input.shape,
+    "int8_max_pool": lambda call: _window_shape(call, call.input.shape[-1]),
+    "int8_avg_pool": lambda call: _window_shape(call, call.input.shape[-1]),
+    "int8_adaptive_avg_pool": lambda call: [call.input.shape[0], *call.size, call.input.shape[-1]],
+}
+
+
+def _fake(op: str, *arguments: Any) -> Tensor:
+    call = SimpleNamespace(**{name: value for (_, name), value in zip(schemas.parameters(op), arguments, strict=True)})
+    dtype = call.input.dtype
+    if hasattr(call, "output_qparams"):
+        dtype = torch.uint8 if call.output_qparams else torch.float32
+    result: Tensor = call.input.new_empty(_SHAPES[op](call), dtype=dtype)
+    return result
+
+
+def _load_and_call(op: str, *arguments: Any) -> Any:
+    """Serve an op's first call. Loading the library registers a CPU kernel, which takes precedence from then on."""
+    if devices := {str(a.device) for a in arguments if isinstance(a, Tensor) and not a.is_cpu}:
+        raise RuntimeError(f"pt2e_quant's x86 kernels run on the CPU, but got tensors on {', '.join(devices)}.")
+    library.instruction_set()
+    return getattr(x86, op)(*arguments)
+
+
+_definitions = torch.library.Library(schemas.NAMESPACE, "DEF")
+for _op, _arguments in schemas.ARGUMENTS.items():
+    _definitions.define(f"{_op}({_arguments}) -> Tensor", tags=(torch.Tag.needs_contiguous_strides,))
+    _definitions.impl(_op, partial(_load_and_call, _op), "CompositeExplicitAutograd")
+    _definitions.impl(_op, torch.library.fallthrough_kernel, "Autograd")  # results never need a gradient
+    torch.library.register_fake(f"{schemas.NAMESPACE}::{_op}", partial(_fake, _op), lib=_definitions)

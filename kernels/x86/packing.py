@@ -1,0 +1,75 @@
+"""Lays int8 weights out for the kernels. The layout is the same on every CPU; microkernels.h describes it."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+PANEL = 16
+CHUNK = 16
+_DEPTHWISE_CHANNELS = 64
+_INT16_MAX = 2**15 - 1
+
+
+class PackedWeights(NamedTuple):
+    """The weight arguments of int8_linear and int8_conv, in their order."""
+
+    weight: Tensor
+    limits: Tensor
+    weight_sums: Tensor
+
+
+def sums_fit(codes: Tensor) -> bool:
+    """Say whether each output's sum fits in 32 bits on every uint8 input."""
+    rows = codes.flatten(1)
+    return rows.shape[1] * 128 * 255 < 2**31 or int(rows.short().abs().sum(1).max()) * 255 < 2**31
+
+
+def pack(codes: Tensor, groups: int = 1) -> PackedWeights:
+    """Pack int8 weights of shape [outputs, inputs per group, *kernel]."""
+    rows = codes.movedim(1, -1).reshape(groups, len(codes) // groups, -1)
+    rows = F.pad(rows, (0, -rows.shape[2] % CHUNK, 0, -rows.shape[1] % PANEL))
+    panels, chunks = rows.shape[1] // PANEL, rows.shape[2] // CHUNK
+    steps = rows.view(groups, panels, PANEL, chunks, 4, 4).permute(0, 1, 3, 4, 2, 5)
+    weight = steps.reshape(groups, panels, chunks, PANEL * CHUNK).contiguous()
+    limits = torch.cat([_limits(part) for part in weight.view(-1, PANEL * CHUNK).split(8192)])
+    return PackedWeights(weight, limits.view(groups, panels, chunks, 4), rows.sum(2, dtype=torch.int32).flatten())
+
+
+def pad_channels(values: Tensor, groups: int = 1) -> Tensor:
+    """Pad one value per output channel as `pack` pads the channels."""
+    return F.pad(values.reshape(groups, -1), (0, -(len(values) // groups) % PANEL)).flatten()
+
+
+def pack_depthwise(codes: Tensor) -> tuple[Tensor, Tensor]:
+    """Pack int8 weights of shape [channels, 1, *kernel] as [tap, channel], and sum each channel's."""
+    weight = pad_depthwise_channels(codes.flatten(1).T)
+    return weight, weight.sum(0, dtype=torch.int32)
+
+
+def pad_depthwise_channels(values: Tensor) -> Tensor:
+    """Pad the last axis as `pack_depthwise` pads the channels."""
+    return F.pad(values, (0, -values.shape[-1] % _DEPTHWISE_CHANNELS)).contiguous()
+
+
+def merge_groups(codes: Tensor, groups: int) -> tuple[Tensor, int]:
+    """Join groups that are narrower than a panel into block-diagonal ones, which waste fewer lanes."""
+    outputs, inputs, *kernel = codes.shape
+    width = outputs // groups
+    joined = max(n for n in range(1, PANEL + 1) if groups % n == 0 and (n == 1 or n * width <= PANEL))
+    diagonal = torch.eye(joined, dtype=codes.dtype).view(joined, 1, joined, 1)
+    blocks = codes.reshape(groups // joined, joined, width, 1, -1) * diagonal
+    return blocks.reshape(outputs, joined * inputs, *kernel), groups // joined
+
+
+def _limits(chunks: Tensor) -> Tensor:
+    """Find the largest activation with which 4, 2 and 1 steps of each chunk cannot leave 16 bits."""
+    weights = chunks.view(-1, 4, 2 * PANEL, 2).short()
+    # A 16-bit lane sums one pair from each step. It is at its extremes when only one sign's activations are set.
+    signed = torch.stack([weights, -weights], dim=1).clamp_(min=0)
+    one_step = signed[..., 0] + signed[..., 1]
+    two_steps = one_step[:, :, 0::2] + one_step[:, :, 1::2]
+    four_steps = two_steps[:, :, 0] + two_steps[:, :, 1]
+    reach = torch.stack([sums.flatten(1).amax(1) for sums in (four_steps, two_steps, one_step)], dim=1)
+    return F.pad((_INT16_MAX // reach.clamp(min=1)).clamp(max=255).byte(), (0, 1))

@@ -1,0 +1,35 @@
+"""The signatures of the x86 ops. The torch ops and the C entry points are both made from them.
+
+Activations are contiguous and channels-last. A uint8 tensor comes with `[scale, zero point]`, and a float32
+one with an empty list. Most ops end in an epilogue, which computes
+`quantize(clamp(activation(value + residual)))`.
+"""
+
+NAMESPACE = "pt2e_quant_x86"
+
+_EPILOGUE = (
+    "Tensor? residual, float[] residual_qparams, str activation, float slope, float[] clamp, float[] output_qparams"
+)
+# A float input is quantized on the fly, per row or image. A uint8 input's scale is a factor of `scales`.
+_INPUT = "Tensor input, int zero_point"
+_CHANNELS = "Tensor weight_sums, Tensor scales, Tensor bias"
+_PACKED = f"Tensor weight, Tensor limits, {_CHANNELS}, int inputs, int outputs"
+# `padding` lists what goes before each axis, then what goes after each.
+_WINDOW = "int[] kernel, int[] stride, int[] padding"
+
+ARGUMENTS = {
+    "int8_linear": f"{_INPUT}, {_PACKED}, {_EPILOGUE}",
+    "int8_conv": f"{_INPUT}, {_PACKED}, {_WINDOW}, int[] dilation, {_EPILOGUE}",
+    "int8_depthwise_conv": f"{_INPUT}, Tensor weight, {_CHANNELS}, int inputs, {_WINDOW}, int[] dilation, {_EPILOGUE}",
+    "int8_pointwise": f"Tensor input, float[] input_qparams, {_EPILOGUE}",
+    "int8_max_pool": f"Tensor input, {_WINDOW}, int[] dilation, bool ceil_mode",
+    "int8_avg_pool": (
+        f"Tensor input, float[] input_qparams, {_WINDOW}, bool ceil_mode, bool count_include_pad, {_EPILOGUE}"
+    ),
+    "int8_adaptive_avg_pool": f"Tensor input, float[] input_qparams, int[] size, {_EPILOGUE}",
+}
+
+
+def parameters(op: str) -> list[tuple[str, str]]:
+    """Return the type and the name of each of an op's arguments."""
+    return [(kind, name) for kind, name in map(str.split, ARGUMENTS[op].split(","))]

@@ -1,0 +1,9 @@
+"""The errors that the package raises."""
+
+
+class QuantizationError(ValueError):
+    """A model, a config or an argument cannot be used. The message names the cause and the remedy."""
+
+
+class KernelBuildError(QuantizationError, RuntimeError):
+    """The kernels could not be compiled on this machine."""
