@@ -20,7 +20,6 @@ from pt2e_quant.kernels.x86 import entry_points
 
 SOURCES = Path(__file__).with_name("csrc")
 SHARED_LIBRARY = "kernels.so"
-STATIC_LIBRARY = "pt2e_quant_x86"  # as the linker's -l names it
 
 _TORCH = Path(torch.__file__).parent
 _OLDEST_TORCH = "-DTORCH_TARGET_VERSION=0x020b000000000000"
@@ -45,8 +44,13 @@ def build() -> Path:
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=cache) as scratch:
             if not folder.exists():
-                _compile(Path(scratch), flags).rename(folder)
+                _compile(Path(scratch), flags, static_library_name(folder)).rename(folder)
     return folder
+
+
+def static_library_name(folder: Path) -> str:
+    """Name the static library as the linker's -l does. The fingerprint in it keeps Inductor's cache up to date."""
+    return f"pt2e_quant_{folder.name}"
 
 
 def compiler() -> list[str]:
@@ -67,7 +71,7 @@ def _fingerprint(flags: Sequence[str]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _compile(scratch: Path, flags: Sequence[str]) -> Path:
+def _compile(scratch: Path, flags: Sequence[str], static_name: str) -> Path:
     cxx = [*compiler(), *flags]
     (scratch / "entry_points.inc").write_text(entry_points.source())
     units = {"binding": [SOURCES / "binding/library.cpp", _OLDEST_TORCH, f"-I{_TORCH / 'include'}", f"-I{scratch}"]}
@@ -83,7 +87,7 @@ def _compile(scratch: Path, flags: Sequence[str]) -> Path:
     output = scratch / "built"
     output.mkdir()
     _run([*cxx, "-shared", *objects.values(), f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-o", output / SHARED_LIBRARY])
-    _run(["ar", "rcs", output / f"lib{STATIC_LIBRARY}.a", *objects.values()])
+    _run(["ar", "rcs", output / f"lib{static_name}.a", *objects.values()])
     return output
 
 

@@ -1,0 +1,1 @@
+"""Rules that turn quantize/dequantize patterns into kernel calls."""

@@ -1,0 +1,118 @@
+"""Lowers what lies between layers: pooling, sums, activations, moves of codes, and lone quantizes."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from pt2e_quant.backend import Rule
+from pt2e_quant.graph import ops
+from pt2e_quant.graph.builder import Builder, replace
+from pt2e_quant.graph.nodes import is_stored, op_of, per_axis, value
+from pt2e_quant.kernels.x86.ops import x86
+from pt2e_quant.lowering.x86.epilogue import REQUANTIZE, Epilogue, epilogue_for, requantizing
+from pt2e_quant.lowering.x86.layout import from_kernel, is_channels_last
+from pt2e_quant.lowering.x86.operands import as_bytes, operand_for
+from pt2e_quant.patterns import Match, Pattern
+from pt2e_quant.qdq.read import read
+from pt2e_quant.quantizers import x86 as fusions
+
+aten = torch.ops.aten
+
+_TAKE_IMAGES = ops.CONVOLUTION | ops.TRANSPOSED_CONVOLUTION | ops.MAX_POOL | ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL
+
+
+def lower_dequantizes(model: GraphModule) -> None:
+    """Lower the dequantizes that feed float ops. The others have lost their users to the rules."""
+    for node in list(model.graph.nodes):
+        if (quantized := as_bytes(node)) and not is_stored(quantized.source or quantized.codes):
+            replace(node, _pointwise(Builder(node), node, (), channels_last=is_channels_last(quantized.codes)))
+
+
+def _pointwise(build: Builder, x: Node, fused: tuple[Node, ...], *, channels_last: bool) -> Node:
+    epilogue = epilogue_for(build, x, fused, channels_last=channels_last)
+    y = build.call(x86.int8_pointwise.default, *operand_for(build, x, channels_last=channels_last), *epilogue)
+    return from_kernel(build, y, (x, *fused)[-1], channels_last=channels_last)
+
+
+def _lower_pointwise(match: Match, build: Builder) -> Node:
+    sources = [quantized.codes if (quantized := as_bytes(x)) else x for x in match.inputs]
+    consumers = [consumer for user in match.output.users for consumer in user.users]
+    channels_last = any(map(is_channels_last, sources)) or any(op_of(consumer) in _TAKE_IMAGES for consumer in consumers)
+    return _pointwise(build, match.input, match.nodes, channels_last=channels_last and value(match.output).dim() > 2)
+
+
+def _window(match: Match) -> list[list[int]]:
+    given, count = match.arguments, value(match.node).dim() - 2
+    kernel = per_axis(given["kernel_size"], count)
+    return [kernel, per_axis(given["stride"] or kernel, count), per_axis(given["padding"], count) * 2]
+
+
+def _lower_max_pool(match: Match, build: Builder) -> Node:
+    given, x = match.arguments, operand_for(build, match.input, channels_last=True).tensor
+    dilation = per_axis(given["dilation"], value(x).dim() - 2)
+    y = build.call(x86.int8_max_pool.default, x, *_window(match), dilation, given["ceil_mode"])
+    return from_kernel(build, y, match.output, channels_last=True)
+
+
+def _lower_average_pool(match: Match, build: Builder) -> Node:
+    given, x = match.arguments, operand_for(build, match.input, channels_last=True)
+    epilogue: Epilogue = epilogue_for(build, match.node, match.nodes[1:])
+    if op_of(match.node) in ops.ADAPTIVE_AVERAGE_POOL:
+        size = per_axis(given["output_size"], value(match.node).dim() - 2)
+        y = build.call(x86.int8_adaptive_avg_pool.default, *x, size, *epilogue)
+    else:
+        y = build.call(x86.int8_avg_pool.default, *x, *_window(match), given["ceil_mode"], given["count_include_pad"], *epilogue)
+    return from_kernel(build, y, match.output, channels_last=True)
+
+
+def _lower_cat(match: Match, build: Builder) -> Node:
+    tensors, rank = match.arguments["tensors"], value(match.node).dim()
+    axis = match.arguments["dim"] % rank
+    channels_last = rank > 2 and any(is_channels_last(_codes(x)) for x in tensors)
+    if channels_last:
+        axis = [0, rank - 1, *range(1, rank - 1)][axis]
+    parts = [operand_for(build, x, channels_last=channels_last).tensor for x in tensors]
+    return from_kernel(build, build.call(aten.cat.default, parts, axis), match.output, channels_last=channels_last)
+
+
+def _lower_movement(match: Match, build: Builder) -> Node:
+    node, quantized = match.node, as_bytes(match.input)
+    assert quantized is not None
+    if op_of(node) in ops.COPIES:
+        return quantized.codes
+    if fusions.PAD.matches(node) and match.arguments.get("mode", "constant") == "constant":
+        return build.call(aten.constant_pad_nd.default, quantized.codes, node.args[1], quantized.zero_point)
+    args: Any = map_arg(node.args, lambda source: quantized.codes if source is match.input else source)
+    return build.call(node.target, *args, **node.kwargs)  # type: ignore[arg-type]
+
+
+def _codes(node: Node) -> Node:
+    quantized = as_bytes(node)
+    assert quantized is not None
+    return quantized.codes
+
+
+def _check_has_bytes(match: Match) -> str | None:
+    return None if any(map(as_bytes, match.inputs)) else "its input is float"
+
+
+def _check_only_moves_codes(match: Match) -> str | None:
+    ends = [*map(as_bytes, match.inputs), read(match.output)]
+    kinds = {end and (end.format, end.scale, end.zero_point) for end in ends}
+    return None if len(kinds) == 1 and None not in kinds else "its inputs and its output do not share one scale"
+
+
+def _check_is_activation(match: Match) -> str | None:
+    return "it quantizes a constant" if is_stored(match.input) else None
+
+
+RULES = (
+    Rule(requantizing(fusions.MAX_POOL), _lower_max_pool, _check_only_moves_codes),
+    Rule(requantizing(fusions.CAT), _lower_cat, _check_only_moves_codes),
+    Rule(requantizing(fusions.MOVEMENT), _lower_movement, _check_only_moves_codes),
+    Rule(requantizing(fusions.AVERAGE_POOL), _lower_average_pool, _check_has_bytes),
+    Rule(requantizing(fusions.SUM), _lower_pointwise, _check_has_bytes),
+    Rule(requantizing(fusions.ACTIVATION), _lower_pointwise, _check_has_bytes),
+    Rule(Pattern(REQUANTIZE), _lower_pointwise, _check_is_activation),
+)

@@ -1,0 +1,65 @@
+"""Activations as the kernels take them: float32, or uint8 with a scale and a zero point."""
+
+from typing import NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.graph.builder import Builder
+from pt2e_quant.graph.nodes import describe, is_stored, is_tensor, is_written, operand, value
+from pt2e_quant.kernels.x86 import instruction_set
+from pt2e_quant.lowering.x86.layout import to_kernel
+from pt2e_quant.qdq.ops import standard
+from pt2e_quant.qdq.read import Quantized, dequantized
+
+aten = torch.ops.aten
+
+
+class Operand(NamedTuple):
+    tensor: Node
+    qparams: list[float]  # empty for floats
+
+
+def require_kernels(model: GraphModule) -> None:
+    """Fail now, not at the model's first call, if the kernels cannot be built or cannot reach its tensors."""
+    instruction_set()
+    for node in model.graph.nodes:
+        if is_tensor(node) and value(node).device.type != "cpu":
+            raise QuantizationError(f"The x86 backend runs on the CPU, but {describe(node)} is on {value(node).device}. Export the model on the CPU.")
+
+
+def make_bytes_unsigned(model: GraphModule) -> None:
+    """Shift every static int8 activation to uint8. The values that the codes stand for stay the same."""
+    for node in model.graph.find_nodes(op="call_function", target=standard.quantize_per_tensor.default):
+        pairs_up = all(user.target is standard.dequantize_per_tensor.default for user in node.users)
+        if node.args[5] == torch.int8 and pairs_up and not is_stored(operand(node)):
+            node.meta["val"] = Builder(node).fake_like(value(node), torch.uint8)
+            for each in (node, *node.users):
+                tensor, scale, *integers, _ = each.args
+                each.args = (tensor, scale, *(integer + 128 for integer in integers), torch.uint8)  # type: ignore[operator]
+
+
+def as_bytes(node: Node) -> Quantized | None:
+    """Describe a node's codes, if it dequantizes bytes with one static scale."""
+    quantized = dequantized(node)
+    is_byte = quantized is not None and quantized.per_tensor and quantized.format.dtype in (torch.uint8, torch.int8)
+    return quantized if is_byte and quantized is not None and quantized.format.is_integer else None
+
+
+def operand_for(build: Builder, node: Node, *, channels_last: bool = False) -> Operand:
+    """Return a node's bytes if it has them, and its floats otherwise."""
+    if (quantized := as_bytes(node)) is None:
+        return Operand(to_kernel(build, node, channels_last=channels_last), [])
+    codes, zero_point = quantized.codes, quantized.zero_point
+    if quantized.format.dtype == torch.int8:  # only constants are still signed
+        shifted = build.call(aten.add.Tensor, build.cast(codes, torch.int16), 128)
+        codes, zero_point = build.cast(shifted, torch.uint8), zero_point + 128
+    return Operand(to_kernel(build, codes, channels_last=channels_last), [quantized.scale, float(zero_point)])
+
+
+def dynamic_source(quantized: Quantized) -> Node:
+    """Return the floats that a dynamic quantize reads. A kernel may run later, so it gets a copy of any that change."""
+    source = quantized.source
+    assert source is not None
+    return Builder(quantized.codes).call(aten.clone.default, source) if is_written(source) else source

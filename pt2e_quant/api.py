@@ -1,0 +1,96 @@
+"""The steps that pick a quantizer or a backend, and the one call that does them all."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from pt2e_quant import layers
+from pt2e_quant.annotation import parts_of
+from pt2e_quant.backend import Backend, lower_with
+from pt2e_quant.calibration import Batch, calibrate
+from pt2e_quant.config import QuantizationConfig
+from pt2e_quant.convert import convert_pt2e
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.export.tracing import trace
+from pt2e_quant.graph.modules import Program, opened
+from pt2e_quant.lowering import x86
+from pt2e_quant.prepare import needs_calibration, prepare
+from pt2e_quant.quantizers import XNNPACKQuantizer
+from pt2e_quant.quantizers.torchao_adapter import adapt
+
+_BACKENDS = {"x86": x86.BACKEND, "xnnpack": Backend(XNNPACKQuantizer)}
+_DEFAULT_CONFIG = "w8a8"
+
+
+def prepare_pt2e(program: Program, quantizer: Any) -> GraphModule:
+    """Return a copy of an exported model that computes the float result and gathers statistics.
+
+    `program` is an ExportedProgram or its `.module()`. `quantizer` is one of ours, or one written for torchao.
+    """
+    return prepare(program, parts_of(quantizer, adapt))
+
+
+def lower(converted: Program, backend: str | Backend, *, strict: bool = False) -> GraphModule:
+    """Return a copy of a converted model that calls a backend's kernels.
+
+    With `strict`, a linear, convolution or recurrent layer that stays in float is an error.
+    """
+    chosen = _backend(backend)
+    if not chosen.rules:
+        raise QuantizationError("This backend has no lowering rules. For XNNPACK, pass the converted model to export_executorch.")
+    return lower_with(converted, chosen, strict=strict)
+
+
+def quantize(
+    model: nn.Module | ExportedProgram,
+    example_args: Batch,
+    calibration: Iterable[Batch] | None = None,
+    *,
+    backend: str | Backend = "x86",
+    config: Any = _DEFAULT_CONFIG,
+    dynamic_shapes: Any = None,
+    algorithms: Any = None,
+    strict: bool = False,
+) -> GraphModule:
+    """Export, prepare, calibrate, convert and lower a model, which stays as it is.
+
+    `config` is a preset's name, a QuantizationConfig or a configured quantizer. A backend without lowering
+    rules, such as "xnnpack", gives the converted model.
+    """
+    chosen = _backend(backend)
+    quantizer = _quantizer(chosen, config)
+    prepared = prepare_pt2e(trace(model, example_args, dynamic_shapes), quantizer)
+    if calibration is not None:
+        calibrate(prepared, calibration, algorithms=algorithms)
+    elif algorithms or needs_calibration(prepared):
+        raise QuantizationError(
+            "This config needs calibration data. Pass some typical batches as `calibration`, or use a preset that "
+            "needs none, such as 'w8a8-dynamic'."
+        )
+    converted = convert_pt2e(prepared)
+    del prepared
+    if chosen.rules:
+        return lower_with(converted, chosen, strict=strict)
+    if strict:
+        layers.require_none_in_float([op for op in layers.compute_ops(opened(converted)) if not layers.is_quantized(op)])
+    return converted
+
+
+def _backend(backend: str | Backend) -> Backend:
+    if isinstance(backend, Backend):
+        return backend
+    if not isinstance(backend, str) or backend not in _BACKENDS:
+        raise QuantizationError(f"There is no backend {backend!r}. Use one of {', '.join(_BACKENDS)}, or a Backend.")
+    return _BACKENDS[backend]
+
+
+def _quantizer(backend: Backend, config: Any) -> Any:
+    if hasattr(config, "annotate") or not isinstance(config, str | QuantizationConfig):
+        return adapt(config)
+    configured = hasattr(backend.quantizer, "annotate") and not isinstance(backend.quantizer, type)
+    quantizer: Any = backend.quantizer if configured else backend.quantizer()  # type: ignore[operator]
+    return quantizer if config == _DEFAULT_CONFIG else copy.deepcopy(quantizer).set_global(config)

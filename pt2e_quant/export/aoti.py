@@ -1,0 +1,86 @@
+"""AOTInductor packages. Our kernels are linked in, so a package needs only torch to run."""
+
+import os
+import platform
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from pt2e_quant import files
+from pt2e_quant.calibration import Batch, Call
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.export.package import GUARD_KEY, Package
+from pt2e_quant.export.tracing import trace
+from pt2e_quant.graph.guard import Input, InputGuard
+from pt2e_quant.graph.nodes import all_nodes
+from pt2e_quant.kernels.x86 import build, entry_points, schemas
+from pt2e_quant.qdq.plain import DECOMPOSITIONS
+from pt2e_quant.torch_internals import compile_package, pytree
+
+_linking = threading.Lock()
+
+
+def export_aoti(model: nn.Module, example_args: Batch, path: files.PathLike, *, dynamic_shapes: Any = None) -> None:
+    """Compile a lowered or converted model to a `.pt2` package, for `load_aoti` or for torch's C++ loader."""
+    build.compiler()
+    with files.writing(path, ".pt2") as temporary:
+        # A package is compiled for its example's strides, and is always given contiguous inputs.
+        example = pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, tuple(Call.of(example_args)))
+        program = trace(model, example[0] or example[1], dynamic_shapes)
+        targets = {node.target for node in all_nodes(program.graph_module)}
+        if targets & DECOMPOSITIONS.keys():
+            program = program.run_decompositions(DECOMPOSITIONS)
+        kernels = [op for op in targets if getattr(op, "namespace", None) == schemas.NAMESPACE]
+        options = {"aot_inductor.metadata": {GUARD_KEY: _guard_of(program).dumps()}, **_portability()}
+        with _linking_kernels(kernels) as linking, torch.no_grad():
+            compile_package(program, str(temporary), options | linking)
+
+
+def load_aoti(path: files.PathLike) -> Callable[..., Any]:
+    """Load a package as a callable with the model's signature. It needs no compiler."""
+    file = files.existing(path)
+    try:
+        return Package(file)
+    except RuntimeError as error:
+        raise QuantizationError(f"'{file}' is not a whole AOTInductor package for this machine. Export it again. ({error})") from error
+
+
+def _guard_of(program: ExportedProgram) -> InputGuard:
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = program.graph_signature.input_specs
+    user = torch.export.graph_signature.InputKind.USER_INPUT
+    return InputGuard([Input.of(node) for node, spec in zip(placeholders, specs, strict=True) if spec.kind == user])
+
+
+def _portability() -> dict[str, Any]:
+    """Compile the float code between kernels for AVX2, not for this very CPU. The kernels choose at run time."""
+    has_avx2 = platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT"
+    return {"cpp.dynamic_threads": True} | ({"cpp.march": "x86-64-v3", "cpp.simdlen": 256} if has_avx2 else {})
+
+
+@contextmanager
+def _linking_kernels(kernels: list[Any]) -> Iterator[dict[str, Any]]:
+    """Yield the options for direct calls of the kernels. The linker finds their library only by LIBRARY_PATH."""
+    if not kernels:
+        yield {}
+        return
+    shims = {op: [entry_points.declaration(op.overloadpacket.__name__)] for op in kernels}
+    folder = build.build()
+    with _linking:
+        before = os.environ.get("LIBRARY_PATH")
+        os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, (str(folder), before)))
+        try:
+            yield {
+                "aot_inductor.custom_ops_to_c_shims": shims,
+                "aot_inductor.custom_op_libs": [build.static_library_name(folder)],
+            }
+        finally:
+            if before is None:
+                del os.environ["LIBRARY_PATH"]
+            else:
+                os.environ["LIBRARY_PATH"] = before

@@ -1,0 +1,61 @@
+"""Which results share memory, and which memory a graph writes to."""
+
+import operator
+
+import torch
+from networkx.utils import UnionFind
+from torch.fx import Graph, Node
+
+from pt2e_quant.graph import regions
+from pt2e_quant.graph.nodes import arguments, op_of
+from pt2e_quant.torch_internals import OpOverload, pytree, schema
+
+aten = torch.ops.aten
+
+# These may return their first argument, though their schemas do not say so.
+_UNDECLARED_VIEWS = frozenset({operator.getitem, aten._unsafe_view, aten.type_as, aten.dropout, aten.einsum})
+
+
+def viewed(node: Node) -> list[Node]:
+    """Return the arguments whose memory a node's result may share."""
+    if op_of(node) in _UNDECLARED_VIEWS:
+        return node.all_input_nodes[:1]
+    return _annotated_arguments(node, only_written=False)
+
+
+def written_by(node: Node) -> list[Node]:
+    """Return the arguments that a node writes to."""
+    inside = (
+        outer
+        for body, operands in regions.bodies(node)
+        for inner in written(body.graph)
+        if (outer := operands.get(inner)) is not None
+    )
+    return [*_annotated_arguments(node, only_written=True), *inside]
+
+
+def written(graph: Graph) -> set[Node]:
+    """Return every node whose memory is written to at some point, through any view of it."""
+    targets = [target for node in graph.nodes for target in written_by(node)]
+    if not targets:
+        return set()
+    memory = UnionFind()
+    for node in graph.nodes:
+        memory.union(node, *([node.target] if node.op == "get_attr" else viewed(node)))
+    roots = {memory[target] for target in targets}
+    return {node for node in graph.nodes if memory[node] in roots}
+
+
+def mark_written(graph: Graph) -> None:
+    """Let patterns ask `is_written` of a single node."""
+    found = written(graph)
+    for node in graph.nodes:
+        node.meta["pt2e_quant_written"] = node in found
+
+
+def _annotated_arguments(node: Node, *, only_written: bool) -> list[Node]:
+    if not isinstance(node.target, OpOverload):
+        return []
+    names = [p.name for p in schema(node.target).arguments if p.alias_info and (p.alias_info.is_write or not only_written)]
+    leaves = pytree.tree_leaves([arguments(node)[name] for name in names]) if names else []
+    return [leaf for leaf in leaves if isinstance(leaf, Node)]

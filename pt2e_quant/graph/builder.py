@@ -1,0 +1,93 @@
+"""Adding nodes to a graph, with the shapes and the origin that exported nodes have."""
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node, map_arg
+
+from pt2e_quant.graph import nodes
+from pt2e_quant.torch_internals import fake_mode_of, has_child, inferring_shapes
+
+aten = torch.ops.aten
+
+_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn")
+_name_counts: WeakKeyDictionary[Graph, Counter[str]] = WeakKeyDictionary()
+
+
+class Builder:
+    """Inserts nodes in front of `before`. They count as part of the user's module that `origin` came from."""
+
+    def __init__(self, before: Node, origin: Node | None = None) -> None:
+        self.before, self.origin, self.graph = before, origin or before, before.graph
+
+    def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        """Add a call of an op overload or a Python operator."""
+        fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta.get("val"))
+        with self._inferring_shapes():
+            result = op(*fake_args, **fake_kwargs)
+        return self.call_with_result(result, op, *args, **kwargs)
+
+    def call_with_result(self, result: Any, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        """Add a call whose fake result is known."""
+        with self.graph.inserting_before(self.before):
+            return self._describe(self.graph.call_function(op, args, kwargs), result)
+
+    def item(self, results: Node, index: int) -> Node:
+        return self.call_with_result(results.meta["val"][index], operator.getitem, results, index)
+
+    def constant(self, tensor: Tensor, name: str = "constant") -> Node:
+        """Add a buffer, and a node that reads it."""
+        return self.read(self.attach(tensor.detach(), name), self.fake_like(tensor))
+
+    def read(self, target: str, result: Any) -> Node:
+        with self.graph.inserting_before(self.before):
+            return self._describe(self.graph.create_node("get_attr", target), result)
+
+    def attach(self, child: Tensor | nn.Module, name: str) -> str:
+        """Give the graph's module a buffer or a submodule under an unused name, and return the name."""
+        module = self.graph.owning_module
+        assert module is not None
+        counts, stem = _name_counts.setdefault(self.graph, Counter()), re.sub(r"\W|^(?=\d)", "_", name)
+        while has_child(module, name := f"{stem}_{counts[stem]}" if counts[stem] else stem) or hasattr(type(module), name):
+            counts[stem] += 1
+        if isinstance(child, Tensor):
+            module.register_buffer(name, child)
+        else:
+            module.add_module(name, child)
+        return name
+
+    def fake_like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        with self._inferring_shapes():
+            return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=tensor.device)
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if nodes.value(node).dtype == dtype else self.call(aten._to_copy.default, node, dtype=dtype)
+
+    def permute(self, node: Node, order: list[int]) -> Node:
+        return node if order == sorted(order) else self.call(aten.permute.default, node, order)
+
+    def size(self, node: Node, axis: int) -> int | Node:
+        """Return the length of an axis, as a node if it is dynamic."""
+        length = nodes.value(node).shape[axis]
+        return length if isinstance(length, int) else self.call(aten.sym_size.int, node, axis)
+
+    def _inferring_shapes(self) -> Any:
+        sources = self.graph.find_nodes(op="placeholder", sort=False)
+        mode = fake_mode_of(self.origin.meta.get("val")) or fake_mode_of([node.meta.get("val") for node in sources])
+        return inferring_shapes(mode)
+
+    def _describe(self, node: Node, result: Any) -> Node:
+        node.meta.update({key: self.origin.meta[key] for key in _ORIGIN if key in self.origin.meta}, val=result)
+        return node
+
+
+def replace(old: Node, new: Node) -> None:
+    """Make `new` stand for `old`, and remove `old`."""
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)

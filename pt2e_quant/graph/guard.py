@@ -1,0 +1,132 @@
+"""Checks a model's inputs against what it was exported for. Its graph may be wrong for anything else."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.torch_internals import call_signature, keep_call, pytree, size_range
+
+GUARD = "input_guard"
+
+
+@dataclass(frozen=True)
+class DynamicSize:
+    symbol: str
+    example: int
+    low: int
+    high: int | None
+
+    def __repr__(self) -> str:
+        return "any" if self.high is None and self.low <= 2 else f"{self.low if self.low > 2 else ''}..{self.high or ''}"
+
+    def allows(self, size: int) -> bool:
+        # Export assumes that sizes are at least 2 only to avoid specializing on 0 and 1.
+        return (self.low <= 2 or size >= self.low) and (self.high is None or size <= self.high)
+
+
+@dataclass(frozen=True)
+class Input:
+    """A tensor if it has a dtype. Otherwise a dynamic integer if it has a shape, or else a fixed value."""
+
+    name: str
+    dtype: str | None = None
+    shape: tuple[int | DynamicSize, ...] = ()
+    value: Any = None
+
+    @classmethod
+    def of(cls, placeholder: Node) -> "Input":
+        value = placeholder.meta.get("val")
+        if isinstance(value, Tensor):
+            return cls(placeholder.name, str(value.dtype).removeprefix("torch."), tuple(map(_size_of, value.shape)))
+        if isinstance(value, torch.SymInt):
+            size = _size_of(value)
+            return cls(placeholder.name, value=size) if isinstance(size, int) else cls(placeholder.name, shape=(size,))
+        return cls(placeholder.name, value=value)
+
+    def example(self) -> Any:
+        sizes = [size if isinstance(size, int) else size.example for size in self.shape]
+        if self.dtype is None:
+            return sizes[0] if sizes else self.value
+        return torch.zeros(sizes, dtype=getattr(torch, self.dtype))
+
+    def dynamic_shape(self) -> Any:
+        axes = {axis: torch.export.Dim.AUTO for axis, size in enumerate(self.shape) if isinstance(size, DynamicSize)}
+        return (axes or None) if self.dtype else axes.get(0)
+
+    def accepts(self, given: Any, symbols: dict[str, int]) -> bool:
+        if self.dtype is None and not self.shape:
+            return not isinstance(given, Tensor) and bool(given == self.value)
+        if self.dtype and not (isinstance(given, Tensor) and given.dtype == getattr(torch, self.dtype)):
+            return False
+        sizes = given.shape if self.dtype else [given]
+        if len(sizes) != len(self.shape):
+            return False
+        for size, expected in zip(sizes, self.shape, strict=True):
+            if isinstance(expected, int):
+                if size != expected:
+                    return False
+            elif not expected.allows(size) or symbols.setdefault(expected.symbol, size) != size:
+                return False
+        return True
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {list(self.shape)}" if self.dtype else repr((*self.shape, self.value)[0])
+
+
+class InputGuard(nn.Module):
+    def __init__(self, inputs: list[Input]) -> None:
+        super().__init__()
+        self.inputs = inputs
+        keep_call(self)
+
+    def forward(self, *given: Any) -> None:
+        symbols: dict[str, int] = {}
+        for expected, actual in zip(self.inputs, given, strict=True):
+            if not expected.accepts(actual, symbols):
+                found = repr(actual) if isinstance(actual, int | float | str | None) else type(actual).__name__
+                if isinstance(actual, Tensor):
+                    found = f"{str(actual.dtype).removeprefix('torch.')} of shape {list(actual.shape)}"
+                raise QuantizationError(
+                    f"Input '{expected.name}' is {found}, but the model was exported for {expected}. Pass inputs like "
+                    "the example, with equal sizes where it has one dynamic size twice, or export with dynamic_shapes."
+                )
+
+    def dumps(self) -> str:
+        return json.dumps([asdict(expected) for expected in self.inputs])
+
+    @classmethod
+    def loads(cls, text: str) -> "InputGuard":
+        inputs = json.loads(text)
+        shapes = [tuple(DynamicSize(**s) if isinstance(s, dict) else s for s in each["shape"]) for each in inputs]
+        return cls([Input(**each | {"shape": shape}) for each, shape in zip(inputs, shapes, strict=True)])
+
+
+def add_guard(module: GraphModule) -> None:
+    """Make a module check its inputs first."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    module.add_module(GUARD, InputGuard([Input.of(node) for node in placeholders]))
+    with module.graph.inserting_before(next(node for node in module.graph.nodes if node.op != "placeholder")):
+        module.graph.call_module(GUARD, tuple(placeholders))
+
+
+def export_like(model: nn.Module, guarded: GraphModule) -> torch.export.ExportedProgram:
+    """Export a model for the inputs that `guarded` accepts."""
+    signature = call_signature(guarded.graph)
+    assert signature is not None
+    inputs: list[Input] = getattr(guarded, GUARD).inputs
+    args, kwargs = pytree.tree_unflatten([each.example() for each in inputs], signature[1])
+    shapes, keyword_shapes = pytree.tree_unflatten([each.dynamic_shape() for each in inputs], signature[1])
+    with torch.no_grad():
+        return torch.export.export(model, args, kwargs, dynamic_shapes=(*shapes, *keyword_shapes.values()))
+
+
+def _size_of(size: int | torch.SymInt) -> int | DynamicSize:
+    if isinstance(size, int):
+        return size
+    example, low, high = size_range(size)
+    return example if low == high else DynamicSize(str(size), example, low, high)

@@ -1,0 +1,52 @@
+"""Rewrites an exported graph so that quantizers and lowerings see one spelling of each op."""
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from pt2e_quant.graph import aliasing, branches
+from pt2e_quant.graph.modules import Program, editable_copy
+from pt2e_quant.graph.nodes import graphs, note, notes, op_of
+from pt2e_quant.graph.normalize import folding, in_place, inference, inlining, products, recurrent, spelling
+from pt2e_quant.graph.ops import weights_of
+
+_MODULE_TYPES = {
+    torch.ops.aten.linear: nn.Linear,
+    torch.ops.aten.conv1d: nn.Conv1d,
+    torch.ops.aten.conv2d: nn.Conv2d,
+    torch.ops.aten.conv3d: nn.Conv3d,
+}
+_PASSES = (
+    inference.require_eval_mode,
+    in_place.remove_in_place_ops,
+    inference.remove_no_ops,
+    spelling.respell,
+    recurrent.split_recurrent_layers,
+    products.products_to_linear,
+    folding.fold_weight_expressions,
+    folding.fold_channel_affines,
+)
+
+
+def normalize(program: Program) -> GraphModule:
+    """Return a copy of an exported model that computes the same, in normal form."""
+    module = editable_copy(program)
+    inlining.inline_regions(module)
+    branches.sink_constants(module)
+    for inner in list(graphs(module)):
+        for run in _PASSES:
+            run(inner)
+            inner.graph.eliminate_dead_code()
+        _leave_notes(inner, is_branch=inner is not module)
+    return module
+
+
+def _leave_notes(module: GraphModule, *, is_branch: bool) -> None:
+    """Mark the memory that is written to, and give each node a name that outlasts later rewrites."""
+    aliasing.mark_written(module.graph)
+    for node in module.graph.nodes:
+        note(node, origin=node.name)
+        # Export drops the modules of a branch's nodes, but a layer's weight tells which one it came from.
+        path, _, leaf = str(notes(weights[0]).get("source", "") if (weights := weights_of(node)) else "").rpartition(".")
+        if is_branch and leaf == "weight" and (kind := _MODULE_TYPES.get(op_of(node))):
+            node.meta["nn_module_stack"] = {**node.meta.get("nn_module_stack", {}), path: (path, kind)}

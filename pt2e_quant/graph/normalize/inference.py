@@ -1,0 +1,63 @@
+"""Checks that a graph was exported for inference, and removes what does nothing there."""
+
+import torch
+from torch.fx import GraphModule, Node
+
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.graph import aliasing, ops
+from pt2e_quant.graph.builder import replace
+from pt2e_quant.graph.nodes import arguments, describe, is_tensor, op_name, op_of, operand, value
+from pt2e_quant.torch_internals import ASSERT_METADATA, OpOverload
+
+aten = torch.ops.aten
+
+_DROPOUTS = frozenset({aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout})
+_ALIASES = frozenset({aten.detach, aten.alias})
+_CASTS = frozenset({aten.to, aten.type_as})
+
+
+def require_eval_mode(module: GraphModule) -> None:
+    for node in module.graph.nodes:
+        if isinstance(node.target, OpOverload) and _trains(node):
+            raise QuantizationError(
+                f"The model was exported in training mode: {describe(node)} runs {op_name(node)} as in training. "
+                "Call model.eval() before exporting it."
+            )
+
+
+def remove_no_ops(module: GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        if node.target is ASSERT_METADATA:
+            module.graph.erase_node(node)
+        elif op_of(node) in _DROPOUTS | _ALIASES or _casts_to_itself(node):
+            replace(node, operand(node))
+    written = aliasing.written(module.graph)
+    for node in module.graph.find_nodes(op="call_function", target=aten.clone.default):
+        # A decomposed program spells dropout as a clone.
+        if "memory_format" not in node.kwargs and not {node, operand(node)} & written and _is_intermediate(node):
+            replace(node, operand(node))
+
+
+def _trains(node: Node) -> bool:
+    name = op_name(node)
+    if "dropout" in name:
+        given = arguments(node)
+        return bool(given.get("train") and given.get("p"))
+    if "batch_norm" in name:
+        given = arguments(node)
+        return bool(given.get("training")) and given.get("running_mean") is not None
+    if op_of(node) in ops.RECURRENT:
+        given = arguments(node)
+        return bool(given["train"] and given["dropout"] and given["num_layers"] > 1)
+    return op_of(node) in ops.ATTENTION and arguments(node)["dropout_p"] > 0
+
+
+def _casts_to_itself(node: Node) -> bool:
+    if op_of(node) not in _CASTS or not is_tensor(node):
+        return False
+    given, before, after = arguments(node), value(operand(node)), value(node)
+    return not given.get("copy") and not given.get("memory_format") and (before.dtype, before.device) == (after.dtype, after.device)
+
+
+def _is_intermediate(node: Node) -> bool:
+    return operand(node).op == "call_function" and not aliasing.viewed(operand(node)) and all(u.op != "output" for u in node.users)

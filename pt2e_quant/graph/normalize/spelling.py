@@ -1,0 +1,121 @@
+"""Rewrites ops that have several spellings into one."""
+
+import operator
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from pt2e_quant.graph import ops
+from pt2e_quant.graph.builder import Builder, replace
+from pt2e_quant.graph.nodes import arguments, op_of, operand, per_axis, sole_user, value
+
+aten = torch.ops.aten
+
+_FORWARD = {1: aten.conv1d.default, 2: aten.conv2d.default, 3: aten.conv3d.default}
+_TRANSPOSED = {1: aten.conv_transpose1d.default, 2: aten.conv_transpose2d.input, 3: aten.conv_transpose3d.input}
+_SYNONYMS = {
+    aten.concat.default: aten.cat.default,
+    aten.concatenate.default: aten.cat.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten._adaptive_avg_pool2d.default: aten.adaptive_avg_pool2d.default,
+    aten.swapaxes.default: aten.transpose.int,
+    aten.swapdims.default: aten.transpose.int,
+}
+
+
+def respell(module: GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        if node.target in _SYNONYMS:
+            node.target = _SYNONYMS[node.target]
+        elif rewrite := _REWRITES.get(op_of(node)):
+            rewrite(node, Builder(node))
+
+
+def _convolution(node: Node, build: Builder) -> None:
+    """Spell a convolution by its dimensions, on a batch, with every size written out as numbers."""
+    given = arguments(node)
+    x, weight = given["input"], given["weight"]
+    kernel = value(weight).shape[2:]
+    stride, dilation = per_axis(given["stride"], len(kernel)), per_axis(given["dilation"], len(kernel))
+    if unbatched := value(x).dim() == len(kernel) + 1:
+        x = build.call(aten.unsqueeze.default, x, 0)
+    if isinstance(given["padding"], str):
+        totals = [spacing * (size - 1) * (given["padding"] == "same") for size, spacing in zip(kernel, dilation, strict=True)]
+        padding = [total // 2 for total in totals]
+        if any(total % 2 for total in totals):
+            x = build.call(aten.pad.default, x, [side for total in reversed(totals) for side in (0, total % 2)])
+    else:
+        padding = per_axis(given["padding"], len(kernel))
+    if given.get("transposed") or op_of(node) in ops.TRANSPOSED_CONVOLUTION:
+        op, last = _TRANSPOSED[len(kernel)], (per_axis(given["output_padding"], len(kernel)), given["groups"], dilation)
+    else:
+        op, last = _FORWARD[len(kernel)], (dilation, given["groups"])  # type: ignore[assignment]
+    args = (x, weight, given["bias"], stride, padding, *last)
+    if node.target is op and not unbatched:
+        node.args, node.kwargs = args, {}
+    else:
+        result = build.call(op, *args)
+        replace(node, build.call(aten.squeeze.dim, result, 0) if unbatched else result)
+
+
+def _linear(node: Node, build: Builder) -> None:
+    given = arguments(node)
+    if value(given["weight"]).dim() == 1:
+        result = build.call(aten.linear.default, given["input"], build.call(aten.unsqueeze.default, given["weight"], 0))
+        result = build.call(aten.squeeze.dim, result, -1)
+        replace(node, build.call(aten.add.Tensor, result, given["bias"]) if given["bias"] else result)
+    elif node.kwargs:
+        node.args, node.kwargs = tuple(given.values()), {}
+
+
+def _first_result(make: Callable[[Node, Builder], Node]) -> Callable[[Node, Builder], None]:
+    """Rewrite an op with several results, if only its first is used."""
+
+    def rewrite(node: Node, build: Builder) -> None:
+        for unused in [user for user in node.users if not user.users and user.target is operator.getitem]:
+            node.graph.erase_node(unused)
+        if (item := sole_user(node)) is not None and item.target is operator.getitem and item.args[1] == 0:
+            replace(item, make(node, build))
+
+    return rewrite
+
+
+def _batch_norm(node: Node, build: Builder) -> Node:
+    *tensors, momentum, eps = arguments(node).values()
+    return build.call(aten.batch_norm.default, *tensors, False, momentum, eps, False)
+
+
+def _global_mean(node: Node, build: Builder) -> None:
+    """Spell the mean over an image's pixels as the pooling that it is."""
+    given, rank = arguments(node), value(operand(node)).dim()
+    if rank == 4 and given["dtype"] is None and sorted(axis % rank for axis in given.get("dim") or ()) == [2, 3]:
+        pooled = build.call(aten.adaptive_avg_pool2d.default, operand(node), [1, 1])
+        replace(node, pooled if given["keepdim"] else build.call(aten.flatten.using_ints, pooled, 1))
+
+
+def _split(node: Node, build: Builder) -> None:
+    """Spell the parts of a split as slices, so that each op has one result."""
+    x, axis = operand(node), arguments(node)["dim"]
+    parts = node.meta["val"]
+    lengths = [1 if op_of(node) is aten.unbind else part.shape[axis] for part in parts]
+    if all(isinstance(length, int) for length in lengths) and all(user.target is operator.getitem for user in node.users):
+        starts = list(accumulate(lengths, initial=0))
+        for item in list(node.users):
+            index: Any = item.args[1]
+            if op_of(node) is aten.unbind:
+                replace(item, build.call(aten.select.int, x, axis, index))
+            else:
+                replace(item, build.call(aten.slice.Tensor, x, axis, starts[index], starts[index + 1]))
+
+
+_REWRITES: dict[Any, Callable[[Node, Builder], None]] = {
+    **dict.fromkeys((aten.convolution, aten._convolution, *ops.CONVOLUTION, *ops.TRANSPOSED_CONVOLUTION), _convolution),
+    **dict.fromkeys((aten.split, aten.split_with_sizes, aten.chunk, aten.unbind), _split),
+    aten.linear: _linear,
+    aten.mean: _global_mean,
+    aten._native_batch_norm_legit_no_training: _first_result(_batch_norm),
+    aten.max_pool2d_with_indices: _first_result(lambda n, build: build.call(aten.max_pool2d.default, *n.args, **n.kwargs)),
+}

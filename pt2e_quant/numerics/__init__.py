@@ -1,0 +1,1 @@
+"""Formats, blocks, scales, rounding and bit packing. Nothing here knows of graphs."""

@@ -1,0 +1,74 @@
+"""Choosing scales, quantizing and dequantizing: value = (code - zero_point) * scale."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pt2e_quant.numerics import blocks, minifloats
+from pt2e_quant.numerics.blocks import Sizes
+from pt2e_quant.numerics.formats import Format
+
+_SMALLEST_SCALE = 2.0**-100  # its reciprocal, and its product with another scale, stay finite
+_ELEMENTS_AT_ONCE = 2**21
+
+
+class QParams(NamedTuple):
+    """A float32 scale and a zero point for each block. The zero point is an integer unless it is an offset."""
+
+    scale: Tensor
+    zero_point: Tensor
+
+
+def choose_qparams(low: Tensor, high: Tensor, format: Format, *, symmetric: bool, short_scale: bool = False) -> QParams:
+    """Map each range onto a format so that zero stays exact.
+
+    With `short_scale`, scales are rounded to bfloat16, as kernels and files store those of groups.
+    """
+    low, high = low.double().clamp(max=0), high.double().clamp(min=0)
+    symmetric = symmetric or not format.is_integer
+    middle = (format.max + 1 + format.min) // 2 if format.min >= 0 else 0
+    below, above = middle - format.min, format.max - middle
+    if not symmetric:
+        scale = (high - low) / (format.max - format.min)
+    elif format.bits >= 8:
+        scale = torch.maximum(-low, high) / min(below, above)
+    else:  # with few codes, the extra one below zero is worth using
+        scale = torch.maximum(-low / below, high / max(above, 1))
+    scale = torch.where(scale == 0, 1.0, scale.clamp(min=_SMALLEST_SCALE)).float()
+    if short_scale:
+        scale = scale.bfloat16().float()
+    if symmetric:
+        return QParams(scale, torch.full_like(scale, middle, dtype=torch.int32))
+    return QParams(scale, (format.min - (low / scale).round()).clamp(format.min, format.max).to(torch.int32))
+
+
+def quantize(x: Tensor, qparams: QParams, format: Format, sizes: Sizes) -> Tensor:
+    """Round to the nearest code, ties to even, and saturate."""
+    exact = torch.float64 if format.bits > 16 else torch.float32  # float32 cannot count to 2^31
+    steps = blocks.split(x, sizes).to(exact) * blocks.spread(1.0 / qparams.scale.to(exact))
+    if not format.is_integer:
+        return minifloats.encode(blocks.join(steps, x.shape), format)
+    zero_point = blocks.spread(qparams.zero_point)
+    codes = (steps + zero_point).round() if zero_point.is_floating_point() else steps.round() + zero_point
+    return blocks.join(codes.clamp(format.min, format.max), x.shape).to(format.dtype)
+
+
+def dequantize(codes: Tensor, qparams: QParams, format: Format, sizes: Sizes) -> Tensor:
+    """Return the float32 values of codes."""
+    steps = blocks.split(codes.float() if format.is_integer else minifloats.decode(codes, format), sizes)
+    return blocks.join((steps - blocks.spread(qparams.zero_point)) * blocks.spread(qparams.scale), codes.shape)
+
+
+def quantize_in_parts(x: Tensor, qparams: QParams, format: Format, sizes: Sizes) -> Tensor:
+    """Quantize a large tensor a few rows at a time, so that no float copy of it is made."""
+    if x.numel() <= _ELEMENTS_AT_ONCE:
+        return quantize(x, qparams, format, sizes)
+    block_rows = max(sizes[0], 1)
+    count = max(1, _ELEMENTS_AT_ONCE // (x[0].numel() * block_rows))
+    codes = torch.empty(x.shape, dtype=format.dtype, device=x.device)
+    for first in range(0, blocks.grid([len(x)], (block_rows,))[0], count):
+        rows = slice(first * block_rows, (first + count) * block_rows)
+        own = qparams if sizes[0] == -1 else QParams(*(values[first : first + count] for values in qparams))
+        codes[rows] = quantize(x[rows], own, format, sizes)
+    return codes

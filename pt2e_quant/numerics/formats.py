@@ -1,0 +1,80 @@
+"""The number formats that values are quantized to."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from pt2e_quant.errors import QuantizationError
+
+
+@dataclass(frozen=True)
+class Format:
+    """A set of representable values: integers from `min` to `max`, or a small floating-point type."""
+
+    name: str
+    bits: int
+    min: float
+    max: float
+    dtype: torch.dtype  # holds one code when codes are not packed
+    mantissa_bits: int | None = None  # None for integers
+
+    @property
+    def is_integer(self) -> bool:
+        return self.mantissa_bits is None
+
+    def with_range(self, low: float | None, high: float | None) -> "Format":
+        """Restrict the range. An integer format takes the fewest bits that hold the new one."""
+        low, high = self.min if low is None else low, self.max if high is None else high
+        if (low, high) == (self.min, self.max):
+            return self
+        if not (self.is_integer and self.min <= low < high <= self.max):
+            raise QuantizationError(f"{self.name} cannot be restricted to [{low}, {high}]. Choose a wider format.")
+        fitting = (f for f in FORMATS.values() if f.is_integer and f.dtype == self.dtype and f.min <= low < high <= f.max)
+        return replace(min(fitting, key=lambda f: f.bits), min=int(low), max=int(high))
+
+    def __str__(self) -> str:
+        full = FORMATS[self.name]
+        return self.name if self == full else f"{self.name}[{self.min}..{self.max}]"
+
+
+def _signed(bits: int, dtype: torch.dtype) -> Format:
+    return Format(f"int{bits}", bits, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, dtype)
+
+
+def _unsigned(bits: int, dtype: torch.dtype) -> Format:
+    return Format(f"uint{bits}", bits, 0, 2**bits - 1, dtype)
+
+
+def _floating(exponent: int, mantissa: int, largest: float, dtype: torch.dtype = torch.uint8) -> Format:
+    bits = 1 + exponent + mantissa
+    return Format(f"fp{bits}_e{exponent}m{mantissa}", bits, -largest, largest, dtype, mantissa)
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        *(_signed(bits, torch.int8) for bits in range(1, 9)),
+        *(_unsigned(bits, torch.uint8) for bits in range(1, 9)),
+        _signed(16, torch.int16),
+        _unsigned(16, torch.uint16),
+        _signed(32, torch.int32),
+        _floating(4, 3, 448.0, torch.float8_e4m3fn),
+        _floating(5, 2, 57344.0, torch.float8_e5m2),
+        # torch has no dtype for these three, so their codes are bit patterns: sign, exponent, mantissa.
+        _floating(3, 2, 28.0),
+        _floating(2, 3, 7.5),
+        _floating(2, 1, 6.0),
+    )
+}
+_TORCH_NAMES = {"float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}
+
+
+def as_format(format: Format | str | torch.dtype) -> Format:
+    """Look a format up by its name or by its torch dtype."""
+    if isinstance(format, Format):
+        return format
+    name = str(format).removeprefix("torch.")
+    name = _TORCH_NAMES.get(name, name)
+    if name not in FORMATS:
+        raise QuantizationError(f"There is no format {format!r}. Use one of: {', '.join(FORMATS)}.")
+    return FORMATS[name]

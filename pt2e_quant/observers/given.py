@@ -1,0 +1,80 @@
+"""Observers whose scales come from elsewhere: a fixed spec, other observers, or an observer of torchao's kind."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pt2e_quant.numerics import blocks
+from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.observers.base import Observer
+from pt2e_quant.specs import Encoding
+
+
+class GivenObserver(Observer):
+    """Holds parameters that are already chosen."""
+
+    def __init__(self, encoding: Encoding, scale: Tensor | float, zero_point: Tensor | int) -> None:
+        super().__init__(encoding)
+        self.given = _as_qparams(scale, zero_point)
+
+    def update(self, x: Tensor) -> None:
+        pass
+
+    def has_data(self) -> bool:
+        return True
+
+    def qparams(self) -> QParams:
+        return self.given
+
+
+class DerivedObserver(Observer):
+    """Stands for a derived spec until conversion. `sources` are the names of other observers of the model."""
+
+    def __init__(self, encoding: Encoding, sources: list[str], derive: Callable[[list[Any]], tuple[Tensor, Tensor]]) -> None:
+        super().__init__(encoding)
+        self.sources, self.derive = sources, derive
+
+    def update(self, x: Tensor) -> None:
+        pass
+
+    def resolve(self, sources: list[Observer]) -> GivenObserver:
+        scale, zero_point = self.derive([s.wrapped if isinstance(s, ForeignObserver) else s for s in sources])
+        several = torch.as_tensor(scale).numel() > 1
+        block = (self.encoding.block or blocks.per_channel(0)) if several else None
+        return GivenObserver(self.encoding._replace(block=block), scale, zero_point)
+
+
+class ForeignObserver(Observer):
+    """Wraps an observer or a fake quantizer that was written for torchao."""
+
+    def __init__(self, encoding: Encoding, wrapped: Any) -> None:
+        super().__init__(encoding)
+        self.wrapped = wrapped
+
+    @classmethod
+    def build(cls, encoding: Encoding, constructor: Any) -> "ForeignObserver":
+        """Construct the observer with the keywords that torchao's prepare would pass."""
+        format, block, symmetric, dynamic = encoding
+        keywords: dict[str, Any] = {"dtype": format.dtype, "quant_min": format.min, "quant_max": format.max}
+        if block is None:
+            keywords["qscheme"] = torch.per_tensor_symmetric if symmetric else torch.per_tensor_affine
+        else:
+            keywords["qscheme"] = torch.per_channel_symmetric if symmetric else torch.per_channel_affine
+            keywords["ch_axis"] = block.index(1)
+        return cls(encoding, constructor(**keywords, is_dynamic=dynamic))
+
+    def update(self, x: Tensor) -> None:
+        self.wrapped(x.float())
+
+    def has_data(self) -> bool:
+        return bool(self.calls)
+
+    def qparams(self) -> QParams:
+        return _as_qparams(*self.wrapped.calculate_qparams())
+
+
+def _as_qparams(scale: Tensor | float, zero_point: Tensor | int) -> QParams:
+    scale = torch.as_tensor(scale).detach().float()
+    return QParams(scale, torch.as_tensor(zero_point).detach().to(scale.device, torch.int32).expand(scale.shape))

@@ -1,0 +1,61 @@
+"""Observers that keep the extremes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.numerics import blocks
+from pt2e_quant.observers.base import Observer, largest_ordinary
+from pt2e_quant.specs import EncodedSpec, Encoding
+
+
+class MinMaxObserver(Observer):
+    """Represents everything from the lowest to the highest value of each block."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, spec: EncodedSpec | Encoding) -> None:
+        super().__init__(spec)
+        self.register_buffer("low", torch.tensor(math.inf))
+        self.register_buffer("high", torch.tensor(-math.inf))
+
+    def update(self, x: Tensor) -> None:
+        low, high = self._extremes(x, x)
+        limit = largest_ordinary(x.dtype)
+        if not (low.min() >= -limit and high.max() <= limit):
+            ordinary = x.abs() <= limit
+            low, high = self._extremes(x.where(ordinary, math.inf), x.where(ordinary, -math.inf))
+        self._include(low, high)
+
+    def merge(self, other: "MinMaxObserver") -> None:
+        """Take in what another observer has seen."""
+        self.calls += other.calls
+        self._include(other.low, other.high)
+
+    def range(self) -> tuple[Tensor, Tensor]:
+        return self.low, self.high
+
+    def _extremes(self, for_low: Tensor, for_high: Tensor) -> tuple[Tensor, Tensor]:
+        if self.encoding.block is None:
+            return for_low.min().float(), for_high.max().float()
+        sizes, axes = blocks.resolve(self.encoding.block, for_low.dim()), blocks.inner_axes(for_low.dim())
+        return blocks.split(for_low, sizes).amin(axes).float(), blocks.split(for_high, sizes).amax(axes).float()
+
+    def _include(self, low: Tensor, high: Tensor) -> None:
+        if self.low.dim() and low.dim() and self.low.shape != low.shape:
+            raise QuantizationError(
+                f"A tensor quantized as {self.encoding} had {list(self.low.shape)} blocks and now has "
+                f"{list(low.shape)}. Make the spec dynamic, or give it a block that spans the axes that vary."
+            )
+        self.low, self.high = torch.minimum(self.low, low), torch.maximum(self.high, high)
+
+
+class PerChannelMinMaxObserver(MinMaxObserver):
+    """A MinMaxObserver with a scale for each index of `ch_axis`, unless the spec has a block of its own."""
+
+    def __init__(self, spec: EncodedSpec | Encoding, ch_axis: int = 0) -> None:
+        super().__init__(spec)
+        self.encoding = self.encoding._replace(block=self.encoding.block or blocks.per_channel(ch_axis))

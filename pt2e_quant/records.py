@@ -1,0 +1,93 @@
+"""What is known about each layer. Lowering records it, because a kernel call no longer shows it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from pt2e_quant import layers
+from pt2e_quant.graph import ops
+from pt2e_quant.graph.nodes import layer_name, note, notes, op_name, op_of, value
+from pt2e_quant.patterns import Match
+from pt2e_quant.qdq.ops import QUANTIZE
+from pt2e_quant.qdq.read import dequantized, read
+
+LOWERED = "pt2e_quant_lowered"  # in a lowered module's meta: its layers' records
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A linear, convolution or recurrent layer, an embedding, or a product of two activations."""
+
+    name: str
+    op: str
+    weights: str  # the format, or the dtype if they are float
+    activations: str
+    bytes: int
+    multiply_adds: int
+    in_integers: bool  # whether both factors are integers
+    kernel: str | None = None
+    reason: str | None = None  # why it computes in float
+    origin: str | None = None  # the normalized float graph's node that has this layer's output
+    own_sqnr: float | None = None  # in dB, given the float model's input to this layer
+    accumulated_sqnr: float | None = None
+
+
+def is_layer(node: Node) -> bool:
+    return bool(ops.weights_of(node)) or op_of(node) in ops.MATMUL | ops.ATTENTION
+
+
+def describe_layer(node: Node) -> Layer:
+    """Describe a layer of a converted graph."""
+    weights = ops.weights_of(node)
+    factors = [a for a in node.args[: 1 if weights else 2] if isinstance(a, Node) and a not in weights]
+    quantized = [dequantized(factor) for factor in (*weights, *factors)]
+    return Layer(
+        name=layer_name(node),
+        op=op_name(node),
+        weights=_format_of(weights[0]) if weights else "",
+        activations=_format_of(factors[0]) if factors else "",
+        bytes=sum(map(_bytes_of, weights)),
+        multiply_adds=layers.multiply_adds(node),
+        in_integers=all(q is not None and q.format.is_integer for q in quantized) and op_of(node) not in ops.RECURRENT,
+        reason=None if layers.is_quantized(node) else layers.reason_for(node),
+        origin=notes(node).get("origin"),
+    )
+
+
+class Recorder:
+    """Keeps a record of each layer that is lowered, and marks the node that has its output."""
+
+    def __init__(self) -> None:
+        self.records: list[Layer] = []
+
+    def record(self, match: Match, added: list[Node], result: Node) -> None:
+        if not is_layer(match.node):
+            return
+        calls = [str(op_of(node)) for node in added if node.op == "call_function"]
+        kernels = [name for name in calls if not name.startswith(("aten.", "<"))] or ["aten ops"]
+        last_float = [node for node in match.nodes if op_of(node) not in QUANTIZE][-1]
+        origin = f"{notes(last_float).get('origin')}"
+        output = read(match.output) if op_of(match.output) in QUANTIZE else None
+        # The next rule may look through a final permute, so the mark goes on what it permutes.
+        tapped, axes = result.args if op_of(result) is torch.ops.aten.permute else (result, None)
+        assert isinstance(tapped, Node)
+        note(tapped, tap={"origin": origin, "axes": axes, "qparams": output and [output.scale, output.zero_point]})
+        kernel = max(kernels, key=lambda name: "pointwise" not in name)
+        self.records.append(replace(describe_layer(match.node), kernel=kernel, origin=origin))
+
+
+def _format_of(node: Node) -> str:
+    quantized = dequantized(node)
+    return str(quantized.encoding) if quantized else str(value(node).dtype).removeprefix("torch.")
+
+
+def _bytes_of(weight: Node) -> int:
+    """Count a weight at its true bit width, with its scales."""
+    elements, quantized = layers.elements(weight), dequantized(weight)
+    if quantized is None:
+        return elements * value(weight).element_size()
+    if quantized.dynamic:
+        return 0
+    scale_bytes = 2 if max(quantized.block) > 1 else 4
+    return -(-elements * quantized.format.bits // 8) + quantized.qparams.scale.numel() * (scale_bytes + (not quantized.symmetric))

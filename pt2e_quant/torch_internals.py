@@ -1,0 +1,88 @@
+"""The one module that touches torch's private names."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed ops
+from torch import nn
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Graph
+from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
+from torch.utils import _pytree as pytree
+
+__all__ = ["OpOverload", "pytree"]
+
+TORCH_GUARD = "_guards_fn"  # the submodule with which ExportedProgram.module() checks its inputs
+ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def fake_mode_of(value: Any) -> AbstractContextManager[Any] | None:
+    """Return the mode of the first fake tensor in a value."""
+    return next((leaf.fake_mode for leaf in pytree.tree_leaves(value) if isinstance(leaf, FakeTensor)), None)
+
+
+@contextmanager
+def inferring_shapes(mode: Any) -> Iterator[None]:
+    """Run ops on fake tensors without teaching their shape environment new constraints."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    quiet = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+    with mode, quiet, enable_python_dispatcher(), torch.no_grad():
+        yield
+
+
+def size_range(size: torch.SymInt) -> tuple[int, int, int | None]:
+    """Return a symbolic size's example value and its bounds."""
+    node = size.node
+    bounds = node.shape_env.bound_sympy(node.expr)
+    low, high = (int(bound) if bound.is_Integer else None for bound in (bounds.lower, bounds.upper))
+    return int(node.hint if node.hint is not None else max(low or 0, 2)), low or 0, high
+
+
+def call_signature(graph: Graph) -> tuple[list[str], pytree.TreeSpec, pytree.TreeSpec] | None:
+    """Return the argument names and the input and output structures of an exported graph."""
+    if not isinstance(graph._codegen, _PyTreeCodeGen):
+        return None
+    names, inputs, outputs = graph._codegen.pytree_info
+    assert outputs is not None
+    return list(names), inputs, outputs
+
+
+def set_call_signature(graph: Graph, names: list[str], inputs: pytree.TreeSpec, outputs: pytree.TreeSpec) -> None:
+    graph.set_codegen(_PyTreeCodeGen(_PyTreeInfo(names, inputs, outputs)))
+
+
+def has_child(module: nn.Module, name: str) -> bool:
+    """Like hasattr, without the cost of an exception."""
+    return name in module._buffers or name in module._parameters or name in module._modules or name in vars(module)
+
+
+def keep_call(module: nn.Module) -> None:
+    """Stop dead code elimination from removing calls of a module whose result is unused."""
+    module._is_impure = True  # type: ignore[assignment]
+
+
+def compile_package(program: torch.export.ExportedProgram, path: str, options: dict[str, Any]) -> None:
+    """Compile with AOTInductor. Options that this version of torch lacks are left out."""
+    from torch._inductor import aoti_compile_and_package, list_options
+
+    known = set(list_options())
+    aoti_compile_and_package(program, package_path=path, inductor_configs={k: v for k, v in options.items() if k in known})
+
+
+def load_package(path: str) -> Any:
+    """Load an AOTInductor package. torch's own wrapper runs a compiler to describe the CPU, so it is bypassed."""
+    return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
+
+
+def is_always_contiguous(tensor: torch.Tensor) -> bool:
+    from torch._prims_common import is_contiguous_or_false
+
+    return is_contiguous_or_false(tensor)

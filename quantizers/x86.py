@@ -1,0 +1,132 @@
+"""The quantizer for our x86 kernels.
+
+It annotates inputs only. A kernel writes bytes where all its consumers want them, and floats otherwise, so that
+no tensor is rounded without a gain.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch.fx import GraphModule, Node
+
+from pt2e_quant import patterns
+from pt2e_quant.config import QuantizationConfig
+from pt2e_quant.graph import ops
+from pt2e_quant.graph.nodes import arguments, is_written, op_of, operand, same_shape, value
+from pt2e_quant.patterns import Match, Pattern, Step, annotate_node
+from pt2e_quant.quantizer import Quantizer
+from pt2e_quant.quantizers import flow
+
+aten = torch.ops.aten
+
+
+def _is_residual(add: Node) -> bool:
+    a, b = operand(add), operand(add, 1)
+    same_kind = value(a).dtype == value(b).dtype and same_shape(a, b)
+    return a is not b and same_kind and not any(is_written(node) for node in (a, b))
+
+
+def _is_batched(pool: Node) -> bool:
+    given = arguments(pool)
+    dimensions = int(pool.target.__name__.partition("pool")[2][0])  # type: ignore[union-attr]
+    fixed = not any(isinstance(size, Node) for size in (*given.get("kernel_size", ()), *given.get("output_size", ())))
+    return value(pool).dim() == dimensions + 2 and fixed and not given.get("divisor_override")
+
+
+def _pads_with_own_values(pad: Node) -> bool:
+    return not arguments(pad)["value"] and arguments(pad).get("mode", "constant") != "circular"
+
+
+# These patterns say what the kernels fuse. The lowering uses them too.
+RESIDUAL = patterns.ADD.where(_is_residual)
+CURVE = Step(ops.CURVES)
+EPILOGUE = (RESIDUAL, CURVE, patterns.CLAMP)
+LAYER = patterns.layer(ops.LAYERS, then=EPILOGUE)
+RECURRENT = Pattern(patterns.layer(ops.RECURRENT).first.where(lambda node: "batch_first" in arguments(node)))
+EMBEDDING = patterns.layer({aten.embedding})
+MATMUL = Pattern(Step(ops.MATMUL, lambda node: all(value(factor).dim() >= 2 for factor in node.all_input_nodes)) , EPILOGUE)
+ATTENTION = patterns.op(ops.ATTENTION)
+SUM = Pattern(RESIDUAL, (CURVE, patterns.CLAMP))
+ACTIVATION = Pattern(CURVE | patterns.CLAMP)
+AVERAGE_POOL = Pattern(Step(ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL, _is_batched))
+MAX_POOL = Pattern(Step(ops.MAX_POOL, _is_batched))
+CAT = patterns.cat()
+PAD = Step({aten.pad, aten.constant_pad_nd}, _pads_with_own_values)
+MOVEMENT = Pattern(Step(ops.MOVEMENT | {aten.upsample_nearest2d, aten.pixel_shuffle, aten.pixel_unshuffle}) | PAD)
+
+_REQUANTIZING = (SUM, ACTIVATION, AVERAGE_POOL)
+_MOVING = (MAX_POOL, CAT, MOVEMENT)
+
+
+class X86Quantizer(Quantizer):
+    """Quantizes every layer with constant weights, and keeps activations in bytes from one to the next."""
+
+    def supports(self, config: QuantizationConfig) -> bool:
+        inputs, weights = config.input_activation, config.weight
+        if inputs is None or weights is None or not (weights.symmetric and weights.dtype == torch.int8):
+            return False
+        if weights.block not in (None, (1, -1), (1, ...)):
+            return False
+        if inputs.dynamic:
+            return (str(inputs.format), inputs.block, inputs.symmetric) == ("int8", (1, -1), False)
+        return inputs.format.is_integer and inputs.format.bits <= 16 and inputs.block is None
+
+    def annotate(self, model: GraphModule) -> None:
+        kernels = []
+        for match in LAYER.find(model):
+            if config := self.config_for(match):
+                inputs = config.input_activation
+                if inputs and inputs.dynamic and op_of(match.node) is not aten.linear:
+                    inputs = replace(inputs, block=(1, ...))  # per image
+                Match(match.nodes[:1]).annotate(input=inputs, weight=config.weight, bias=config.bias)
+                kernels.append(match.node)
+        for match in EMBEDDING.find(model):
+            if (config := self.config_for(match)) and config.embedding:
+                match.annotate(weight=config.embedding)
+        self._annotate_between_layers(model, kernels)
+
+    def _annotate_between_layers(self, model: GraphModule, kernels: list[Node]) -> None:
+        """Quantize the ops that have a kernel's output on one side and only quantized consumers on the other."""
+        wanted = flow.wanted_quantized(model, self._passes_bytes)
+        available: set[Node] = set()  # what a kernel can write as bytes
+        fused: set[Node] = set()
+        starts = set(kernels)
+
+        def fuse(match: Match | None) -> None:
+            assert match is not None
+            chain = [node for index, node in enumerate(match.nodes) if not fused.intersection(match.nodes[1 : index + 1])]
+            fused.update(chain[1:])
+            available.add(chain[-1])
+
+        for node in model.graph.nodes:
+            if node in starts:
+                fuse(LAYER.match(node) or MATMUL.match(node) or ATTENTION.match(node))
+            if node not in wanted or not self._passes_bytes(node) or (config := self.config_for(node)) is None:
+                continue
+            ready = [source for source in node.all_input_nodes if source in available and source in wanted]
+            if not ready:
+                continue
+            if node not in fused and (match := _first_match(_MOVING, node)):
+                flow.annotate_shared(match, config.input_activation)
+                available.add(node)
+                continue
+            if node not in fused:
+                fuse(_first_match(_REQUANTIZING, node))
+            annotate_node(node, dict.fromkeys(ready, config.input_activation))
+
+    def _passes_bytes(self, node: Node) -> bool:
+        if _first_match((*_REQUANTIZING, *_MOVING), node) is None or is_written(node) or _splits_features(node):
+            return False
+        config = self.config_for(node)
+        return config is not None and flow.is_static_byte(config.input_activation)
+
+
+def _first_match(candidates: tuple[Pattern, ...], node: Node) -> Match | None:
+    return next((match for pattern in candidates if (match := pattern.match(node))), None) if patterns.is_free(node) else None
+
+
+def _splits_features(node: Node) -> bool:
+    """The parts of a fused projection, such as queries, keys and values, deserve scales of their own."""
+    if op_of(node) not in ops.SLICES:
+        return False
+    return op_of(node) is aten.select or arguments(node)["dim"] % value(node).dim() == value(node).dim() - 1
