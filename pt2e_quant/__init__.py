@@ -5,9 +5,13 @@ from pt2e_quant.api import lower, prepare_pt2e, quantize
 from pt2e_quant.backend import Backend, Rule
 from pt2e_quant.calibration import calibrate
 from pt2e_quant.config import QuantizationConfig, preset
+from pt2e_quant.conformance import check_quantizer
 from pt2e_quant.convert import convert_pt2e
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.aoti import export_aoti, load_aoti
+from pt2e_quant.export.executorch import export_executorch
+from pt2e_quant.export.onnx import export_onnx
+from pt2e_quant.numerics.packing import pack, unpack
 from pt2e_quant.observers import (
     HistogramObserver,
     MinMaxObserver,
@@ -15,7 +19,9 @@ from pt2e_quant.observers import (
     PercentileObserver,
     PerChannelMinMaxObserver,
 )
+from pt2e_quant.qtensor import QTensor, implements, quantize_tensor, quantize_weights
 from pt2e_quant.quantizer import ComposableQuantizer, Quantizer
+from pt2e_quant.reporting import report
 from pt2e_quant.specs import (
     DerivedQuantizationSpec,
     FixedQParamsQuantizationSpec,
@@ -24,3 +30,6 @@ from pt2e_quant.specs import (
     SharedQuantizationSpec,
     product_of_scales,
 )
+from pt2e_quant.storage import load, save
+
+__all__ = ['Backend', 'ComposableQuantizer', 'DerivedQuantizationSpec', 'FixedQParamsQuantizationSpec', 'HistogramObserver', 'MinMaxObserver', 'Observer', 'PerChannelMinMaxObserver', 'PercentileObserver', 'QTensor', 'QuantizationAnnotation', 'QuantizationConfig', 'QuantizationError', 'QuantizationSpec', 'Quantizer', 'Rule', 'SharedQuantizationSpec', 'calibrate', 'check_quantizer', 'convert_pt2e', 'export_aoti', 'export_executorch', 'export_onnx', 'implements', 'load', 'load_aoti', 'lower', 'pack', 'patterns', 'prepare_pt2e', 'preset', 'product_of_scales', 'quantize', 'quantize_tensor', 'quantize_weights', 'report', 'save', 'unpack']

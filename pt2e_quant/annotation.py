@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.errors import NothingAnnotatedError
 from pt2e_quant.graph.nodes import all_nodes, describe, graphs
 from pt2e_quant.layers import compute_ops, reason_for
 from pt2e_quant.quantizer import ComposableQuantizer, Quantizer
@@ -35,7 +35,7 @@ def annotate(model: GraphModule, parts: list[list[Quantizer]]) -> GraphModule:
     if not any(_has_spec(node.meta.get(ANNOTATION)) for node in all_nodes(model)):
         names = " and ".join(str(chain[0]) for chain in parts)
         reasons = "; ".join(f"{describe(node)}: {reason_for(node)}" for node in compute_ops(model)[:3])
-        raise QuantizationError(
+        raise NothingAnnotatedError(
             f"{names} annotated nothing, so the whole model would stay in float "
             f"({reasons or 'it has no float32, float16 or bfloat16 layer with constant weights'}). "
             "Check the quantizer's configs and patterns against the model."

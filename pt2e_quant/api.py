@@ -1,6 +1,5 @@
 """The steps that pick a quantizer or a backend, and the one call that does them all."""
 
-import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -91,6 +90,5 @@ def _backend(backend: str | Backend) -> Backend:
 def _quantizer(backend: Backend, config: Any) -> Any:
     if hasattr(config, "annotate") or not isinstance(config, str | QuantizationConfig):
         return adapt(config)
-    configured = hasattr(backend.quantizer, "annotate") and not isinstance(backend.quantizer, type)
-    quantizer: Any = backend.quantizer if configured else backend.quantizer()  # type: ignore[operator]
-    return quantizer if config == _DEFAULT_CONFIG else copy.deepcopy(quantizer).set_global(config)
+    quantizer = backend.new_quantizer()
+    return quantizer if config == _DEFAULT_CONFIG else quantizer.set_global(config)

@@ -1,5 +1,6 @@
 """Backends, and lowering a converted graph by their rules."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -45,6 +46,10 @@ class Backend:
     rules: Sequence[Rule] = ()
     before: Sequence[Pass] = ()
     after: Sequence[Pass] = ()
+
+    def new_quantizer(self) -> Quantizer:
+        """Return a quantizer that the caller may configure."""
+        return self.quantizer() if callable(self.quantizer) else copy.deepcopy(self.quantizer)
 
 
 def lower_with(converted: Program, backend: Backend, *, strict: bool) -> GraphModule:

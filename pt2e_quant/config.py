@@ -5,6 +5,7 @@ from difflib import get_close_matches
 
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.observers import HistogramObserver
+from pt2e_quant.observers.weights import LeastErrorObserver, SignObserver
 from pt2e_quant.specs import QuantizationSpec
 
 
@@ -33,7 +34,14 @@ ConfigLike = QuantizationConfig | str | None
 
 _PER_CHANNEL = (1, -1)
 _PER_TOKEN = (1, -1)
-PRESETS = ("w8a8", "w8a8-dynamic", "w8a16")
+PRESETS = (
+    "w8a8",
+    "w8a16",
+    *(f"w{bits}a8-dynamic" for bits in (8, 6, 5, 4, 3, 2)),
+    *(f"w{bits}" for bits in range(8, 0, -1)),
+    "fp8",
+    "fp6",
+)
 
 
 def preset(name: str, *, group_size: int = 32, embedding_bits: int = 8) -> QuantizationConfig:
@@ -46,16 +54,26 @@ def preset(name: str, *, group_size: int = 32, embedding_bits: int = 8) -> Quant
     if embedding_bits not in (4, 8):
         raise QuantizationError(f"embedding_bits must be 8 or 4, but is {embedding_bits!r}.")
 
-    def weights(bits: int) -> QuantizationSpec:
-        if bits == 8:
-            return QuantizationSpec("int8", _PER_CHANNEL, symmetric=True, quant_min=-127)
-        return QuantizationSpec(f"int{bits}", (1, group_size), symmetric=True)
-
-    if name.endswith("-dynamic"):
-        inputs, outputs = QuantizationSpec("int8", _PER_TOKEN, dynamic=True), None
+    inputs: QuantizationSpec | None = None
+    if name.endswith("-dynamic") or name == "fp8":
+        inputs = QuantizationSpec("fp8_e4m3" if name == "fp8" else "int8", _PER_TOKEN, dynamic=True, symmetric=name == "fp8")
+    elif "a" in name:
+        inputs = QuantizationSpec("int8", observer=HistogramObserver) if name == "w8a8" else QuantizationSpec("int16")
+    if name.startswith("fp"):
+        format, block = ("fp8_e4m3", _PER_CHANNEL) if name == "fp8" else ("fp6_e3m2", (1, group_size))
+        weights = QuantizationSpec(format, block, symmetric=True)
     else:
-        inputs = outputs = QuantizationSpec("int8", observer=HistogramObserver) if name == "w8a8" else QuantizationSpec("int16")
-    return QuantizationConfig(inputs, outputs, weights(8), embedding=weights(embedding_bits), name=name)
+        weights = _integer_weights(int(name[1]), group_size)
+    outputs = inputs if inputs and not inputs.dynamic else None
+    return QuantizationConfig(inputs, outputs, weights, embedding=_integer_weights(embedding_bits, group_size), name=name)
+
+
+def _integer_weights(bits: int, group_size: int) -> QuantizationSpec:
+    if bits == 8:
+        return QuantizationSpec("int8", _PER_CHANNEL, symmetric=True, quant_min=-127)
+    if bits == 1:
+        return QuantizationSpec("uint1", (1, group_size), observer=SignObserver)
+    return QuantizationSpec(f"int{bits}", (1, group_size), symmetric=True, observer=LeastErrorObserver)
 
 
 def as_config(config: ConfigLike) -> QuantizationConfig | None:

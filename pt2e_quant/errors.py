@@ -7,3 +7,7 @@ class QuantizationError(ValueError):
 
 class KernelBuildError(QuantizationError, RuntimeError):
     """The kernels could not be compiled on this machine."""
+
+
+class NothingAnnotatedError(QuantizationError):
+    """A quantizer found nothing to quantize."""

@@ -16,6 +16,7 @@ from pt2e_quant.observers import MinMaxObserver, Observer
 from pt2e_quant.observers.given import DerivedObserver, ForeignObserver, GivenObserver
 from pt2e_quant.plan import Group, make_plan, producer
 from pt2e_quant.quantizer import Quantizer
+from pt2e_quant.records import is_layer
 from pt2e_quant.specs import ANNOTATION, DerivedQuantizationSpec, FixedQParamsQuantizationSpec, QuantizationSpec
 
 INITIAL_STATE = "pt2e_quant_initial_state"  # in a prepared module's meta: the buffers as they were before calibration
@@ -26,7 +27,8 @@ def prepare(program: Program, parts: list[list[Quantizer]]) -> GraphModule:
     for inner in list(graphs(model)):
         _insert_observers(inner, [quantizer for quantizer, *_ in parts])
     for node in all_nodes(model):
-        if node.meta.pop(ANNOTATION, None) and node.op == "call_function":
+        node.meta.pop(ANNOTATION, None)
+        if is_layer(node):
             note(node, layer=layer_name(node))
     model.meta[INITIAL_STATE] = {name: attrgetter(name)(model).clone() for name in written_buffers(model)}
     return finish(model)

@@ -11,6 +11,7 @@ from pt2e_quant.graph.nodes import layer_name, note, notes, op_name, op_of, valu
 from pt2e_quant.patterns import Match
 from pt2e_quant.qdq.ops import QUANTIZE
 from pt2e_quant.qdq.read import dequantized, read
+from pt2e_quant.torch_internals import OpOverload
 
 LOWERED = "pt2e_quant_lowered"  # in a lowered module's meta: its layers' records
 
@@ -29,6 +30,7 @@ class Layer:
     kernel: str | None = None
     reason: str | None = None  # why it computes in float
     origin: str | None = None  # the normalized float graph's node that has this layer's output
+    position: int = 0  # in its graph
     own_sqnr: float | None = None  # in dB, given the float model's input to this layer
     accumulated_sqnr: float | None = None
 
@@ -52,6 +54,7 @@ def describe_layer(node: Node) -> Layer:
         in_integers=all(q is not None and q.format.is_integer for q in quantized) and op_of(node) not in ops.RECURRENT,
         reason=None if layers.is_quantized(node) else layers.reason_for(node),
         origin=notes(node).get("origin"),
+        position=notes(node).get("position", 0),
     )
 
 
@@ -64,16 +67,16 @@ class Recorder:
     def record(self, match: Match, added: list[Node], result: Node) -> None:
         if not is_layer(match.node):
             return
-        calls = [str(op_of(node)) for node in added if node.op == "call_function"]
-        kernels = [name for name in calls if not name.startswith(("aten.", "<"))] or ["aten ops"]
+        calls = [str(op_of(node)) for node in added if isinstance(node.target, OpOverload)]
+        kernels = [name for name in calls if not name.startswith("aten.")] or ["a lookup of codes" if op_of(match.node) is torch.ops.aten.embedding else "ATen ops"]
         last_float = [node for node in match.nodes if op_of(node) not in QUANTIZE][-1]
-        origin = f"{notes(last_float).get('origin')}"
+        origin = notes(last_float).get("origin")
         output = read(match.output) if op_of(match.output) in QUANTIZE else None
         # The next rule may look through a final permute, so the mark goes on what it permutes.
         tapped, axes = result.args if op_of(result) is torch.ops.aten.permute else (result, None)
         assert isinstance(tapped, Node)
         note(tapped, tap={"origin": origin, "axes": axes, "qparams": output and [output.scale, output.zero_point]})
-        kernel = max(kernels, key=lambda name: "pointwise" not in name)
+        kernel = " and ".join(dict.fromkeys(kernels))
         self.records.append(replace(describe_layer(match.node), kernel=kernel, origin=origin))
 
 

@@ -1,14 +1,14 @@
 """The one module that touches torch's private names."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed ops
 from torch import nn
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.fx import Graph
 from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
 from torch.utils import _pytree as pytree
@@ -86,3 +86,39 @@ def is_always_contiguous(tensor: torch.Tensor) -> bool:
     from torch._prims_common import is_contiguous_or_false
 
     return is_contiguous_or_false(tensor)
+
+
+def has_dispatcher_kernel(op: OpOverload) -> bool:
+    """False for TorchScript's built-ins, which share the aten namespace."""
+    return bool(torch._C._dispatch_has_kernel(op.name()))
+
+
+@contextmanager
+def recurrent_layers_of_any_length() -> Iterator[None]:
+    """Let export keep a recurrent layer's length dynamic. Its own shape rule loops over the steps, which fixes it."""
+
+    def shapes(x: torch.Tensor, state: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+        states = state if isinstance(state, list | tuple) else [state]
+        width = states[0].shape[-1] * (1 + options[5])
+        time_first = x.new_empty(x.shape[1], x.shape[0], width).transpose(0, 1)
+        return (time_first if options[6] else x.new_empty(*x.shape[:2], width), *(x.new_empty(s.shape) for s in states))
+
+    key, aten = torch._C.DispatchKey.CompositeImplicitAutograd, torch.ops.aten
+    ops = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+    with ExitStack() as restore:
+        for op in ops:
+            original = op.py_kernels.get(key)
+            if original is not None:
+                restore.callback(op._dispatch_cache.clear)
+                restore.callback(op.py_kernels.__setitem__, key, original)
+                op.py_kernels[key] = lambda x, *rest, original=original: (shapes if is_fake(x) else original)(x, *rest)
+                op._dispatch_cache.clear()
+        yield
+
+
+def make_wrapper_tensor(cls: type, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+    """Make an instance of a tensor subclass that has no storage of its own."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)  # type: ignore[type-var]
+
+
+without_torch_function = torch._C.DisableTorchFunctionSubclass

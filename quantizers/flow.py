@@ -5,10 +5,11 @@ from collections.abc import Callable
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.graph import ops
-from pt2e_quant.graph.nodes import arguments, op_of
+from pt2e_quant.graph import aliasing, ops
+from pt2e_quant.graph.nodes import arguments, is_written, op_of, operand
+from pt2e_quant.numerics import blocks
 from pt2e_quant.patterns import Match
-from pt2e_quant.specs import ANNOTATION, EncodedSpec, SharedQuantizationSpec, Spec
+from pt2e_quant.specs import ANNOTATION, EncodedSpec, QuantizationSpec, SharedQuantizationSpec, Spec
 
 aten = torch.ops.aten
 
@@ -47,6 +48,35 @@ def may_hold_masks(model: GraphModule) -> set[Node]:
         elif op_of(node) in ops.ATTENTION and (mask := arguments(node)["attn_mask"]) is not None:
             found.add(mask)
     return found
+
+
+def reads_state(node: Node) -> bool:
+    """Say whether a node is a buffer that the model writes to, or a rearranged copy of one."""
+    source = _before_moves(node)
+    return is_written(source) and _before_writes(source).op == "get_attr"
+
+
+def holds_probabilities(node: Node) -> bool:
+    return op_of(_before_moves(node)) in ops.SOFTMAX
+
+
+def for_convolution(weights: QuantizationSpec) -> QuantizationSpec:
+    """Convolutions keep 8 bits per channel where linear layers go narrower: they have few weights, and no groups."""
+    if weights.format.bits == 8 and not blocks.group_size(weights.block):
+        return weights
+    return QuantizationSpec("int8", (1, -1), symmetric=True, quant_min=-127)
+
+
+def _before_moves(node: Node) -> Node:
+    while op_of(node) in ops.MOVEMENT | {aten.expand, aten.repeat_interleave, aten.to, aten.type_as}:
+        node = operand(node)
+    return node
+
+
+def _before_writes(node: Node) -> Node:
+    while sources := aliasing.viewed(node):
+        node = sources[0]
+    return node
 
 
 def annotate_shared(match: Match, spec: Spec | None) -> None:

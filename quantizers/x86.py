@@ -11,11 +11,13 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant import patterns
 from pt2e_quant.config import QuantizationConfig
+from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import ops
-from pt2e_quant.graph.nodes import arguments, is_written, op_of, operand, same_shape, value
+from pt2e_quant.graph.nodes import arguments, describe, is_float, is_written, op_of, operand, same_shape, value
 from pt2e_quant.patterns import Match, Pattern, Step, annotate_node
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import flow
+from pt2e_quant.specs import QuantizationSpec
 
 aten = torch.ops.aten
 
@@ -44,7 +46,7 @@ EPILOGUE = (RESIDUAL, CURVE, patterns.CLAMP)
 LAYER = patterns.layer(ops.LAYERS, then=EPILOGUE)
 RECURRENT = Pattern(patterns.layer(ops.RECURRENT).first.where(lambda node: "batch_first" in arguments(node)))
 EMBEDDING = patterns.layer({aten.embedding})
-MATMUL = Pattern(Step(ops.MATMUL, lambda node: all(value(factor).dim() >= 2 for factor in node.all_input_nodes)) , EPILOGUE)
+MATMUL = Pattern(Step(ops.MATMUL, lambda node: all(is_float(factor) and value(factor).dim() >= 2 for factor in node.all_input_nodes)) , EPILOGUE)
 ATTENTION = patterns.op(ops.ATTENTION)
 SUM = Pattern(RESIDUAL, (CURVE, patterns.CLAMP))
 ACTIVATION = Pattern(CURVE | patterns.CLAMP)
@@ -54,6 +56,8 @@ CAT = patterns.cat()
 PAD = Step({aten.pad, aten.constant_pad_nd}, _pads_with_own_values)
 MOVEMENT = Pattern(Step(ops.MOVEMENT | {aten.upsample_nearest2d, aten.pixel_shuffle, aten.pixel_unshuffle}) | PAD)
 
+_GROUP_MULTIPLE = 32
+_SHORTEST_SUM = 8  # shorter products are mostly geometry, where rounding costs much and gains nothing
 _REQUANTIZING = (SUM, ACTIVATION, AVERAGE_POOL)
 _MOVING = (MAX_POOL, CAT, MOVEMENT)
 
@@ -63,27 +67,56 @@ class X86Quantizer(Quantizer):
 
     def supports(self, config: QuantizationConfig) -> bool:
         inputs, weights = config.input_activation, config.weight
-        if inputs is None or weights is None or not (weights.symmetric and weights.dtype == torch.int8):
+        if weights is None or weights.dynamic or weights.format.bits > 8 or len(weights.block or ()) > 2:
             return False
-        if weights.block not in (None, (1, -1), (1, ...)):
-            return False
+        if inputs is None:
+            return True
         if inputs.dynamic:
-            return (str(inputs.format), inputs.block, inputs.symmetric) == ("int8", (1, -1), False)
+            return inputs.block == (1, -1) and (not inputs.format.is_integer or (str(inputs.format), inputs.symmetric) == ("int8", False))
         return inputs.format.is_integer and inputs.format.bits <= 16 and inputs.block is None
 
     def annotate(self, model: GraphModule) -> None:
-        kernels = []
-        for match in LAYER.find(model):
-            if config := self.config_for(match):
-                inputs = config.input_activation
-                if inputs and inputs.dynamic and op_of(match.node) is not aten.linear:
-                    inputs = replace(inputs, block=(1, ...))  # per image
-                Match(match.nodes[:1]).annotate(input=inputs, weight=config.weight, bias=config.bias)
-                kernels.append(match.node)
+        tables = {}
         for match in EMBEDDING.find(model):
             if (config := self.config_for(match)) and config.embedding:
-                match.annotate(weight=config.embedding)
+                match.annotate(weight=_runnable(config.embedding, match))
+                tables[match.weight] = config.embedding
+        kernels = []
+        for match in (*LAYER.find(model), *RECURRENT.find(model)):
+            if config := self.config_for(match):
+                # A layer that is tied to a table takes the table's format, so that it is stored once.
+                self._annotate_layer(Match(match.nodes[:1]), config, tables.get(match.weight, config.weight))
+                kernels += [match.node] * (LAYER.first.matches(match.node) and not patterns.is_free(match.node))
+        for match in (*MATMUL.find(model), *ATTENTION.find(model)):
+            if (config := self.config_for(match)) and self._annotate_product(match, config.input_activation):
+                kernels.append(match.node)
         self._annotate_between_layers(model, kernels)
+
+    def _annotate_layer(self, match: Match, config: QuantizationConfig, weights: QuantizationSpec | None) -> None:
+        inputs = config.input_activation
+        assert weights is not None
+        if value(match.weight).dim() > 2:
+            weights = flow.for_convolution(weights)
+            if inputs and inputs.dynamic:
+                inputs = replace(inputs, block=(1, ...)) if inputs.format.is_integer else None  # per image
+            if inputs is None and match.arguments["groups"] > 1:
+                return self.decline(match, "a grouped convolution needs int8 activations")
+        return match.annotate(input=inputs, weight=_runnable(weights, match), bias=config.bias)
+
+    def _annotate_product(self, match: Match, spec: QuantizationSpec | None) -> bool:
+        factors = [operand(match.node, index) for index in range(2 if op_of(match.node) in ops.MATMUL else 3)]
+        depth = value(factors[0]).shape[-1]
+        if spec is None or not flow.is_static_byte(spec):
+            self.decline(match, "a product of two activations needs a static 8-bit config")
+        elif isinstance(depth, int) and depth < _SHORTEST_SUM:
+            self.decline(match, f"it sums fewer than {_SHORTEST_SUM} products")
+        elif any(map(flow.reads_state, factors)):
+            self.decline(match, "it reads a cache, all of which would be quantized on every call")
+        else:
+            # A softmax's few large values are the ones that matter, so they are never clipped.
+            unclipped = replace(spec, observer=None)
+            annotate_node(match.node, {x: unclipped if flow.holds_probabilities(x) else spec for x in factors})
+        return not patterns.is_free(match.node)
 
     def _annotate_between_layers(self, model: GraphModule, kernels: list[Node]) -> None:
         """Quantize the ops that have a kernel's output on one side and only quantized consumers on the other."""
@@ -130,3 +163,13 @@ def _splits_features(node: Node) -> bool:
     if op_of(node) not in ops.SLICES:
         return False
     return op_of(node) is aten.select or arguments(node)["dim"] % value(node).dim() == value(node).dim() - 1
+
+
+def _runnable(spec: QuantizationSpec, match: Match) -> QuantizationSpec:
+    group = spec.block[-1] if spec.block else -1
+    if isinstance(group, int) and 1 < group < value(match.weight).shape[1] and group % _GROUP_MULTIPLE:
+        raise QuantizationError(
+            f"The x86 kernels cannot run {describe(match.node)} in groups of {group}. "
+            f"Choose a group_size that is a multiple of {_GROUP_MULTIPLE}."
+        )
+    return spec

@@ -15,7 +15,7 @@ from pt2e_quant.numerics.formats import FORMATS
 from pt2e_quant.patterns import Match, Pattern, Step
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import flow
-from pt2e_quant.specs import ANNOTATION, QuantizationSpec
+from pt2e_quant.specs import ANNOTATION
 
 aten = torch.ops.aten
 
@@ -42,8 +42,7 @@ class XNNPACKQuantizer(Quantizer):
             return False
         group = blocks.group_size(weights.block)
         if inputs.dynamic:
-            in_groups = weights.format.bits == 4 and group % 32 == 0
-            return inputs.block == (1, -1) and not inputs.symmetric and weights.block is not None and (not group or in_groups)
+            return inputs.block == (1, -1) and not inputs.symmetric and weights.block is not None and (not group or weights.format.bits == 4)
         return not group and all(flow.is_static_byte(s) and s and s.format == FORMATS["int8"] for s in (inputs, outputs))
 
     def annotate(self, model: GraphModule) -> None:
@@ -61,13 +60,13 @@ class XNNPACKQuantizer(Quantizer):
         shape, group = value(match.weight).shape, blocks.group_size(weights.block)
         if len(shape) == 5:
             return self.decline(match, "XNNPACK has no 3-D convolution")
-        if op is aten.linear and group and shape[1] % group:
+        if op is aten.linear and group and (group % 32 or shape[1] % group):
             raise QuantizationError(
-                f"XNNPACK needs whole groups, but {describe(match.node)} has {shape[1]} inputs, which is no multiple "
-                f"of the group size {group}. Choose another group_size, or 'w8a8-dynamic' for that layer."
+                f"XNNPACK cannot run {describe(match.node)} in groups of {group}. Choose a group_size that is a "
+                f"multiple of 32 and divides its {shape[1]} inputs, or 'w8a8-dynamic' for that layer."
             )
-        if op is not aten.linear and weights.format.bits < 8:
-            weights = QuantizationSpec("int8", (1, -1), symmetric=True, quant_min=-127)  # only linears take 4 bits
+        if op is not aten.linear:
+            weights = flow.for_convolution(weights)
         if op is not aten.linear and inputs.dynamic:
             if op is not aten.conv2d or match.arguments["groups"] > 1:
                 return self.decline(match, "XNNPACK's only dynamic convolution is the plain 2-D one; use w8a8")

@@ -23,7 +23,7 @@ SHARED_LIBRARY = "kernels.so"
 
 _TORCH = Path(torch.__file__).parent
 _OLDEST_TORCH = "-DTORCH_TARGET_VERSION=0x020b000000000000"
-_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-Wno-psabi")
+_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-strict-aliasing", "-Wno-psabi")
 _AVX2 = ("-mavx2", "-mfma")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 # Each level's vector width, and the flags that turn its instructions on.
@@ -79,7 +79,7 @@ def _compile(scratch: Path, flags: Sequence[str], static_name: str) -> Path:
     for level, (bits, instructions) in levels.items():
         enabled = _AVX2 if instructions and "-DPQ_EMULATE" in flags else instructions
         units[level] = [SOURCES / "micro/table.cpp", f"-DPQ_LEVEL={level}", f"-DPQ_BITS={bits}", *enabled]
-    units |= {path.stem: [path] for path in (SOURCES / "dispatch.cpp", *SOURCES.glob("drivers/*.cpp"))}
+    units |= {path.stem: [path, "-O3"] for path in (SOURCES / "dispatch.cpp", *SOURCES.glob("drivers/*.cpp"))}
 
     objects = {name: scratch / f"{name}.o" for name in units}
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -23,7 +23,7 @@ def declaration(op: str) -> str:
 
 def source() -> str:
     """Return the text of entry_points.inc."""
-    registrations = "".join(f'  library.impl("{op}", TORCH_BOX(&pq::{op}));\n' for op in schemas.ARGUMENTS)
+    registrations = "".join(f'  library.impl("{op}", TORCH_BOX(&pq::ops::{op}));\n' for op in schemas.ARGUMENTS)
     register = f"static void register_ops(torch::stable::detail::StableLibrary& library) {{\n{registrations}}}\n"
     return "".join(map(_definition, schemas.ARGUMENTS)) + register
 
@@ -32,7 +32,7 @@ def _definition(op: str) -> str:
     arguments = ", ".join(_CONVENTIONS[kind][1].format(name) for kind, name in schemas.parameters(op))
     return (
         f'extern "C" {declaration(op)} {{\n'
-        f"  *result = pq::copy_handle(pq::{op}({arguments}).get());\n"
+        f"  *result = pq::copy_handle(pq::ops::{op}({arguments}).get());\n"
         "  return AOTI_TORCH_SUCCESS;\n"
         "}\n"
     )

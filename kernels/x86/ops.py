@@ -11,6 +11,7 @@ from torch import Tensor
 from pt2e_quant.kernels.x86 import library, schemas
 
 x86 = getattr(torch.ops, schemas.NAMESPACE)
+NO_EPILOGUE: tuple[Any, ...] = (None, [], "none", 0.0, [], [])
 
 
 def _window_shape(call: SimpleNamespace, channels: int) -> list[int]:
@@ -35,15 +36,22 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
     "int8_max_pool": lambda call: _window_shape(call, call.input.shape[-1]),
     "int8_avg_pool": lambda call: _window_shape(call, call.input.shape[-1]),
     "int8_adaptive_avg_pool": lambda call: [call.input.shape[0], *call.size, call.input.shape[-1]],
+    "int8_matmul": lambda call: [*call.a.shape[:-1], call.b.shape[-1]],
+    "grouped_linear": lambda call: [*call.input.shape[:-1], call.weight_outputs],
+    "recurrent": lambda call: [
+        call.from_input.shape[0] + 1,
+        *(call.first_output if call.first_memory is None else call.first_memory).shape,
+    ],
+    "attention": lambda call: [*(call.query.shape[axis] for axis in (0, 2, 1)), call.value.shape[3]],
 }
 
 
 def _fake(op: str, *arguments: Any) -> Tensor:
     call = SimpleNamespace(**{name: value for (_, name), value in zip(schemas.parameters(op), arguments, strict=True)})
-    dtype = call.input.dtype
+    dtype = arguments[0].dtype
     if hasattr(call, "output_qparams"):
         dtype = torch.uint8 if call.output_qparams else torch.float32
-    result: Tensor = call.input.new_empty(_SHAPES[op](call), dtype=dtype)
+    result: Tensor = arguments[0].new_empty(_SHAPES[op](call), dtype=dtype)
     return result
 
 
@@ -57,7 +65,8 @@ def _load_and_call(op: str, *arguments: Any) -> Any:
 
 _definitions = torch.library.Library(schemas.NAMESPACE, "DEF")
 for _op, _arguments in schemas.ARGUMENTS.items():
-    _definitions.define(f"{_op}({_arguments}) -> Tensor", tags=(torch.Tag.needs_contiguous_strides,))
+    _strides = torch.Tag.needs_exact_strides if _op in schemas.TAKE_ANY_STRIDES else torch.Tag.needs_contiguous_strides
+    _definitions.define(f"{_op}({_arguments}) -> Tensor", tags=(_strides,))
     _definitions.impl(_op, partial(_load_and_call, _op), "CompositeExplicitAutograd")
     _definitions.impl(_op, torch.library.fallthrough_kernel, "Autograd")  # results never need a gradient
     torch.library.register_fake(f"{schemas.NAMESPACE}::{_op}", partial(_fake, _op), lib=_definitions)

@@ -17,6 +17,16 @@ _PACKED = f"Tensor weight, Tensor limits, {_CHANNELS}, int inputs, int outputs"
 # `padding` lists what goes before each axis, then what goes after each.
 _WINDOW = "int[] kernel, int[] stride, int[] padding"
 
+
+
+def _grouped(name: str, tensor: str = "Tensor") -> str:
+    """The arguments for a matrix of narrow weights, as `grouped.pack` makes them."""
+    return (
+        f"{tensor} {name}, {tensor} {name}_group_scales, Tensor? {name}_group_zeros, {tensor} {name}_channels, "
+        f"int {name}_outputs, int {name}_group_size, int {name}_mantissa_bits, float {name}_zero"
+    )
+
+
 ARGUMENTS = {
     "int8_linear": f"{_INPUT}, {_PACKED}, {_EPILOGUE}",
     "int8_conv": f"{_INPUT}, {_PACKED}, {_WINDOW}, int[] dilation, {_EPILOGUE}",
@@ -27,7 +37,20 @@ ARGUMENTS = {
         f"Tensor input, float[] input_qparams, {_WINDOW}, bool ceil_mode, bool count_include_pad, {_EPILOGUE}"
     ),
     "int8_adaptive_avg_pool": f"Tensor input, float[] input_qparams, int[] size, {_EPILOGUE}",
+    "int8_matmul": f"Tensor a, float[] a_qparams, Tensor b, float[] b_qparams, {_EPILOGUE}",
+    "grouped_linear": f"Tensor input, bool quantize_input, int inputs, {_grouped('weight')}, {_EPILOGUE}",
+    # Gives [steps + 1, batch, hidden]: each step's output, padded if it is projected, and an LSTM's last memory.
+    "recurrent": (
+        "Tensor from_input, Tensor first_output, Tensor? first_memory, str cell, bool reverse, "
+        f"{_grouped('weight')}, {_grouped('projection', 'Tensor?')}"
+    ),
+    # Takes [batch, heads, tokens, features] with any strides, and gives [batch, tokens, heads, features].
+    "attention": (
+        "Tensor query, float[] query_qparams, Tensor key, float[] key_qparams, Tensor value, float[] value_qparams, "
+        f"Tensor? mask, bool causal, bool skip_masked_keys, float scale, {_EPILOGUE}"
+    ),
 }
+TAKE_ANY_STRIDES = ("attention",)
 
 
 def parameters(op: str) -> list[tuple[str, str]]:

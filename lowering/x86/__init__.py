@@ -1,13 +1,12 @@
 """The x86 backend."""
 
 from pt2e_quant.backend import Backend
-from pt2e_quant.lowering import embedding
-from pt2e_quant.lowering.x86 import between_layers, layers, layout, merging, operands
+from pt2e_quant.lowering.x86 import attention, between_layers, embedding, layers, layout, merging, operands, recurrent
 from pt2e_quant.quantizers import X86Quantizer
 
 BACKEND = Backend(
     X86Quantizer,
-    rules=(*layers.RULES, *between_layers.RULES, embedding.RULE),
+    rules=(*layers.RULES, recurrent.RULE, embedding.RULE, *attention.RULES, *between_layers.RULES),
     before=(operands.require_kernels, operands.make_bytes_unsigned, layout.protect_strides),
     after=(between_layers.lower_dequantizes, layout.cancel_permutes, merging.merge_sibling_linears),
 )

@@ -10,6 +10,7 @@ from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import describe, is_stored, is_tensor, is_written, operand, value
 from pt2e_quant.kernels.x86 import instruction_set
 from pt2e_quant.lowering.x86.layout import to_kernel
+from pt2e_quant.numerics.formats import FORMATS
 from pt2e_quant.qdq.ops import standard
 from pt2e_quant.qdq.read import Quantized, dequantized
 
@@ -47,7 +48,7 @@ def as_bytes(node: Node) -> Quantized | None:
     return quantized if is_byte and quantized is not None and quantized.format.is_integer else None
 
 
-def operand_for(build: Builder, node: Node, *, channels_last: bool = False) -> Operand:
+def operand_for(build: Builder, node: Node, *, channels_last: bool = False, contiguous: bool = True) -> Operand:
     """Return a node's bytes if it has them, and its floats otherwise."""
     if (quantized := as_bytes(node)) is None:
         return Operand(to_kernel(build, node, channels_last=channels_last), [])
@@ -55,7 +56,15 @@ def operand_for(build: Builder, node: Node, *, channels_last: bool = False) -> O
     if quantized.format.dtype == torch.int8:  # only constants are still signed
         shifted = build.call(aten.add.Tensor, build.cast(codes, torch.int16), 128)
         codes, zero_point = build.cast(shifted, torch.uint8), zero_point + 128
-    return Operand(to_kernel(build, codes, channels_last=channels_last), [quantized.scale, float(zero_point)])
+    return Operand(to_kernel(build, codes, channels_last=channels_last) if contiguous else codes, [quantized.scale, float(zero_point)])
+
+
+def is_dynamic_int8(node: Node, block: tuple[int, ...] | None = None) -> bool:
+    """Say whether a node is quantized as the kernels do it on the fly: per token, or else per `block`."""
+    quantized = dequantized(node)
+    if quantized is None or not quantized.dynamic or quantized.symmetric or quantized.format != FORMATS["int8"]:
+        return False
+    return quantized.block == (block or (*[1] * (value(node).dim() - 1), -1))
 
 
 def dynamic_source(quantized: Quantized) -> Node:

@@ -5,8 +5,6 @@ of stride 1. They run together as extra output channels, which are then interlea
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +12,16 @@ from torch import Tensor
 from torch.fx import Node
 
 from pt2e_quant.graph.builder import Builder
+from pt2e_quant.graph.nodes import value
+from pt2e_quant.lowering.x86.int8_products import Window
+from pt2e_quant.patterns import Match
 
 aten = torch.ops.aten
 
 
 class Phases:
-    def __init__(self, kernel: Sequence[int], given: dict[str, Any]) -> None:
+    def __init__(self, match: Match) -> None:
+        given, kernel = match.arguments, value(match.weight).shape[2:]
         self.stride, self.dilation, self.front = given["stride"], given["dilation"], given["padding"]
         self.spans = [(size - 1) * spacing + 1 for size, spacing in zip(kernel, self.dilation, strict=True)]
         self.taps = [math.ceil(span / stride) for span, stride in zip(self.spans, self.stride, strict=True)]
@@ -29,9 +31,9 @@ class Phases:
             self.extra.append(max(0, math.ceil(-surplus / stride)))
             self.back.append(surplus + self.extra[-1] * stride)
 
-    def window(self) -> tuple[list[int], list[int], list[int], list[int]]:
+    def window(self) -> Window:
         ones, before = [1] * len(self.taps), [taps - 1 for taps in self.taps]
-        return self.taps, ones, before + [pad + extra for pad, extra in zip(before, self.extra, strict=True)], ones
+        return Window(self.taps, ones, before + [pad + extra for pad, extra in zip(before, self.extra, strict=True)], ones)
 
     def split(self, codes: Tensor, groups: int) -> Tensor:
         """Turn [inputs, outputs per group, *kernel] into [outputs × phases, inputs per group, *taps]."""
@@ -45,7 +47,7 @@ class Phases:
         return ordered.reshape(-1, len(codes) // groups, *self.taps)
 
     def repeat(self, per_channel: Tensor) -> Tensor:
-        return per_channel.repeat_interleave(math.prod(self.stride))
+        return per_channel.repeat_interleave(math.prod(self.stride), dim=0)
 
     def interleave(self, build: Builder, y: Node) -> Node:
         """Turn [batch, *sizes, outputs × phases] into the channels-last result."""

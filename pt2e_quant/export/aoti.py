@@ -20,6 +20,8 @@ from pt2e_quant.graph.guard import Input, InputGuard
 from pt2e_quant.graph.nodes import all_nodes
 from pt2e_quant.kernels.x86 import build, entry_points, schemas
 from pt2e_quant.qdq.plain import DECOMPOSITIONS
+from pt2e_quant.qtensor.creation import with_kernel_layouts
+from pt2e_quant.qtensor.tensor import QTensor
 from pt2e_quant.torch_internals import compile_package, pytree
 
 _linking = threading.Lock()
@@ -31,7 +33,9 @@ def export_aoti(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
     with files.writing(path, ".pt2") as temporary:
         # A package is compiled for its example's strides, and is always given contiguous inputs.
         example = pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, tuple(Call.of(example_args)))
-        program = trace(model, example[0] or example[1], dynamic_shapes)
+        program = trace(with_kernel_layouts(model), example[0] or example[1], dynamic_shapes)
+        if any(isinstance(weight, QTensor) for weight in program.state_dict.values()):
+            program = program.run_decompositions({})  # turns their ops into kernel calls
         targets = {node.target for node in all_nodes(program.graph_module)}
         if targets & DECOMPOSITIONS.keys():
             program = program.run_decompositions(DECOMPOSITIONS)

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from pt2e_quant.graph import nodes
 from pt2e_quant.torch_internals import fake_mode_of, has_child, inferring_shapes
@@ -37,6 +38,24 @@ class Builder:
         """Add a call whose fake result is known."""
         with self.graph.inserting_before(self.before):
             return self._describe(self.graph.call_function(op, args, kwargs), result)
+
+    def inline(self, function: Callable[..., Tensor], *args: Any) -> Node:
+        """Add the ops that a function of tensors runs."""
+        sources = [arg for arg in args if isinstance(arg, Node)]
+
+        def on_tensors(*tensors: Tensor) -> Tensor:
+            remaining = iter(tensors)
+            return function(*(next(remaining) if isinstance(arg, Node) else arg for arg in args))
+
+        with self._inferring_shapes():
+            traced = make_fx(on_tensors)(*(nodes.value(source) for source in sources))
+        traced.graph.eliminate_dead_code()
+        copies = dict(zip(traced.graph.find_nodes(op="placeholder"), sources, strict=True))
+        for node in traced.graph.nodes:
+            if node.op == "call_function":
+                own_args, own_kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+                copies[node] = self.call_with_result(node.meta.get("val"), node.target, *own_args, **own_kwargs)
+        return copies[nodes.operand(traced.graph.output_node())]
 
     def item(self, results: Node, index: int) -> Node:
         return self.call_with_result(results.meta["val"][index], operator.getitem, results, index)
@@ -71,11 +90,6 @@ class Builder:
 
     def permute(self, node: Node, order: list[int]) -> Node:
         return node if order == sorted(order) else self.call(aten.permute.default, node, order)
-
-    def size(self, node: Node, axis: int) -> int | Node:
-        """Return the length of an axis, as a node if it is dynamic."""
-        length = nodes.value(node).shape[axis]
-        return length if isinstance(length, int) else self.call(aten.sym_size.int, node, axis)
 
     def _inferring_shapes(self) -> Any:
         sources = self.graph.find_nodes(op="placeholder", sort=False)

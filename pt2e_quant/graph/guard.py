@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.torch_internals import call_signature, keep_call, pytree, size_range
+from pt2e_quant.torch_internals import call_signature, keep_call, pytree, recurrent_layers_of_any_length, size_range
 
 GUARD = "input_guard"
 
@@ -121,7 +121,7 @@ def export_like(model: nn.Module, guarded: GraphModule) -> torch.export.Exported
     inputs: list[Input] = getattr(guarded, GUARD).inputs
     args, kwargs = pytree.tree_unflatten([each.example() for each in inputs], signature[1])
     shapes, keyword_shapes = pytree.tree_unflatten([each.dynamic_shape() for each in inputs], signature[1])
-    with torch.no_grad():
+    with torch.no_grad(), recurrent_layers_of_any_length():
         return torch.export.export(model, args, kwargs, dynamic_shapes=(*shapes, *keyword_shapes.values()))
 
 

@@ -60,11 +60,11 @@ def is_float(node: Any) -> bool:
     return is_tensor(node) and value(node).dtype in (torch.float32, torch.float16, torch.bfloat16)
 
 
-def same_shape(a: Node, b: Node) -> bool:
-    """Say whether two results have the same shape on every input."""
+def same_shape(a: Node, b: Node, axes: slice = slice(None)) -> bool:
+    """Say whether two results have the same shape, or the same part of it, on every input."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    first, second = value(a).shape, value(b).shape
+    first, second = value(a).shape[axes], value(b).shape[axes]
     return len(first) == len(second) and all(statically_known_true(m == n) for m, n in zip(first, second, strict=True))
 
 

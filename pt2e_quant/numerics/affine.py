@@ -9,7 +9,7 @@ from pt2e_quant.numerics import blocks, minifloats
 from pt2e_quant.numerics.blocks import Sizes
 from pt2e_quant.numerics.formats import Format
 
-_SMALLEST_SCALE = 2.0**-100  # its reciprocal, and its product with another scale, stay finite
+SMALLEST_SCALE = 2.0**-100  # its reciprocal, and its product with another scale, stay finite
 _ELEMENTS_AT_ONCE = 2**21
 
 
@@ -23,7 +23,7 @@ class QParams(NamedTuple):
 def choose_qparams(low: Tensor, high: Tensor, format: Format, *, symmetric: bool, short_scale: bool = False) -> QParams:
     """Map each range onto a format so that zero stays exact.
 
-    With `short_scale`, scales are rounded to bfloat16, as kernels and files store those of groups.
+    With `short_scale`, scales are rounded up to bfloat16, as kernels and files store those of groups.
     """
     low, high = low.double().clamp(max=0), high.double().clamp(min=0)
     symmetric = symmetric or not format.is_integer
@@ -35,12 +35,19 @@ def choose_qparams(low: Tensor, high: Tensor, format: Format, *, symmetric: bool
         scale = torch.maximum(-low, high) / min(below, above)
     else:  # with few codes, the extra one below zero is worth using
         scale = torch.maximum(-low / below, high / max(above, 1))
-    scale = torch.where(scale == 0, 1.0, scale.clamp(min=_SMALLEST_SCALE)).float()
+    scale = torch.where(scale == 0, 1.0, scale.clamp(min=SMALLEST_SCALE)).float()
     if short_scale:
-        scale = scale.bfloat16().float()
+        scale = ((scale.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
     if symmetric:
         return QParams(scale, torch.full_like(scale, middle, dtype=torch.int32))
     return QParams(scale, (format.min - (low / scale).round()).clamp(format.min, format.max).to(torch.int32))
+
+
+def choose_offset_qparams(low: Tensor, high: Tensor, format: Format) -> QParams:
+    """Map each range exactly onto an integer format. The zero point is a float, and zero may have no code."""
+    scale = ((high.double() - low) / (format.max - format.min)).float()
+    scale = torch.where(scale == 0, 1.0, scale.clamp(min=SMALLEST_SCALE))
+    return QParams(scale, (format.min - low.double() / scale).float())
 
 
 def quantize(x: Tensor, qparams: QParams, format: Format, sizes: Sizes) -> Tensor:
@@ -56,8 +63,9 @@ def quantize(x: Tensor, qparams: QParams, format: Format, sizes: Sizes) -> Tenso
 
 def dequantize(codes: Tensor, qparams: QParams, format: Format, sizes: Sizes) -> Tensor:
     """Return the float32 values of codes."""
-    steps = blocks.split(codes.float() if format.is_integer else minifloats.decode(codes, format), sizes)
-    return blocks.join((steps - blocks.spread(qparams.zero_point)) * blocks.spread(qparams.scale), codes.shape)
+    exact = torch.float64 if format.bits > 16 else torch.float32
+    steps = blocks.split(codes.to(exact) if format.is_integer else minifloats.decode(codes, format), sizes)
+    return blocks.join((steps - blocks.spread(qparams.zero_point)) * blocks.spread(qparams.scale), codes.shape).float()
 
 
 def quantize_in_parts(x: Tensor, qparams: QParams, format: Format, sizes: Sizes) -> Tensor:

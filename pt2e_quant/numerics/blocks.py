@@ -70,13 +70,13 @@ def channel_axis(sizes: Sizes) -> int | None:
     return sizes.index(1) if sizes.count(1) == 1 and sizes.count(-1) == len(sizes) - 1 else None
 
 
-def split(x: Tensor, sizes: Sizes) -> Tensor:
-    """View each axis as [blocks, size]. A short last block is filled with zeros."""
+def split(x: Tensor, sizes: Sizes, fill: float = 0.0) -> Tensor:
+    """View each axis as [blocks, size]. A short last block is padded with `fill`."""
     counts = grid(x.shape, sizes)
     extents = [length if size == -1 else size for length, size in zip(x.shape, sizes, strict=True)]
     shortfalls = [count * size - length if size > 1 else 0 for length, size, count in zip(x.shape, sizes, counts, strict=True)]
     if any(shortfalls):
-        x = F.pad(x, [side for shortfall in reversed(shortfalls) for side in (0, shortfall)])
+        x = F.pad(x, [side for shortfall in reversed(shortfalls) for side in (0, shortfall)], value=fill)
     return x.reshape([n for pair in zip(counts, extents, strict=True) for n in pair])
 
 
@@ -91,14 +91,20 @@ def spread(per_block: Tensor) -> Tensor:
     return per_block.reshape([n for count in per_block.shape for n in (count, 1)])
 
 
+def for_each_row(per_block: Tensor, size: int, rows: int) -> Tensor:
+    """Repeat a grid's rows, so that there is one for each row of the tensor."""
+    return per_block if size == 1 else per_block.repeat_interleave(rows if size == -1 else size, dim=0)[:rows]
+
+
 def inner_axes(rank: int) -> list[int]:
     """Return the axes of the result of `split` that run within a block."""
     return list(range(1, 2 * rank, 2))
 
 
-def extremes(x: Tensor, sizes: Sizes) -> tuple[Tensor, Tensor]:
-    """Return each block's range as float32, widened to hold zero."""
+def extremes(x: Tensor, sizes: Sizes, *, with_zero: bool = True) -> tuple[Tensor, Tensor]:
+    """Return each block's range as float32, by default widened to hold zero."""
     if x.numel() == 0:
         return (x.new_zeros(grid(x.shape, sizes), dtype=torch.float32),) * 2
-    blocks, axes = split(x, sizes), inner_axes(x.dim())
-    return blocks.amin(axes).float().clamp(max=0), blocks.amax(axes).float().clamp(min=0)
+    axes = inner_axes(x.dim())
+    low, high = split(x, sizes, torch.inf).amin(axes).float(), split(x, sizes, -torch.inf).amax(axes).float()
+    return (low.clamp(max=0), high.clamp(min=0)) if with_zero else (low, high)

@@ -22,6 +22,11 @@ class Format:
     def is_integer(self) -> bool:
         return self.mantissa_bits is None
 
+    @property
+    def lowest_code(self) -> int:
+        """The lowest integer that the bits can hold, whatever the range. For a float format it is 0."""
+        return int(FORMATS[self.name].min) if self.is_integer else 0
+
     def with_range(self, low: float | None, high: float | None) -> "Format":
         """Restrict the range. An integer format takes the fewest bits that hold the new one."""
         low, high = self.min if low is None else low, self.max if high is None else high

@@ -77,4 +77,6 @@ class ForeignObserver(Observer):
 
 def _as_qparams(scale: Tensor | float, zero_point: Tensor | int) -> QParams:
     scale = torch.as_tensor(scale).detach().float()
-    return QParams(scale, torch.as_tensor(zero_point).detach().to(scale.device, torch.int32).expand(scale.shape))
+    zero_point = torch.as_tensor(zero_point, device=scale.device).detach()
+    is_offset = zero_point.is_floating_point() and not torch.equal(zero_point, zero_point.round())
+    return QParams(scale, zero_point.to(torch.float32 if is_offset else torch.int32).expand(scale.shape))

@@ -46,6 +46,8 @@ def static_codec(build: Builder, like: Tensor, format: Format, sizes: Sequence[i
 
     sizes, grid = tuple(sizes), blocks.grid(like.shape, tuple(sizes))
     limits, keywords = (format.min, format.max, format.dtype), _dtype_keywords(like)
+    if qparams.zero_point.is_floating_point():
+        return _own_codec(like, format, sizes, stored(grid))
     if format.is_integer and set(sizes) <= {-1}:
         parameters = (float(qparams.scale), int(qparams.zero_point), *limits)
         ops = standard.quantize_per_tensor.default, standard.dequantize_per_tensor.default

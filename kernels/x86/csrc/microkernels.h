@@ -15,9 +15,13 @@ constexpr int kTileRows = 16;
 constexpr int kTilePanels = 4;
 constexpr int kTileColumns = kTilePanels * kPanel;
 
-// Exact sums on their way to the epilogue. A tile stays in the L1 cache.
-struct alignas(64) Tile {
+constexpr int kBlock = 32;  // input channels of narrow weights that are packed together
+constexpr int kPlaneBytes = kPanel * kBlock / 8;  // one bit of each weight of a block
+
+// Sums on their way to the epilogue. A tile stays in the L1 cache.
+union alignas(64) Tile {
   int32_t sums[kTileRows][kTileColumns];
+  float floats[kTileRows][kTileColumns];
 };
 
 // The largest activation for which 4, 2 or 1 steps of a chunk's byte products fit in 16 bits.
@@ -31,6 +35,41 @@ struct Panels {
   const Limits* limits;   // [panel][chunk]
   int64_t chunks;
   int count;
+};
+
+// One panel of weights of 1 to 8 bits, in groups: weight = (number(code) - zero) * scale of its group.
+//
+// Unpacked, a block is [8 steps][16 output channels][4 input channels] bytes. Packed, its codes are cut into
+// planes of 4, 2 and 1 bits, lowest bits first. A plane of w bits has w slices of 64 bytes, and each byte holds
+// 8 / w consecutive steps, lowest first. 8-bit codes are stored whole, with their top bit flipped.
+struct GroupedPanel {
+  const uint8_t* codes;  // [block][bits * kPlaneBytes]
+  int bits;
+  int mantissa_bits;  // negative for integers
+  int64_t blocks, blocks_per_group;
+  const void* scales;  // [group][16], as bfloat16 or float
+  const void* zeros;   // the same, or null if `zero` serves all groups
+  bool bfloat16;
+  float zero;
+};
+
+// Rows of int8 activations for grouped weights. offsets[row * blocks + block] is -zero * the block's sum.
+struct SignedRows {
+  const int8_t* data;  // [row][blocks * kBlock]
+  const int32_t* offsets;
+  int count;
+};
+
+// A matrix of 32-bit elements: floats, or pairs of int16 that are adjacent in the summed axis.
+struct Dwords {
+  const void* data;
+  int64_t stride;
+};
+
+// What is added to a row of attention scores: floats, minus infinity where a bool is false, or nothing.
+struct MaskRow {
+  const float* floats;
+  const uint8_t* bools;
 };
 
 // Rows of uint8 activations, each readable for a whole number of chunks.
@@ -75,7 +114,8 @@ struct Region {
 struct Scaling {
   const float* columns;  // readable for whole panels, like the bias
   const float* bias;
-  const float* rows;  // null stands for ones
+  const float* rows;    // null stands for ones
+  bool floats = false;  // whether the tile holds floats
 };
 
 // How a row was quantized on the fly. The scale is negative if that made the bytes smaller.
@@ -106,6 +146,27 @@ struct Microkernels {
                     const int32_t* weight_sums, int32_t zero_point, Tile& tile);
   // Scales a tile, applies the epilogue and writes the region.
   void (*finish)(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, Region region);
+
+  // Writes a panel's codes as unpacked blocks.
+  void (*unpack)(const GroupedPanel& panel, uint8_t* bytes);
+  // Makes a quantized row signed, in place, and computes its offsets.
+  void (*center_row)(uint8_t* row, int64_t blocks, int32_t zero, int32_t* offsets);
+  // tile[r][n] = sum over k of rows[r][k] * weight[n][k], for integer codes of up to 7 bits with one `zero`.
+  // Without `unpacked`, codes are unpacked in registers, row by row.
+  void (*multiply_grouped)(SignedRows rows, const GroupedPanel& panel, const uint8_t* unpacked, Prefetch next, float* tile);
+  // Turns unpacked codes into the weights that they stand for, as [input channel][16].
+  void (*decode)(const GroupedPanel& panel, const uint8_t* unpacked, float* weights);
+  // The same weights times one row of blocks * kBlock floats, without storing them.
+  void (*decode_and_multiply)(const GroupedPanel& panel, const uint8_t* unpacked, const float* row, float* sums);
+
+  // output[r][n] = sum over k of a[r][k] * b[k][n], for 16 columns: in floats, or from pairs of int16 to int32.
+  void (*multiply_floats)(Dwords a, int rows, Dwords b, int64_t depth, void* output, int64_t output_stride);
+  void (*multiply_pairs)(Dwords a, int rows, Dwords b, int64_t depth, void* output, int64_t output_stride);
+  // output[i] = the dot product of `row` and row i of `others`
+  void (*dot_products)(const float* row, Dwords others, int64_t count, int64_t size, float* output);
+  // Replaces scores by exp(score * scale + mask - the largest of those), and returns their sum. The row, which
+  // holds int32 values if `integers`, is filled with zeros to a whole number of panels.
+  float (*exponentiate)(float* scores, int64_t count, bool integers, float scale, MaskRow mask);
 
   // Applies the epilogue to elements [begin, end) of a flat input.
   void (*pointwise)(const Matrix& input, const Epilogue& epilogue, int64_t begin, int64_t end);

@@ -6,7 +6,7 @@ from torch.fx import GraphModule
 
 from pt2e_quant.graph import aliasing, branches
 from pt2e_quant.graph.modules import Program, editable_copy
-from pt2e_quant.graph.nodes import graphs, note, notes, op_of
+from pt2e_quant.graph.nodes import note, notes, op_of
 from pt2e_quant.graph.normalize import folding, in_place, inference, inlining, products, recurrent, spelling
 from pt2e_quant.graph.ops import weights_of
 
@@ -33,20 +33,20 @@ def normalize(program: Program) -> GraphModule:
     module = editable_copy(program)
     inlining.inline_regions(module)
     branches.sink_constants(module)
-    for inner in list(graphs(module)):
+    for path, inner in [(path, inner) for path, inner in module.named_modules() if isinstance(inner, GraphModule)]:
         for run in _PASSES:
             run(inner)
             inner.graph.eliminate_dead_code()
-        _leave_notes(inner, is_branch=inner is not module)
+        _leave_notes(inner, path)
     return module
 
 
-def _leave_notes(module: GraphModule, *, is_branch: bool) -> None:
+def _leave_notes(module: GraphModule, graph_path: str) -> None:
     """Mark the memory that is written to, and give each node a name that outlasts later rewrites."""
     aliasing.mark_written(module.graph)
-    for node in module.graph.nodes:
-        note(node, origin=node.name)
+    for position, node in enumerate(module.graph.nodes):
+        note(node, origin=f"{graph_path}.{node.name}".lstrip("."), position=position)
         # Export drops the modules of a branch's nodes, but a layer's weight tells which one it came from.
         path, _, leaf = str(notes(weights[0]).get("source", "") if (weights := weights_of(node)) else "").rpartition(".")
-        if is_branch and leaf == "weight" and (kind := _MODULE_TYPES.get(op_of(node))):
+        if graph_path and leaf == "weight" and (kind := _MODULE_TYPES.get(op_of(node))):
             node.meta["nn_module_stack"] = {**node.meta.get("nn_module_stack", {}), path: (path, kind)}

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from pt2e_quant.graph import aliasing, ops
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.constants import evaluate, find_constants, identity
-from pt2e_quant.graph.nodes import arguments, attribute, notes, note, op_of, sole_user, value
+from pt2e_quant.graph.nodes import arguments, attribute, note, notes, op_of, sole_user, value
 
 aten = torch.ops.aten
 

@@ -97,7 +97,8 @@ def _as_linear(build: Builder, x: Node, xs: list[Any], weight: Node, ws: list[An
     new = [label for label in result if label not in xs]
     if not summed or {*summed, *broadcast, *new} != set(ws) or any(sizes[label] != 1 for label in broadcast):
         return None
-    if any(x_sizes[label] != sizes[label] for label in summed):
+    # An outer product is no layer. Rotary embeddings use one on positions, which need every bit.
+    if any(x_sizes[label] != sizes[label] for label in summed) or math.prod(sizes[label] for label in summed) == 1:
         return None
 
     weight = build.permute(weight, [ws.index(label) for label in (*broadcast, *new, *summed)])

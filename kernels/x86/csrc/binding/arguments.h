@@ -72,12 +72,16 @@ inline Tensor allocate(const Shape& shape, ScalarType dtype) {
 }
 
 // `qparams` is [scale, zero point] for a uint8 tensor, and empty for a float one.
-inline Matrix matrix_of(const Tensor& tensor, Floats qparams, const char* name) {
-  const int64_t stride = tensor.dim() ? tensor.size(tensor.dim() - 1) : 1;
-  if (qparams.empty()) return {data_of<float>(tensor, name), stride};
+inline Matrix with_qparams(Matrix floats, Floats qparams, const char* name) {
+  if (qparams.empty()) return floats;
   require(qparams.size() == 2 && qparams[0] > 0 && std::isfinite(qparams[0]) && qparams[1] >= 0 && qparams[1] <= 255,
           name, " needs a positive scale and a zero point from 0 to 255");
-  return {data_of<uint8_t>(tensor, name), stride, true, float(qparams[0]), int32_t(qparams[1])};
+  return {floats.data, floats.stride, true, float(qparams[0]), int32_t(qparams[1])};
+}
+
+inline Matrix matrix_of(const Tensor& tensor, Floats qparams, const char* name) {
+  void* data = qparams.empty() ? static_cast<void*>(data_of<float>(tensor, name)) : data_of<uint8_t>(tensor, name);
+  return with_qparams({data, tensor.dim() ? tensor.size(tensor.dim() - 1) : 1}, qparams, name);
 }
 
 inline Activation activation_named(std::string_view name) {

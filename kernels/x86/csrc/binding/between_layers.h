@@ -1,9 +1,9 @@
-// The pooling and pointwise ops. ops.py has their schemas and says what they compute.
+// The pooling and pointwise ops. schemas.py says what they compute.
 #pragma once
 
 #include "arguments.h"
 
-namespace pq {
+namespace pq::ops {
 
 inline Tensor int8_pointwise(const Tensor& input, Floats input_qparams, PQ_EPILOGUE_PARAMETERS) {
   const Matrix values = matrix_of(input, input_qparams, "input");
@@ -47,4 +47,4 @@ inline Tensor int8_adaptive_avg_pool(const Tensor& input, Floats input_qparams, 
   return average(input, input_qparams, g, Divisor::kAdaptiveWindow, PQ_EPILOGUE);
 }
 
-}  // namespace pq
+}  // namespace pq::ops

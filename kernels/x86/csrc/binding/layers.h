@@ -1,9 +1,9 @@
-// The int8 linear and convolution ops. ops.py has their schemas and says what they compute.
+// The int8 linear and convolution ops. schemas.py says what they compute.
 #pragma once
 
 #include "arguments.h"
 
-namespace pq {
+namespace pq::ops {
 
 // A float input is quantized here, image by image.
 inline Activations activations_of(const Tensor& input, int64_t zero_point, const Geometry& g) {
@@ -67,4 +67,4 @@ inline Tensor int8_depthwise_conv(const Tensor& input, int64_t zero_point, const
   return output.tensor;
 }
 
-}  // namespace pq
+}  // namespace pq::ops

@@ -1,6 +1,8 @@
 // The library's entry points, and the drivers' threads.
 #include "between_layers.h"
+#include "grouped.h"
 #include "layers.h"
+#include "products.h"
 
 #define PQ_EXPORT extern "C" __attribute__((visibility("default")))
 

@@ -52,6 +52,55 @@ void convolution(const Activations& input, const Geometry& geometry, const Packe
 void depthwise_convolution(const Activations& input, const Geometry& geometry, const int8_t* weights,
                            const Channels& channels, const Epilogue& epilogue);
 
+// A matrix of narrow weights. `panel` describes the first of its panels, which follow each other.
+struct GroupedWeights {
+  GroupedPanel panel;
+  const float* scales;       // for each output, on top of those of its groups
+  const float* weight_sums;  // for each output, before `scales`
+  const float* bias;
+  int64_t inputs, outputs;
+};
+
+// With `quantize_input`, each row is quantized to int8 and multiplied in integers.
+void grouped_linear(const float* input, int64_t rows, bool quantize_input, const GroupedWeights& weights,
+                    const Epilogue& epilogue);
+
+enum class Cell { kLstm, kGru, kTanh, kRelu };
+
+struct Recurrence {
+  Cell cell;
+  int64_t steps, batch, hidden;
+  bool reverse;
+  const float* from_input;  // [step][batch][gates * hidden]
+  const float* first_output;
+  GroupedWeights weights;
+};
+
+// Writes [step][batch][hidden]. An LSTM updates `memory` in place, and may project its outputs to fewer.
+void recurrent(const Recurrence& recurrence, const GroupedWeights* projection, float* memory, float* output);
+
+// `a` is [batch][rows][depth] and `b` is [batch][depth][columns], both quantized.
+void batched_matmul(const Matrix& a, const Matrix& b, int64_t batch, int64_t rows, int64_t depth, int64_t columns,
+                    const Epilogue& epilogue);
+
+// A [batch][head][token][feature] tensor whose features are adjacent. `values.stride` is that of the tokens.
+struct Heads {
+  Matrix values;
+  int64_t batch_stride, head_stride;
+};
+
+struct Attention {
+  int64_t batch, query_heads, key_heads, queries, keys, features, value_features;
+  Heads query, key, value;  // all floats, or all quantized
+  Heads mask;               // absent, floats, or bools if it is marked as quantized; its features are the keys
+  bool causal;
+  bool skip_masked_keys;  // whether to look for the last key that the mask lets through
+  float scale;
+};
+
+// The output is [batch][query][head][value feature].
+void attention(const Attention& problem, const Epilogue& epilogue);
+
 void max_pool(const uint8_t* input, const Geometry& geometry, uint8_t* output);
 
 enum class Divisor { kPixelsInImage, kPixelsWithPadding, kAdaptiveWindow };

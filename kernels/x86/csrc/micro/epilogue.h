@@ -111,6 +111,7 @@ PQ_INLINE void with_writer(const Epilogue& e, Body body) {
 void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, Region region) {
   const int64_t stride = epilogue.output.stride;
   const float* const row_scales = scaling.rows;
+  const bool floats = scaling.floats;
   with_writer(epilogue, [&](const auto writer) {
     const auto finish_panel = [&](int column, int columns) __attribute__((always_inline)) {
       F32 scale[kPerPanel], bias[kPerPanel];
@@ -122,7 +123,8 @@ void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, 
       for (int r = 0; r < region.rows; ++r, index += stride) {
         PanelValues values;
         PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
-          const F32 sum = to_float(load<I32>(&tile.sums[r][column + v * kLanes]));
+          const I32 bits = load<I32>(&tile.sums[r][column + v * kLanes]);
+          const F32 sum = floats ? F32(bits) : to_float(bits);
           values.vectors[v] = (row_scales ? sum * row_scales[r] : sum) * scale[v] + bias[v];
         }
         writer.write(values, index, columns);

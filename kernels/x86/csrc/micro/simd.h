@@ -96,6 +96,7 @@ PQ_INLINE I16 interleave_high(I16 a, I16 b) { return I16{a[4], b[4], a[5], b[5],
 #if PQ_BITS == 512 && !defined(PQ_EMULATE)
 
 PQ_INLINE I32 round_to_int(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
+PQ_INLINE I32 load_as_ints(const std::uint16_t* p) { return I32(_mm512_cvtepu16_epi32(load<__m256i>(p))); }
 PQ_INLINE I32 load_as_ints(const uint8_t* p) { return I32(_mm512_cvtepu8_epi32(load<__m128i>(p))); }
 PQ_INLINE I16 load_as_words(const uint8_t* p) { return I16(_mm512_cvtepu8_epi16(load<__m256i>(p))); }
 PQ_INLINE I16 load_as_words(const int8_t* p) { return I16(_mm512_cvtepi8_epi16(load<__m256i>(p))); }
@@ -104,6 +105,7 @@ PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) { return Bytes16(_mm51
 #elif PQ_BITS == 256
 
 PQ_INLINE I32 round_to_int(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
+PQ_INLINE I32 load_as_ints(const std::uint16_t* p) { return I32(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
 PQ_INLINE I32 load_as_ints(const uint8_t* p) { return I32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))); }
 PQ_INLINE I16 load_as_words(const uint8_t* p) { return I16(_mm256_cvtepu8_epi16(load<__m128i>(p))); }
 PQ_INLINE I16 load_as_words(const int8_t* p) { return I16(_mm256_cvtepi8_epi16(load<__m128i>(p))); }
@@ -123,7 +125,8 @@ PQ_INLINE Vector load_widened(const Byte* p) {
   for (unsigned i = 0; i < sizeof vector / sizeof vector[0]; ++i) vector[i] = p[i];
   return vector;
 }
-PQ_INLINE I32 load_as_ints(const uint8_t* p) { return load_widened<I32>(p); }
+template <class Narrow>
+PQ_INLINE I32 load_as_ints(const Narrow* p) { return load_widened<I32>(p); }
 template <class Byte>
 PQ_INLINE I16 load_as_words(const Byte* p) { return load_widened<I16>(p); }
 PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) {
@@ -147,6 +150,14 @@ PQ_INLINE void store_deinterleaved(int32_t* target, I32 low, I32 high) {
   store(target, low);
   store(target + 4, high);
 #endif
+}
+
+template <class Vector>
+PQ_INLINE auto sum_lanes(Vector vector) {
+  typedef __typeof__(+vector[0]) Quarter __attribute__((vector_size(16)));
+  Quarter sum = load<Quarter>(&vector);
+  PQ_UNROLL for (int i = 16; i < kBytes; i += 16) sum += load<Quarter>(reinterpret_cast<char*>(&vector) + i);
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
 // Four bytes in every 32-bit lane.

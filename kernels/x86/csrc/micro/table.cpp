@@ -1,6 +1,8 @@
 // Compiled once per level: PQ_LEVEL names it, and PQ_BITS is its vector width.
+#include "dense.h"
 #include "epilogue.h"
 #include "gemm.h"
+#include "grouped.h"
 #include "quantize.h"
 #include "windows.h"
 
@@ -15,6 +17,15 @@ extern const Microkernels PQ_LEVEL = {
     .multiply = multiply,
     .depthwise = depthwise,
     .finish = finish,
+    .unpack = unpack,
+    .center_row = center_row,
+    .multiply_grouped = multiply_grouped,
+    .decode = decode,
+    .decode_and_multiply = decode_and_multiply,
+    .multiply_floats = multiply_dwords<F32>,
+    .multiply_pairs = multiply_dwords<I32>,
+    .dot_products = dot_products,
+    .exponentiate = exponentiate,
     .pointwise = pointwise,
     .quantize_row = quantize_row,
     .max_taps = max_taps,

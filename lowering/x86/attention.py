@@ -1,0 +1,119 @@
+"""Lowers products of two activations: matmul and scaled dot-product attention."""
+
+import math
+
+import torch
+from torch.fx import Node
+
+from pt2e_quant.backend import Rule
+from pt2e_quant.graph import aliasing, ops
+from pt2e_quant.graph.builder import Builder
+from pt2e_quant.graph.nodes import is_written, op_of, operand, same_shape, value
+from pt2e_quant.kernels.x86.ops import x86
+from pt2e_quant.lowering.x86.epilogue import epilogue_for, requantizing
+from pt2e_quant.lowering.x86.layout import from_kernel
+from pt2e_quant.lowering.x86.operands import as_bytes, operand_for
+from pt2e_quant.patterns import Match
+from pt2e_quant.quantizers.x86 import ATTENTION, MATMUL
+
+aten = torch.ops.aten
+
+_LONGEST_SUM = (2**31 - 1) // 255**2
+
+
+def _check_matmul(match: Match) -> str | None:
+    if not all(map(as_bytes, match.inputs)):
+        return "a factor is not static int8"
+    depth = value(operand(match.node)).shape[-1]
+    return "its sums could overflow 32 bits" if isinstance(depth, int) and depth > _LONGEST_SUM else None
+
+
+def _lower_matmul(match: Match, build: Builder) -> Node:
+    factors = [operand_for(build, operand(match.node, index)) for index in (0, 1)]
+    a, b = (factor.tensor for factor in factors)
+    if not same_shape(a, b, slice(-2)):
+        # Broadcasting against a corner of the other factor widens only the batch axes.
+        corners = [build.call(aten.slice.Tensor, build.call(aten.slice.Tensor, x, -1, 0, 1), -2, 0, 1) for x in (a, b)]
+        a, b = (
+            build.call(aten.contiguous.default, build.item(build.call(aten.broadcast_tensors.default, [x, corner]), 0))
+            for x, corner in ((a, corners[1]), (b, corners[0]))
+        )
+    epilogue = epilogue_for(build, match.node, match.nodes[1:])
+    y = build.call(x86.int8_matmul.default, a, factors[0].qparams, b, factors[1].qparams, *epilogue)
+    return from_kernel(build, y, match.output, channels_last=False)
+
+
+def _check_attention(match: Match) -> str | None:
+    query, key, values = (operand(match.node, index) for index in range(3))
+    rank, mask = value(query).dim(), match.arguments["attn_mask"]
+    shared = slice(-3) if match.arguments["enable_gqa"] and rank == 4 else slice(-2)
+    if rank not in (3, 4) or not (same_shape(key, values, slice(-1)) and same_shape(query, key, shared)):
+        return "its batch axes are broadcast, or more than two"
+    if mask is not None and not 0 < value(mask).dim() <= rank:
+        return "its mask has no axes, or more than its scores"
+    if mask is not None and str(value(mask).shape[-1]) == "1" != str(value(key).shape[-2]):
+        return "its mask is broadcast over the keys"
+    if not isinstance(value(query).shape[-1], int) or isinstance(match.arguments["scale"], Node):
+        return "its scale is dynamic"
+    if not all(map(as_bytes, (query, key, values))) and value(query).dtype != torch.float32:
+        return "it is neither int8 nor float32"
+    return None
+
+
+def _lower_attention(match: Match, build: Builder) -> Node:
+    given, rank = match.arguments, value(match.node).dim()
+
+    def four_axes(x: Node) -> Node:
+        while value(x).dim() < 4:
+            x = build.call(aten.unsqueeze.default, x, 1 if value(x).dim() == rank == 3 else 0)
+        return x
+
+    inputs = [given["query"], given["key"], given["value"]]
+    if all(map(as_bytes, inputs)):
+        operands = [operand_for(build, x, contiguous=False) for x in inputs]
+    else:
+        shared = [_before_repeating(x) for x in inputs[1:]]
+        inputs[1:] = shared if same_shape(shared[0], shared[1], slice(-1)) else inputs[1:]
+        operands = [(x, []) for x in inputs]  # type: ignore[misc]
+    mask = given["attn_mask"]
+    if mask is not None:
+        mask = four_axes(mask if value(mask).dtype == torch.bool else build.cast(mask, torch.float32))
+    scale = 1 / math.sqrt(value(inputs[0]).shape[-1]) if given["scale"] is None else given["scale"]
+    # Most of a KV cache is empty, and hidden by the mask. Elsewhere, time should not depend on the mask.
+    options = (mask, given["is_causal"], is_written(inputs[1]), float(scale))
+    tensors = [argument for x, qparams in operands for argument in (four_axes(x), qparams)]
+    y = build.call(x86.attention.default, *tensors, *options, *epilogue_for(build, match.node, match.nodes[1:]))
+    y = build.cast(y, value(match.output).dtype)
+    return build.permute(y, [0, 2, 1, 3]) if rank == 4 else build.call(aten.squeeze.dim, y, 2)
+
+
+def _before_repeating(x: Node) -> Node:
+    """Look through the copies that give each query head its own keys. The kernel shares heads without them."""
+    source = x
+    if op_of(x) is aten.repeat_interleave and x.args[2:] in ((1,), (-3,)) and isinstance(x.args[1], int):
+        source = operand(x)
+    elif op_of(x) in ops.RESHAPES and op_of(expanded := operand(x)) is aten.expand and value(expanded).dim() == 5:
+        inner = operand(expanded)
+        while op_of(inner) is aten.slice and same_shape(inner, operand(inner)):
+            inner = operand(inner)
+        batch, heads, repeats, *rest = value(expanded).shape
+        merges_heads = str(list(value(x).shape)) == str([batch, heads * repeats, *rest])
+        if merges_heads and op_of(inner) is aten.unsqueeze and inner.args[1] == 2:
+            source = operand(inner) if str(list(value(operand(inner)).shape)) == str([batch, heads, *rest]) else x
+    return source if value(source).dim() == 4 and _unchanged_since(source, x) else x
+
+
+def _unchanged_since(source: Node, copy: Node) -> bool:
+    """Say whether nothing may write to `source` between its copy and the copy's last use."""
+    node, last = copy, max(copy.users, default=copy)
+    while is_written(source) and node is not last:
+        node = node.next
+        if aliasing.written_by(node):
+            return False
+    return True
+
+
+RULES = (
+    Rule(requantizing(MATMUL), _lower_matmul, _check_matmul),
+    Rule(requantizing(ATTENTION), _lower_attention, _check_attention),
+)

@@ -1,0 +1,90 @@
+"""Calls the int8 kernels: int8 weights times integer activations."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from pt2e_quant.graph.builder import Builder
+from pt2e_quant.graph.nodes import value
+from pt2e_quant.kernels.x86 import packing
+from pt2e_quant.kernels.x86.ops import x86
+from pt2e_quant.lowering.weights import Weights, stored_once
+from pt2e_quant.lowering.x86.epilogue import Epilogue
+from pt2e_quant.lowering.x86.layout import to_kernel
+from pt2e_quant.lowering.x86.operands import as_bytes, dynamic_source, is_dynamic_int8, operand_for
+from pt2e_quant.qdq.read import dequantized
+
+aten = torch.ops.aten
+
+
+class Window(NamedTuple):
+    kernel: list[int]
+    stride: list[int]
+    padding: list[int]  # before each axis, then after each
+    dilation: list[int]
+
+
+# Adds a kernel call for (input, its zero point, its scale, whether to add the bias, epilogue).
+_Kernel = Callable[[Node, int, float, bool, Epilogue], Node]
+
+
+def takes(x: Node, weights: Weights, window: Window | None) -> bool:
+    quantized, rank = dequantized(x), value(x).dim()
+    if quantized is None or weights.format.dtype != torch.int8 or weights.group_size or weights.qparams.zero_point.any():
+        return False
+    if quantized.dynamic:
+        # Narrow weights have a kernel for this that keeps them packed.
+        return is_dynamic_int8(x, (1, *[-1] * (rank - 1)) if window else None) and (weights.format.bits == 8 or bool(window))
+    return quantized.per_tensor and quantized.format.is_integer and quantized.format.bits <= 16
+
+
+def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, epilogue: Epilogue) -> Node:
+    """Add a convolution if there is a window, and a linear layer otherwise."""
+    quantized, channels_last = dequantized(x), window is not None
+    assert quantized is not None
+    kernel = _kernel(build, weights, window)
+    if quantized.dynamic:
+        return kernel(to_kernel(build, dynamic_source(quantized), channels_last=channels_last), 0, 1.0, True, epilogue)
+    if as_bytes(x):
+        codes, (scale, zero_point) = operand_for(build, x, channels_last=channels_last)
+        return kernel(codes, int(zero_point), scale, True, epilogue)
+
+    # A 16-bit activation is two bytes, each with a product of its own. The second call adds the first's result.
+    offset = 0 if quantized.format.min >= 0 else 2**15
+    words = build.call(aten.add.Tensor, build.cast(quantized.codes, torch.int32), offset)
+    high, low = (
+        to_kernel(build, build.cast(build.call(op, words, operand), torch.uint8), channels_last=channels_last)
+        for op, operand in ((aten.__rshift__.Scalar, 8), (aten.bitwise_and.Scalar, 255))
+    )
+    high_zero, low_zero = divmod(quantized.zero_point + offset, 256)
+    first = kernel(low, low_zero, quantized.scale, False, Epilogue(epilogue.residual, epilogue.residual_qparams))
+    return kernel(high, high_zero, quantized.scale * 256, True, epilogue._replace(residual=first, residual_qparams=()))
+
+
+def packed_matrix(build: Builder, weights: Weights) -> list[Node]:
+    return stored_once(build, weights, "int8", lambda: packing.pack(weights.codes))
+
+
+def _kernel(build: Builder, weights: Weights, window: Window | None) -> _Kernel:
+    inputs, outputs = weights.codes.shape[1] * weights.groups, len(weights.codes)
+    pad: Callable[[Tensor], Tensor] = packing.pad_channels
+    if window is None:
+        op, sizes, packed = x86.int8_linear, [inputs, outputs], packed_matrix(build, weights)
+    elif inputs == outputs == weights.groups > 1:
+        op, sizes, pad = x86.int8_depthwise_conv, [inputs], packing.pad_depthwise_channels
+        packed = stored_once(build, weights, "depthwise", lambda: packing.pack_depthwise(weights.codes))
+    else:
+        codes, groups = packing.merge_groups(weights.codes, weights.groups)
+        op, sizes, pad = x86.int8_conv, [inputs, outputs], partial(packing.pad_channels, groups=groups)
+        packed = stored_once(build, weights, f"{groups} groups", lambda: packing.pack(codes, groups))
+
+    def call(x: Node, zero_point: int, scale: float, with_bias: bool, epilogue: Epilogue) -> Node:
+        scales = build.constant(pad(weights.qparams.scale.flatten() * scale), f"{weights.name}_scales")
+        bias = build.constant(pad(weights.bias if with_bias else torch.zeros(outputs)), f"{weights.name}_bias")
+        return build.call(op.default, x, zero_point, *packed, scales, bias, *sizes, *(window or ()), *epilogue)
+
+    return call

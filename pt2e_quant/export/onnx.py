@@ -1,0 +1,106 @@
+"""ONNX models in the QDQ form."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from pt2e_quant import files
+from pt2e_quant.calibration import Batch
+from pt2e_quant.export.tracing import require, require_not_lowered, trace
+from pt2e_quant.graph import branches
+from pt2e_quant.graph.builder import Builder, replace
+from pt2e_quant.graph.modules import finish, opened
+from pt2e_quant.graph.nodes import graphs, is_stored, op_of, value
+from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.numerics.formats import as_format
+from pt2e_quant.qdq.ops import own, standard
+from pt2e_quant.qdq.plain import DECOMPOSITIONS
+from pt2e_quant.qdq.read import Quantized, dequantized
+from pt2e_quant.qdq.write import static_codec
+
+aten = torch.ops.aten
+
+_OPSET = 21  # the first with 16-bit and 4-bit codes, and with blocks
+_TRANSLATED = (
+    standard.quantize_per_tensor.default,
+    standard.dequantize_per_tensor.default,
+    standard.quantize_per_channel.default,
+    standard.dequantize_per_channel.default,
+    standard.dequantize_per_channel_group.default,
+)
+
+
+def export_onnx(model: nn.Module, example_args: Batch, path: files.PathLike, *, dynamic_shapes: Any = None) -> None:
+    """Write a converted model as one `.onnx` file, which ONNX Runtime runs with the same results.
+
+    Bytes are written as uint8, weights too: on CPUs without VNNI, ONNX Runtime's uint8 × int8 product saturates.
+    """
+    require("onnxscript", "onnx")
+    from pt2e_quant.export import onnx_blocks
+
+    with files.writing(path, ".onnx") as temporary:
+        editable = opened(trace(model, example_args, dynamic_shapes))
+        require_not_lowered(editable, "ONNX")
+        for inner in graphs(editable):
+            _rewrite(inner)
+        branches.hoist_constants(editable)
+        program = trace(finish(editable), example_args, dynamic_shapes)
+        program = program.run_decompositions({op: rule for op, rule in DECOMPOSITIONS.items() if op not in _TRANSLATED})
+        result = torch.onnx.export(program, opset_version=_OPSET, custom_translation_table=onnx_blocks.TRANSLATIONS, verbose=False)
+        assert result is not None
+        onnx_blocks.pack_nibbles(result.model)
+        onnx_blocks.save(result.model, temporary)
+
+
+def _rewrite(model: GraphModule) -> None:
+    rewritten: dict[Node, Any] = {}
+    for node in list(model.graph.nodes):
+        quantized = dequantized(node)
+        if quantized is None or op_of(node) is own.dequantize:
+            continue
+        build = Builder(node)
+        if quantized.dynamic:
+            result = build.inline(lambda x, q=quantized: _round_trip(x, q), quantized.source)
+        elif op_of(node) is standard.dequantize_per_channel_group and is_stored(quantized.codes):
+            result = build.call(node.target, *node.args[:7], torch.float32)
+        else:
+            if quantized.codes not in rewritten:
+                rewritten[quantized.codes] = _unsigned(quantized, node)
+            codec, codes = rewritten[quantized.codes]
+            result = codec.dequantize(build, codes)
+        replace(node, build.cast(result, value(node).dtype))
+
+
+def _unsigned(quantized: Quantized, first_user: Node) -> tuple[Any, Node]:
+    """Quantize again to the whole range of an unsigned byte, or of the wider dtype. ONNX has no narrower ranges."""
+    source, format, (scale, zero_point) = quantized.source, quantized.format, quantized.qparams
+    build = Builder(first_user if source is None else quantized.codes, first_user)
+    shift = 128 if format.dtype == torch.int8 else 0
+    whole = as_format(torch.uint8 if shift else format.dtype)
+    like = build.fake_like(value(first_user), torch.float32)
+    codec = static_codec(build, like, whole, quantized.block, QParams(scale.float(), zero_point + shift), quantized.codes.name)
+    if source is None and is_stored(quantized.codes):
+        return codec, build.constant((quantized.int_repr().int() + shift).to(whole.dtype), quantized.codes.name)
+    if source is None:
+        return codec, build.cast(build.call(aten.add.Tensor, build.cast(quantized.codes, torch.int32), shift), whole.dtype)
+    x = build.cast(source, torch.float32)
+    if format != as_format(format.dtype):
+        low, high = (build.constant((code - zero_point) * scale.float(), "bound") for code in (format.min, format.max))
+        x = build.call(aten.minimum.default, build.call(aten.maximum.default, x, low), high)
+    return codec, codec.quantize(build, x)
+
+
+def _round_trip(x: Tensor, quantized: Quantized) -> Tensor:
+    """Quantize dynamically, as QuantizeLinear does along the first axis of a matrix."""
+    format = quantized.format
+    rows = x.float().reshape(1, -1) if set(quantized.block) == {-1} else x.float().reshape(-1, x.shape[-1])
+    scale, zero_point = affine.choose_qparams(*blocks.extremes(rows, (1, -1)), format, symmetric=quantized.symmetric)
+    shift = 128 if format.dtype == torch.int8 else 0
+    dtype = torch.uint8 if shift else format.dtype
+    parameters = (scale.flatten(), zero_point.flatten() + shift, 0, format.min + shift, format.max + shift, dtype)
+    codes = standard.quantize_per_channel.default(rows, *parameters)
+    result: Tensor = standard.dequantize_per_channel.default(codes, *parameters)
+    return result.reshape(x.shape)

@@ -1,0 +1,62 @@
+"""Observers for narrow weights. They see the whole tensor at once, and fit each block's scale to its values."""
+
+import torch
+from torch import Tensor
+
+from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.observers.min_max import MinMaxObserver
+from pt2e_quant.specs import EncodedSpec, Encoding
+
+_ELEMENTS_AT_ONCE = 2**17  # the search stays in the cache
+
+
+class _FittingObserver(MinMaxObserver):
+    scale: Tensor
+
+    def __init__(self, spec: EncodedSpec | Encoding) -> None:
+        super().__init__(spec)
+        self.register_buffer("scale", torch.zeros(()))
+
+    def update(self, x: Tensor) -> None:
+        super().update(x)
+        sizes = blocks.resolve(self.encoding.block, x.dim(), weight=True)
+        rows = max(1, _ELEMENTS_AT_ONCE // x[0].numel()) if sizes[0] == 1 else len(x)
+        starts = super().qparams().scale.reshape(blocks.grid(x.shape, sizes)).split(rows)
+        fitted = [self.fit(part.float(), sizes, start) for part, start in zip(x.split(rows), starts, strict=True)]
+        self.scale = torch.maximum(self.scale, torch.cat(fitted))
+
+    def fit(self, x: Tensor, sizes: tuple[int, ...], start: Tensor) -> Tensor:
+        """Return the scales of some rows, given those that span their whole range."""
+        raise NotImplementedError
+
+
+class LeastErrorObserver(_FittingObserver):
+    """Tries a range of scales for each block of a symmetric weight, and keeps the one with the least squared error."""
+
+    def fit(self, x: Tensor, sizes: tuple[int, ...], start: Tensor) -> Tensor:
+        format, axes, values = self.encoding.format, blocks.inner_axes(x.dim()), blocks.split(x, sizes)
+        best, least = start, torch.full_like(start, torch.inf)
+        narrowest = {2: 0.4, 3: 0.6, 4: 0.8}.get(format.bits, 0.9)
+        for factor in (1.0, *torch.linspace(narrowest, 1.08, 14).tolist()):
+            scale = (start * factor).bfloat16().float()
+            steps = values * blocks.spread(1 / scale)
+            error = steps.round().clamp_(format.min, format.max).sub_(steps).square_().sum(axes) * factor**2
+            best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
+        return best
+
+    def qparams(self) -> QParams:
+        spanning = super().qparams()
+        fits = self.encoding.symmetric and self.encoding.format.is_integer and self.encoding.format.min < 0
+        return QParams(self.scale.reshape(spanning.scale.shape), spanning.zero_point) if fits else spanning
+
+
+class SignObserver(_FittingObserver):
+    """For one bit: each weight becomes plus or minus its block's mean magnitude."""
+
+    def fit(self, x: Tensor, sizes: tuple[int, ...], start: Tensor) -> Tensor:
+        total, count = (blocks.split(values, sizes).sum(blocks.inner_axes(x.dim())) for values in (x.abs(), torch.ones_like(x)))
+        return (2 * total / count).clamp(min=affine.SMALLEST_SCALE).bfloat16().float()
+
+    def qparams(self) -> QParams:
+        return QParams(self.scale, torch.full_like(self.scale, 0.5))

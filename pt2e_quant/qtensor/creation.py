@@ -1,0 +1,138 @@
+"""Making QTensors: from one tensor, or from all the weights of an eager model."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pt2e_quant.config import ConfigLike, as_config
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.numerics.formats import Format, as_format
+from pt2e_quant.observers import MinMaxObserver
+from pt2e_quant.qtensor import layouts, products
+from pt2e_quant.qtensor.layouts import Description
+from pt2e_quant.qtensor.tensor import QTensor, from_codes, stored
+from pt2e_quant.specs import FormatLike, QuantizationSpec
+
+
+@torch.no_grad()
+def quantize_tensor(
+    x: Tensor,
+    format: FormatLike,
+    block: Sequence[int] | None = None,
+    *,
+    symmetric: bool = False,
+    scale: Tensor | float | None = None,
+    zero_point: Tensor | float | None = None,
+    float_offset: bool = False,
+) -> QTensor:
+    """Quantize a tensor, with a scale for each block. A block has a size per axis, where -1 is the whole axis.
+
+    Each scale spans its block's range, unless `scale` and `zero_point` are given. An integer zero point keeps
+    zero exact. With `float_offset`, as in tinygemm, the codes span only the values that are there.
+    """
+    if not isinstance(x, Tensor) or isinstance(x, QTensor) or not x.is_floating_point():
+        raise QuantizationError(f"quantize_tensor takes a plain float tensor, not {getattr(x, 'dtype', None)} {type(x).__name__}.")
+    chosen, checked = as_format(format), blocks.as_block(block)
+    if block is not None and ... not in block and len(block) != x.dim():  # type: ignore[comparison-overlap]
+        raise QuantizationError(f"The block {tuple(block)} needs one size for each of the tensor's {x.dim()} axes.")
+    sizes = blocks.resolve(checked, x.dim())
+    if scale is not None:
+        qparams = _given_qparams(x, chosen, blocks.grid(x.shape, sizes), scale, zero_point)
+        _require_finite(x.nan_to_num(torch.nan), "The tensor")  # given a scale, an infinity saturates
+    elif zero_point is not None:
+        raise QuantizationError("zero_point was given without scale. Give both, or neither.")
+    elif float_offset and (symmetric or not chosen.is_integer):
+        raise QuantizationError("float_offset needs an integer format, and symmetric=False.")
+    else:
+        _require_finite(x, "The tensor")
+        short_scale = blocks.group_size(sizes) > 0
+        if float_offset:
+            qparams = affine.choose_offset_qparams(*blocks.extremes(x, sizes, with_zero=False), chosen)
+        else:
+            qparams = affine.choose_qparams(*blocks.extremes(x, sizes), chosen, symmetric=symmetric, short_scale=short_scale)
+    codes = affine.quantize_in_parts(x, qparams, chosen, sizes)
+    return from_codes(codes, qparams, Description(chosen.name, tuple(x.shape), sizes), x.dtype)
+
+
+@torch.no_grad()
+def quantize_weights(model: nn.Module, config: ConfigLike) -> nn.Module:
+    """Return a copy of an eager model in which the weights of nn.Linear and nn.Embedding are QTensors.
+
+    The config must need no calibration. Other parameters share their memory with the model's.
+    """
+    chosen = as_config(config)
+    if chosen is None or chosen.weight is None or chosen.is_static:
+        raise QuantizationError(
+            f"quantize_weights cannot run {chosen}, because it does not calibrate. Use a weight-only or dynamic preset "
+            "such as 'w4' or 'w8a8-dynamic', or call quantize."
+        )
+    activations = chosen.input_activation.format.name if chosen.input_activation else None
+    copies: dict[int, Any] = {}
+    # Tables come first, so that a tied output head shares the table and its format.
+    for kind, spec in ((nn.Embedding, chosen.embedding), (nn.Linear, chosen.weight)):
+        for name, layer in model.named_modules():
+            weight = dict(layer.named_parameters(recurse=False)).get("weight") if isinstance(layer, kind) else None
+            if spec is not None and weight is not None and id(weight) not in copies and not isinstance(weight, QTensor):
+                copies[id(weight)] = nn.Parameter(_quantized(weight, spec, activations, name), requires_grad=False)
+    if not copies:
+        raise QuantizationError("The model has no float nn.Linear or nn.Embedding. For other layers, call quantize.")
+    return _copy_sharing_parameters(model, copies)
+
+
+def with_kernel_layouts(model: nn.Module) -> nn.Module:
+    """Return a model whose QTensor weights are all laid out as the kernels read them, as a package needs them."""
+    copies = {}
+    for weight in model.parameters():
+        if isinstance(weight, QTensor) and stored(weight)[1].layout == layouts.FLAT:
+            description = stored(weight)[1]._replace(shape=tuple(weight.shape), block=weight.block)
+            laid_out = products.for_kernels(weight.int_repr(), QParams(weight.q_scale(), weight.q_zero_point()), description)
+            copies[id(weight)] = nn.Parameter(QTensor(*laid_out, weight.dtype), requires_grad=False)
+    return _copy_sharing_parameters(model, copies) if copies else model
+
+
+def _copy_sharing_parameters(model: nn.Module, replaced: dict[int, Any]) -> nn.Module:
+    shared = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters() if id(p) not in replaced}
+    return copy.deepcopy(model, shared | replaced)
+
+
+def _quantized(weight: Tensor, spec: QuantizationSpec, activations: str | None, name: str) -> QTensor:
+    _require_finite(weight, f"The weight of '{name}'")
+    sizes = blocks.resolve(spec.block, 2, weight=True)
+    observer = (spec.observer or MinMaxObserver)(spec.encoding._replace(block=blocks.as_block(sizes)))
+    observer.observe(weight)
+    qparams = QParams(*(blocks.for_each_row(values.reshape(blocks.grid(weight.shape, sizes)), sizes[0], len(weight)) for values in observer.qparams()))
+    description = Description(spec.format.name, tuple(weight.shape), (1, sizes[1]), activations=activations)
+    try:
+        codes = affine.quantize_in_parts(weight.detach(), qparams, spec.format, description.block)
+        return QTensor(*products.for_kernels(codes, qparams, description), weight.dtype)
+    except QuantizationError as error:
+        raise QuantizationError(f"Cannot quantize '{name}': {error}") from None
+
+
+def _given_qparams(x: Tensor, format: Format, grid: tuple[int, ...], scale: Tensor | float, zero_point: Tensor | float | None) -> QParams:
+    def on_grid(values: Tensor | float, name: str) -> Tensor:
+        tensor = torch.as_tensor(values, device=x.device)
+        if tensor.numel() not in (1, torch.Size(grid).numel()):
+            raise QuantizationError(f"{name} has {tensor.numel()} values, but the tensor has {list(grid)} blocks. Give one for each.")
+        return (tensor.reshape(()).expand(grid) if tensor.numel() == 1 else tensor.reshape(grid)).clone(memory_format=torch.contiguous_format)
+
+    scales, zeros = on_grid(scale, "scale").float(), on_grid(0 if zero_point is None else zero_point, "zero_point")
+    if not (scales.isfinite() & (scales > 0)).all():
+        raise QuantizationError("scale must be positive and finite.")
+    if not format.is_integer and zeros.any():
+        raise QuantizationError(f"{format} is a float format, and has no zero point. Leave zero_point out.")
+    if zeros.is_floating_point() and format.is_integer:
+        return QParams(scales, zeros.float())
+    if ((zeros.long() < format.min) | (zeros.long() > format.max)).any():
+        raise QuantizationError(f"An integer zero_point must lie within {format}, from {format.min} to {format.max}.")
+    return QParams(scales, zeros.int())
+
+
+def _require_finite(x: Tensor, subject: str) -> None:
+    if x.numel() and not all(extreme.isfinite() for extreme in (x.min(), x.max())):
+        raise QuantizationError(f"{subject} holds NaN or infinite values, which no scale can represent. Replace them first.")

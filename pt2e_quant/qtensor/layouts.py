@@ -1,0 +1,89 @@
+"""The ways in which a QTensor stores its codes and parameters. Their names are part of the saved state."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pt2e_quant.kernels.x86 import grouped, packing
+from pt2e_quant.kernels.x86.grouped import GroupedWeights
+from pt2e_quant.numerics import blocks
+from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.numerics.blocks import Sizes
+from pt2e_quant.numerics.formats import Format, as_format
+from pt2e_quant.numerics.packing import pack, unpack
+
+FLAT = "flat-v1"  # one stream of bits, for any shape and block
+X86_GROUPED = "x86-grouped-v1"  # as grouped_linear reads a matrix
+X86_INT8 = "x86-int8-v1"  # as int8_linear does
+
+Parts = dict[str, Tensor]
+_ROWS_AT_ONCE = 1024
+
+
+class Description(NamedTuple):
+    """What a QTensor holds, in plain values. `shape` and `block` are those of the stored, unpermuted tensor."""
+
+    format_name: str
+    shape: tuple[int, ...]
+    block: Sizes
+    layout: str = FLAT
+    zero: float = 0.0  # the zero point of all blocks, if no part holds them
+    activations: str | None = None  # the format that a linear layer's input is quantized to, per token
+
+    @property
+    def format(self) -> Format:
+        return as_format(self.format_name)
+
+
+def store(codes: Tensor, qparams: QParams, description: Description) -> tuple[Parts, Description]:
+    format, (scale, zero_point) = description.format, qparams
+    if description.layout == X86_INT8:
+        return packing.pack(codes)._asdict() | {"scales": packing.pad_channels(scale.flatten())}, description
+    if description.layout == X86_GROUPED:
+        packed = grouped.pack(codes, qparams, format, description.block)
+        parts = {name: part for name, part in packed._asdict().items() if isinstance(part, Tensor)}
+        return parts, description._replace(zero=packed.zero + format.lowest_code)
+    parts = {"packed": pack(codes, format), "scales": scale.bfloat16() if torch.equal(scale.bfloat16().float(), scale) else scale}
+    if zero_point.is_floating_point():
+        return parts | {"zero_points": zero_point.float()}, description
+    if zero_point.numel() and (zero_point != zero_point.flatten()[0]).any():
+        return parts | {"zero_points": zero_point.to(format.dtype)}, description
+    return parts, description._replace(zero=float(zero_point.flatten()[0]) if zero_point.numel() else 0.0)
+
+
+def codes_of(parts: Parts, description: Description) -> Tensor:
+    if description.layout == FLAT:
+        return unpack(parts["packed"], description.format, description.shape)
+    weight, (outputs, inputs) = parts["weight"], description.shape
+    rows = torch.arange(outputs, device=weight.device).split(_ROWS_AT_ONCE)
+    return torch.cat([grouped.gather_codes(weight, some, inputs, description.format) for some in rows])
+
+
+def qparams_of(parts: Parts, description: Description) -> QParams:
+    zero_point = parts.get("zero_points")
+    if description.layout == X86_GROUPED:
+        rows = torch.arange(description.shape[0], device=parts["weight"].device)
+        scale = grouped.gather_groups(parts["group_scales"], rows) * parts["channels"][0, : len(rows), None]
+        if "group_zeros" in parts:
+            zero_point = grouped.gather_groups(parts["group_zeros"], rows) + description.format.lowest_code
+    else:
+        grid = blocks.grid(description.shape, description.block)
+        scale = (parts["scales"][: grid[0]] if description.layout == X86_INT8 else parts["scales"]).float().view(grid)
+    if zero_point is None:
+        return QParams(scale, torch.full_like(scale, description.zero, dtype=torch.int32))
+    return QParams(scale, zero_point if zero_point.is_floating_point() else zero_point.int())
+
+
+def grouped_arguments(parts: Parts, description: Description) -> GroupedWeights:
+    format, (outputs, inputs), size = description.format, description.shape, description.block[1]
+    return GroupedWeights(
+        parts["weight"],
+        parts["group_scales"],
+        parts.get("group_zeros"),
+        parts["channels"],
+        outputs,
+        size if 0 < size < inputs else -(-inputs // grouped.BLOCK) * grouped.BLOCK,
+        -1 if format.mantissa_bits is None else format.mantissa_bits,
+        description.zero - format.lowest_code,
+    )

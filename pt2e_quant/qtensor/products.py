@@ -1,0 +1,119 @@
+"""QTensor as the weight of a linear layer or an embedding, on the kernels that lowered graphs call."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.kernels.x86 import grouped, packing
+from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
+from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics.formats import as_format
+from pt2e_quant.qtensor import layouts
+from pt2e_quant.qtensor.layouts import Description, Parts
+from pt2e_quant.qtensor.tensor import QTensor, axes_of, implements, stored
+
+aten = torch.ops.aten
+
+_kernel_forms = WeakTensorKeyDictionary()  # of flat weights, by their packed codes
+
+
+def for_kernels(codes: Tensor, qparams: affine.QParams, description: Description) -> tuple[Parts, Description]:
+    """Store a matrix in the layout that its kernel reads."""
+    format, block = description.format, description.block
+    if not grouped.can_pack(format, block, description.shape[-1]):
+        raise QuantizationError(
+            f"No kernel takes {format} weights in blocks of {block}. Use a matrix of at most 8 bits, in groups of "
+            f"a multiple of {grouped.BLOCK} inputs."
+        )
+    int8 = description.activations == format.name == "int8" and block == (1, -1) and not qparams.zero_point.any()
+    return layouts.store(codes, qparams, description._replace(layout=layouts.X86_INT8 if int8 and packing.sums_fit(codes) else layouts.X86_GROUPED))
+
+
+def forget_kernel_form(parts: Parts) -> None:
+    if "packed" in parts:
+        _kernel_forms.pop(parts["packed"], None)
+
+
+@implements(F.linear)
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Left to itself, torch would expand the weight for an input that is not contiguous."""
+    rows = input.reshape(-1, input.shape[-1])
+    output = torch.mm(rows, weight.t()) if bias is None else torch.addmm(bias, rows, weight.t())
+    return output.reshape(*input.shape[:-1], output.shape[-1])
+
+
+@implements(aten.addmm)
+def _addmm(bias: Tensor, rows: Tensor, matrix: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return torch.add(bias if beta == 1 else bias * beta, _mm(rows, matrix), alpha=alpha)
+
+
+@implements(aten.mm)
+def _mm(rows: Tensor, matrix: Tensor) -> Tensor:
+    if isinstance(rows, QTensor) or not isinstance(matrix, QTensor):
+        raise NotImplementedError("QTensor implements aten.mm only as the weight of a linear layer. Call .dequantize() first.")
+    if axes_of(matrix) == (0, 1):  # a linear layer's backward pass, which sums over the outputs and their scales
+        return rows @ matrix.dequantize()
+    if rows.dtype != matrix.dtype:
+        raise RuntimeError(f"The input is {rows.dtype}, but the QTensor stands for {matrix.dtype}. Cast one with .to().")
+    return _apply(rows.float().contiguous(), *stored(matrix)).to(rows.dtype)
+
+
+@implements(aten.embedding)
+def _embedding(table: QTensor, indices: Tensor, *_: Any) -> Tensor:
+    parts, description = stored(table if axes_of(table) == (0, 1) else table.contiguous())  # type: ignore[arg-type]
+    return _apply(indices, parts, description).to(table.dtype)
+
+
+def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
+    """Multiply float rows by a matrix, or look integer indices up in it."""
+    format, (outputs, inputs) = description.format, description.shape
+    if description.layout == layouts.FLAT:
+        tensors = (parts["packed"], parts["scales"], parts.get("zero_points"))
+        result: Tensor = _apply_flat(x, *tensors, format.name, [outputs, inputs], list(description.block), description.zero, description.activations)
+        return result
+    if description.layout == layouts.X86_INT8:
+        if not x.is_floating_point():
+            return F.embedding(x, parts["scales"][:outputs, None]) * grouped.gather_codes(parts["weight"], x, inputs, format)
+        return x86.int8_linear.default(x, 0, *parts.values(), torch.zeros_like(parts["scales"]), inputs, outputs, *NO_EPILOGUE)  # type: ignore[no-any-return]
+    packed = layouts.grouped_arguments(parts, description)
+    if not x.is_floating_point():
+        return grouped.gather(packed, x, inputs, format)
+    in_integers = description.activations == "int8" and packed.multiplies_in_integers
+    if description.activations and not in_integers:
+        x = _rounded_per_token(x, description.activations)
+    return x86.grouped_linear.default(x, in_integers, inputs, *packed, *NO_EPILOGUE)  # type: ignore[no-any-return]
+
+
+def _rounded_per_token(rows: Tensor, format_name: str) -> Tensor:
+    format, block = as_format(format_name), (1, -1)
+    qparams = affine.choose_qparams(*blocks.extremes(rows, block), format, symmetric=False)
+    return affine.dequantize(affine.quantize(rows, qparams, format, block), qparams, format, block)
+
+
+@torch.library.custom_op("pt2e_quant::apply_flat", mutates_args=())
+def _apply_flat(
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    format: str,
+    shape: list[int],
+    block: list[int],
+    zero: float,
+    activations: str | None,
+) -> Tensor:
+    """A flat weight is laid out for the kernels on first use. As an op, this stays once under torch.compile too."""
+    if packed not in _kernel_forms:
+        parts = {"packed": packed, "scales": scales} | ({} if zero_points is None else {"zero_points": zero_points})
+        flat = Description(format, tuple(shape), tuple(block), layouts.FLAT, zero, activations)
+        _kernel_forms[packed] = for_kernels(layouts.codes_of(parts, flat), layouts.qparams_of(parts, flat), flat)
+    return _apply(x, *_kernel_forms[packed])
+
+
+@_apply_flat.register_fake
+def _(x: Tensor, packed: Tensor, scales: Tensor, zero_points: Any, format: str, shape: list[int], *_: Any) -> Tensor:
+    return x.new_empty([x.shape[0], shape[0]] if x.is_floating_point() else [*x.shape, shape[1]], dtype=torch.float32)

@@ -1,0 +1,134 @@
+"""The tensor subclass, and its table of ops."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.numerics import affine
+from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.numerics.blocks import Sizes
+from pt2e_quant.numerics.formats import Format
+from pt2e_quant.qtensor import layouts
+from pt2e_quant.qtensor.layouts import Description, Parts
+from pt2e_quant.torch_internals import make_wrapper_tensor, without_torch_function
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+_handlers: dict[Any, Callable[..., Any]] = {}
+
+
+def implements(*ops: Any) -> Callable[[Handler], Handler]:
+    """Decorate a function that computes an op on QTensors. It is called with the op's own arguments.
+
+    An op is a function such as `torch.sum`, or an ATen op such as `torch.ops.aten.sum`, with or without its overload.
+    """
+
+    def register(handler: Handler) -> Handler:
+        _handlers.update(dict.fromkeys(ops, handler))
+        return handler
+
+    return register
+
+
+class QTensor(Tensor):
+    """A quantized tensor whose codes are stored at their true bit width. Make one with `quantize_tensor`.
+
+    Its `dtype` is that of the values it stands for. An op that it does not implement raises.
+    """
+
+    # Only plain values, so that torch.load(weights_only=True) can restore them.
+    _part_names: tuple[str, ...]
+    _description: tuple[Any, ...]
+    _axes: tuple[int, ...]  # a transpose only reorders these
+
+    @staticmethod
+    def __new__(cls: Any, parts: Parts, description: Description, dtype: torch.dtype, axes: tuple[int, ...] | None = None) -> Any:
+        stored = torch.empty(description.shape, device="meta")
+        like = stored if axes is None else stored.permute(axes)
+        return make_wrapper_tensor(cls, like.shape, like.stride(), dtype, next(iter(parts.values())).device)
+
+    def __init__(self, parts: Parts, description: Description, dtype: torch.dtype, axes: tuple[int, ...] | None = None) -> None:
+        self._part_names, self._description = tuple(parts), tuple(description)
+        self._axes = tuple(range(len(description.shape))) if axes is None else axes
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    @property
+    def format(self) -> Format:
+        return stored(self)[1].format
+
+    @property
+    def block(self) -> Sizes:
+        """The size of the parts that share a scale, where -1 is a whole axis."""
+        return tuple(stored(self)[1].block[axis] for axis in self._axes)
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes that the codes, the scales and the zero points take."""
+        return sum(part.nbytes for part in stored(self)[0].values())
+
+    def int_repr(self) -> Tensor:
+        """Return the codes, one to an element. Those of fp6 and fp4 are bit patterns in uint8."""
+        return layouts.codes_of(*stored(self)).permute(self._axes)
+
+    def q_scale(self) -> Tensor:  # type: ignore[override]
+        """Return the float32 scales, with one axis for each of the tensor's."""
+        return layouts.qparams_of(*stored(self)).scale.permute(self._axes)
+
+    def q_zero_point(self) -> Tensor:  # type: ignore[override]
+        """Return the zero points, shaped as the scales: int32, or float32 if they are offsets."""
+        return layouts.qparams_of(*stored(self)).zero_point.permute(self._axes)
+
+    def dequantize(self) -> Tensor:
+        """Return (codes - zero point) × scale, as a plain tensor."""
+        qparams = QParams(self.q_scale(), self.q_zero_point())
+        return affine.dequantize(self.int_repr(), qparams, self.format, self.block).to(self.dtype)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QTensor({self.format}, shape={tuple(self.shape)}, block={self.block}, dtype={self.dtype}, device={self.device})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return list(self._part_names), (self._description, self.dtype, self._axes)
+
+    @staticmethod
+    def __tensor_unflatten__(parts: Parts, context: Any, outer_size: Any, outer_stride: Any) -> "QTensor":
+        description, dtype, axes = context
+        return QTensor(parts, Description(*description), dtype, axes)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _handlers and not hasattr(func, "overloadpacket"):
+            return _handlers[func](*args, **(kwargs or {}))
+        with without_torch_function():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if handler := _handlers.get(func) or _handlers.get(func.overloadpacket):
+            return handler(*args, **(kwargs or {}))
+        # In inference mode, composite ops such as chunk arrive whole.
+        if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+            return result
+        raise NotImplementedError(
+            f"QTensor does not implement {func}. Call .dequantize() first, or add the op with pt2e_quant.implements."
+        )
+
+
+def stored(tensor: QTensor) -> tuple[Parts, Description]:
+    description = Description(*tensor._description)
+    if description.layout not in (layouts.FLAT, layouts.X86_GROUPED, layouts.X86_INT8):
+        raise QuantizationError(f"This QTensor has the layout {description.layout!r}, which is newer than this release. Upgrade pt2e_quant.")
+    return {name: getattr(tensor, name) for name in tensor._part_names}, description
+
+
+def axes_of(tensor: QTensor) -> tuple[int, ...]:
+    return tensor._axes
+
+
+def from_codes(codes: Tensor, qparams: QParams, description: Description, dtype: torch.dtype) -> QTensor:
+    return QTensor(*layouts.store(codes, qparams, description), dtype)
+
+
+torch.serialization.add_safe_globals([QTensor])

@@ -1,0 +1,121 @@
+"""Measures each layer's error against the float model, one batch at a time.
+
+The quantized model runs twice. As it is, it gives the accumulated errors. With each layer's output replaced by
+the float model's, so that every layer starts afresh, it gives their own.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from pt2e_quant.calibration import Batch, calls
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.graph.builder import Builder
+from pt2e_quant.graph.guard import export_like
+from pt2e_quant.graph.modules import editable_copy, finish
+from pt2e_quant.graph.nodes import all_nodes, notes
+from pt2e_quant.graph.normalize import normalize
+from pt2e_quant.torch_internals import pytree
+
+Visit = Callable[[str, Tensor], Tensor]  # takes a layer's origin and output, and returns the output to go on with
+
+
+class Noise:
+    """Sums the energies of a signal and of its error."""
+
+    signal = error = 0.0
+
+    def add(self, actual: Tensor, expected: Tensor) -> None:
+        if actual.shape == expected.shape:  # shapes that depend on the data may differ
+            counted = expected.abs() < 1e9  # not masks
+            self.signal += float(expected[counted].double().square().sum())
+            self.error += float((actual[counted].double() - expected[counted].double()).square().sum())
+
+    @property
+    def sqnr(self) -> float:
+        if self.error == 0:
+            return math.inf if self.signal else math.nan
+        return 10 * math.log10(self.signal / self.error) if self.signal and self.error < math.inf else -math.inf
+
+
+class _Probe(nn.Module):
+    """Shows a node's value to `visit` as the float model has it: dequantized, and with the same axes."""
+
+    def __init__(self, visit: Visit, origin: str, axes: list[int] | None = None, qparams: list[float] | None = None) -> None:
+        super().__init__()
+        self.visit, self.origin, self.axes, self.qparams = visit, origin, axes, qparams
+
+    def forward(self, result: Any) -> Any:
+        if not isinstance(result, Tensor):  # a recurrent layer's sequence comes first
+            return (self.forward(result[0]), *result[1:])
+        view = result.permute(self.axes) if self.axes else result
+        scale, zero_point = self.qparams or (1, 0)
+        values = (view.float() - zero_point) * scale
+        wanted = self.visit(self.origin, values)
+        if wanted is not values and wanted.shape == values.shape:
+            if self.qparams:
+                wanted = ((wanted / scale).round() + zero_point).clamp(torch.iinfo(view.dtype).min, torch.iinfo(view.dtype).max)
+            view.copy_(wanted)
+        return result
+
+
+@torch.no_grad()
+def measure_errors(
+    model: GraphModule, reference: nn.Module, batches: Iterable[Batch], origins: Collection[str | None]
+) -> tuple[dict[str | None, float], dict[str | None, float], float]:
+    """Return each layer's own and accumulated SQNR by its origin, and that of the outputs."""
+    expected: dict[str, list[Tensor]] = defaultdict(list)
+    own: dict[str, Noise] = defaultdict(Noise)
+    accumulated: dict[str, Noise] = defaultdict(Noise)
+    seen: dict[str, int] = defaultdict(int)  # a layer in a loop runs several times
+
+    def keep(origin: str, output: Tensor) -> Tensor:
+        expected[origin].append(output)
+        return output
+
+    def comparing(noises: dict[str, Noise], *, restart: bool) -> Visit:
+        def visit(origin: str, output: Tensor) -> Tensor:
+            seen[origin] += 1
+            if seen[origin] > len(expected[origin]):
+                return output
+            noises[origin].add(output, wanted := expected[origin][seen[origin] - 1])
+            return wanted if restart else output
+
+        return visit
+
+    floats = normalize(reference if isinstance(reference, torch.export.ExportedProgram) else export_like(reference, model))
+    if missing := set(origins) - {None} - {notes(node).get("origin") for node in all_nodes(floats)}:
+        raise QuantizationError(f"The reference has no {min(map(str, missing))}. Pass the float model that was quantized.")
+    floats = _probed(floats, origins, keep)
+    restarting = _probed(editable_copy(model), origins, comparing(own, restart=True))
+    running = _probed(editable_copy(model), origins, comparing(accumulated, restart=False))
+    overall = Noise()
+    for call in calls(batches, "Measuring"):
+        expected.clear()
+        wanted = call.on(floats)
+        for quantized in (restarting, running):
+            seen.clear()
+            outputs = call.on(quantized)
+        for actual, exact in zip(pytree.tree_leaves(outputs), pytree.tree_leaves(wanted), strict=True):
+            if isinstance(exact, Tensor) and exact.is_floating_point():
+                overall.add(actual, exact)
+    return {k: noise.sqnr for k, noise in own.items()}, {k: noise.sqnr for k, noise in accumulated.items()}, overall.sqnr
+
+
+def _probed(model: GraphModule, origins: Collection[str | None], visit: Visit) -> GraphModule:
+    for node in list(all_nodes(model)):
+        tap = notes(node).get("tap") or {"origin": notes(node).get("origin")}
+        if tap["origin"] is not None and tap["origin"] in origins:
+            _insert_after(node, _Probe(visit, **tap))
+    return finish(model)
+
+
+def _insert_after(node: Node, probe: _Probe) -> None:
+    with node.graph.inserting_after(node):
+        probed = node.graph.call_module(Builder(node).attach(probe, "probe"), (node,))
+    node.replace_all_uses_with(probed, lambda user: user is not probed)

@@ -1,0 +1,51 @@
+"""A report as text."""
+
+import io
+from collections.abc import Callable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from pt2e_quant.records import Layer
+
+
+def render(layers: Sequence[Layer], integer_share: float, sqnr: float | None) -> str:
+    text: dict[str, Callable[[Layer], str]] = {
+        "layer": lambda layer: layer.name,
+        "op": lambda layer: layer.op,
+        "weights": lambda layer: layer.weights,
+        "activations": lambda layer: layer.activations,
+    }
+    numbers: dict[str, Callable[[Layer], str]] = {
+        "bytes": lambda layer: f"{layer.bytes:,}",
+        "multiply-adds": lambda layer: f"{layer.multiply_adds:,}",
+    }
+    if sqnr is not None:
+        numbers["own dB"] = lambda layer: _decibels(layer.own_sqnr)
+        numbers["accumulated dB"] = lambda layer: _decibels(layer.accumulated_sqnr)
+    columns = text | numbers | {"runs on": _runs_on}
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in columns:
+        table.add_column(name, justify="right" if name in numbers else "left", no_wrap=True)
+    for layer in layers:
+        table.add_row(*(Text(cell(layer)) for cell in columns.values()))  # Text keeps brackets in names from being markup
+    output = io.StringIO()
+    Console(file=output, width=10_000, color_system=None, force_jupyter=False).print(table)
+    summary = (
+        f"{sum(layer.reason is None for layer in layers)} of {len(layers)} layers are quantized, with "
+        f"{sum(layer.bytes for layer in layers):,} bytes of weights. {integer_share:.1%} of multiply-adds run in integers."
+    )
+    lines = [line.rstrip() for line in output.getvalue().splitlines()]
+    return "\n".join([*lines, "", summary + ("" if sqnr is None else f" The outputs have {sqnr:.1f} dB.")])
+
+
+def _runs_on(layer: Layer) -> str:
+    if layer.reason is None:
+        return layer.kernel or "quantize/dequantize"
+    return f"{layer.kernel + ', ' if layer.kernel else ''}in float: {layer.reason}"
+
+
+def _decibels(value: float | None) -> str:
+    return "" if value is None else f"{value:.1f}"

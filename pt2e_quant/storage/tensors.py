@@ -1,0 +1,73 @@
+"""Stores each tensor once, in the fewest bytes that give it back bit for bit."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.graph.constants import identity
+from pt2e_quant.graph.modules import opened
+from pt2e_quant.graph.nodes import all_nodes, attribute
+from pt2e_quant.numerics.formats import Format, as_format
+from pt2e_quant.numerics.packing import pack, unpack
+from pt2e_quant.qdq.read import dequantized
+from pt2e_quant.storage.values import dtype_named
+
+_NARROWER = {torch.float32: (torch.bfloat16,), torch.int32: (torch.int8, torch.uint8)}
+
+
+class TensorWriter:
+    def __init__(self, model: GraphModule) -> None:
+        self.entries: list[dict[str, Any]] = []
+        self.stored: dict[str, Tensor] = {}
+        self._index: dict[Any, int] = {}
+        weights = (q for node in all_nodes(opened(model)) if (q := dequantized(node)) and q.codes.op == "get_attr")
+        self._formats = {identity(attribute(weight.codes)): weight.format for weight in weights}
+        self._storages: set[int] = set()
+
+    def add(self, tensor: Tensor) -> int:
+        """Return the tensor's index in `entries`."""
+        key = identity(tensor)
+        if key not in self._index:
+            index = self._index[key] = len(self.entries)
+            self.entries.append({"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)})
+            self._store(index, tensor.detach().cpu().contiguous(), self._formats.get(key))
+        return self._index[key]
+
+    def _store(self, index: int, tensor: Tensor, format: Format | None) -> None:
+        if format is not None and format.bits < 8:
+            self.entries[index]["packed"], tensor = format.name, pack(tensor, format)
+        elif tensor.dtype == torch.int32 and tensor.numel() and not tensor.any():
+            self.entries[index]["zeros"] = True  # the zero points of symmetric weights
+            return
+        else:
+            narrow = (tensor.to(dtype) for dtype in _NARROWER.get(tensor.dtype, ()))
+            tensor = next((each for each in narrow if torch.equal(each.to(tensor.dtype), tensor)), tensor)
+        storage = tensor.untyped_storage().data_ptr()  # safetensors refuses tensors that share one
+        self.stored[str(index)] = tensor.clone() if storage in self._storages else tensor
+        self._storages.add(storage)
+
+
+class TensorReader:
+    def __init__(self, entries: list[dict[str, Any]], stored: Callable[[str], Tensor], file_size: int) -> None:
+        self._entries, self._stored = entries, stored
+        self._read: dict[int, Tensor] = {}
+        # Real zero points are far fewer than their weights' bits.
+        if sum(math.prod(entry["shape"]) for entry in entries if entry.get("zeros")) > 8 * file_size:
+            raise QuantizationError("it claims more zero points than its size allows, so it was altered. Save it again")
+
+    def read(self, index: int) -> Tensor:
+        if index not in self._read:
+            entry = self._entries[index]
+            dtype, shape = dtype_named(entry["dtype"]), tuple(entry["shape"])
+            if entry.get("zeros"):
+                self._read[index] = torch.zeros(shape, dtype=dtype)
+            elif "packed" in entry:
+                self._read[index] = unpack(self._stored(str(index)), as_format(entry["packed"]), shape)
+            else:
+                self._read[index] = self._stored(str(index)).to(dtype, copy=True).view(shape)
+        return self._read[index]

@@ -1,0 +1,13 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield

@@ -1,0 +1,112 @@
+"""Helpers that the tests share."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+import pt2e_quant as pq
+from pt2e_quant.quantizers import X86Quantizer
+
+
+class Net(nn.Module):
+    """A model made of a function, which takes the module first, and of layers, parameters and buffers."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            (self.__setattr__ if isinstance(member, nn.Module | nn.Parameter) else self.register_buffer)(name, member)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def mlp(inputs=32, hidden=64, outputs=16):
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs)).eval()
+
+
+def norm(channels, kind=nn.BatchNorm2d):
+    """A BatchNorm whose statistics matter."""
+    layer = kind(channels, eps=1e-2)
+    with torch.no_grad():
+        for values, low, high in ((layer.running_mean, -0.4, 0.4), (layer.running_var, 0.3, 0.9), (layer.weight, -1.5, 1.5), (layer.bias, -0.3, 0.3)):
+            values.uniform_(low, high)
+    return layer
+
+
+def small_resnet():
+    def forward(m, x):
+        x = m.pool(m.stem(x))
+        x = (m.block(x) + x).relu()
+        x = (m.down(x) + m.shortcut(x)).relu()
+        return m.head(x.mean((2, 3)))
+
+    return Net(
+        forward,
+        stem=nn.Sequential(nn.Conv2d(3, 16, 5, 2, 2, bias=False), norm(16), nn.ReLU(inplace=True)),
+        pool=nn.MaxPool2d(3, 2, 1),
+        block=nn.Sequential(nn.Conv2d(16, 16, 3, padding=1, groups=16), norm(16), nn.ReLU6(), nn.Conv2d(16, 16, 1)),
+        down=nn.Conv2d(16, 32, 3, 2, 1),
+        shortcut=nn.Conv2d(16, 32, 1, 2),
+        head=nn.Linear(32, 10),
+    )
+
+
+def batches(*shape, count=8):
+    return [(torch.randn(shape),) for _ in range(count)]
+
+
+def sqnr(actual, expected):
+    """The lowest signal-to-noise ratio, in dB, among the float tensors of two results. Other tensors must be equal."""
+    lowest = torch.inf
+    for got, wanted in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        if not torch.equal(got, wanted):
+            assert wanted.is_floating_point()
+            ratio = wanted.double().norm() / (got.double() - wanted.double()).norm()
+            lowest = min(lowest, float(20 * ratio.log10().nan_to_num(-torch.inf)))
+    return lowest
+
+
+def prepared(model, data, quantizer="w8a8", dynamic_shapes=None):
+    quantizer = X86Quantizer(quantizer) if isinstance(quantizer, str | pq.QuantizationConfig) else quantizer
+    return pq.prepare_pt2e(torch.export.export(model, data[0], dynamic_shapes=dynamic_shapes), quantizer)
+
+
+def converted(model, data, quantizer="w8a8", dynamic_shapes=None, **options):
+    return pq.convert_pt2e(pq.calibrate(prepared(model, data, quantizer, dynamic_shapes), data), **options)
+
+
+def calls(model):
+    """Every op call of a model, nested graphs included."""
+    graphs = (module.graph for module in model.modules() if isinstance(module, GraphModule))
+    return [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
+
+
+def name_of(node):
+    return getattr(node.target, "__name__", "").split(".")[0]
+
+
+def op_counts(model):
+    return Counter(map(name_of, calls(model)))
+
+
+def float_layers(model):
+    """The names of the ATen layers that a lowered model still calls."""
+    return [name for name in op_counts(model) if name.startswith(("conv", "linear", "addmm", "lstm", "gru", "rnn_"))]
+
+
+def tensor_bytes(model):
+    return sum(tensor.nbytes for tensor in {t.data_ptr(): t for t in model.state_dict().values()}.values())
+
+
+def run_python(code, *arguments, **options):
+    result = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result
