@@ -62,6 +62,7 @@ def lower_with(converted: Program, backend: Backend, *, strict: bool) -> GraphMo
         aliasing.mark_written(inner.graph)
         for run in backend.before:
             run(inner)
+        aliasing.mark_written(inner.graph)
         _apply_rules(inner, backend.rules, recorder)
         for run in backend.after:
             inner.graph.eliminate_dead_code()

@@ -58,6 +58,11 @@ def describe_layer(node: Node) -> Layer:
     )
 
 
+def describe_unlowered(node: Node) -> Layer:
+    """Describe a layer that lowering left as it was. It computes in float, whatever its operands' formats."""
+    return replace(describe_layer(node), in_integers=False, reason=layers.reason_for(node))
+
+
 class Recorder:
     """Keeps a record of each layer that is lowered, and marks the node that has its output."""
 

@@ -25,7 +25,7 @@ aten = torch.ops.aten
 def _is_residual(add: Node) -> bool:
     a, b = operand(add), operand(add, 1)
     same_kind = value(a).dtype == value(b).dtype and same_shape(a, b)
-    return a is not b and same_kind and not any(is_written(node) for node in (a, b))
+    return a is not b and same_kind
 
 
 def _is_batched(pool: Node) -> bool:

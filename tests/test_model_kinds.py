@@ -214,10 +214,10 @@ def stacked_bidirectional_lstm():
 @kind(TOKENS, (2, 8, 20))
 def gru_and_rnn():
     def forward(m, x, state):
-        sequence, last = m.gru(x, state)
+        sequence, last = m.gru(m.a(x), state)
         return m.relu(m.tanh(sequence)[0])[0], last
 
-    return Net(forward, gru=nn.GRU(16, 20, 2), tanh=nn.RNN(20, 20, bias=False), relu=nn.RNN(20, 16, nonlinearity="relu"))
+    return Net(forward, a=linear(), gru=nn.GRU(16, 20, 2), tanh=nn.RNN(20, 20, bias=False), relu=nn.RNN(20, 16, nonlinearity="relu"))
 
 
 @kind(ROWS)

@@ -6,9 +6,9 @@ import torch
 from torch.fx import Node
 
 from pt2e_quant.backend import Rule
-from pt2e_quant.graph import aliasing, ops
+from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import is_written, op_of, operand, same_shape, value
+from pt2e_quant.graph.nodes import is_written, op_of, operand, same_shape, value, write_between
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.x86.epilogue import epilogue_for, requantizing
 from pt2e_quant.lowering.x86.layout import from_kernel
@@ -100,17 +100,7 @@ def _before_repeating(x: Node) -> Node:
         merges_heads = str(list(value(x).shape)) == str([batch, heads * repeats, *rest])
         if merges_heads and op_of(inner) is aten.unsqueeze and inner.args[1] == 2:
             source = operand(inner) if str(list(value(operand(inner)).shape)) == str([batch, heads, *rest]) else x
-    return source if value(source).dim() == 4 and _unchanged_since(source, x) else x
-
-
-def _unchanged_since(source: Node, copy: Node) -> bool:
-    """Say whether nothing may write to `source` between its copy and the copy's last use."""
-    node, last = copy, max(copy.users, default=copy)
-    while is_written(source) and node is not last:
-        node = node.next
-        if aliasing.written_by(node):
-            return False
-    return True
+    return source if value(source).dim() == 4 and not any(write_between(x, user) for user in x.users) else x
 
 
 RULES = (

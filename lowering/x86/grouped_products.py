@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import attribute
+from pt2e_quant.graph.nodes import attribute, operand
 from pt2e_quant.kernels.x86 import grouped
 from pt2e_quant.kernels.x86.grouped import GroupedWeights
 from pt2e_quant.kernels.x86.ops import x86
@@ -14,7 +14,7 @@ from pt2e_quant.lowering.weights import Weights, stored_once
 from pt2e_quant.lowering.x86.epilogue import Epilogue
 from pt2e_quant.lowering.x86.int8_products import Window
 from pt2e_quant.lowering.x86.layout import to_kernel
-from pt2e_quant.lowering.x86.operands import dynamic_source, is_dynamic_int8
+from pt2e_quant.lowering.x86.operands import is_dynamic_int8
 from pt2e_quant.qdq.read import dequantized
 
 aten = torch.ops.aten
@@ -29,9 +29,9 @@ def refusal(weights: Weights) -> str | None:
 def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, epilogue: Epilogue) -> Node:
     """Add a linear layer. With a window, it runs on the input's patches."""
     packed, quantized = packed_matrix(build, weights), dequantized(x)
-    in_integers = window is None and is_dynamic_int8(x) and packed.multiplies_in_integers
+    in_integers = window is None and is_dynamic_int8(x) and packed.multiplies_in_integers(weights.format)
     if quantized is not None and in_integers:
-        x = dynamic_source(quantized)
+        x = operand(quantized.codes)
     rows = to_kernel(build, _patches(build, x, window) if window else x, channels_last=False)
     return build.call(x86.grouped_linear.default, rows, in_integers, weights.codes[0].numel(), *packed, *epilogue)
 

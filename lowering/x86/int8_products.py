@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import value
+from pt2e_quant.graph.nodes import operand, value
 from pt2e_quant.kernels.x86 import packing
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.weights import Weights, stored_once
 from pt2e_quant.lowering.x86.epilogue import Epilogue
 from pt2e_quant.lowering.x86.layout import to_kernel
-from pt2e_quant.lowering.x86.operands import as_bytes, dynamic_source, is_dynamic_int8, operand_for
+from pt2e_quant.lowering.x86.operands import as_bytes, is_dynamic_int8, operand_for
 from pt2e_quant.qdq.read import dequantized
 
 aten = torch.ops.aten
@@ -48,7 +48,7 @@ def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, e
     assert quantized is not None
     kernel = _kernel(build, weights, window)
     if quantized.dynamic:
-        return kernel(to_kernel(build, dynamic_source(quantized), channels_last=channels_last), 0, 1.0, True, epilogue)
+        return kernel(to_kernel(build, operand(quantized.codes), channels_last=channels_last), 0, 1.0, True, epilogue)
     if as_bytes(x):
         codes, (scale, zero_point) = operand_for(build, x, channels_last=channels_last)
         return kernel(codes, int(zero_point), scale, True, epilogue)
@@ -57,8 +57,8 @@ def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, e
     offset = 0 if quantized.format.min >= 0 else 2**15
     words = build.call(aten.add.Tensor, build.cast(quantized.codes, torch.int32), offset)
     high, low = (
-        to_kernel(build, build.cast(build.call(op, words, operand), torch.uint8), channels_last=channels_last)
-        for op, operand in ((aten.__rshift__.Scalar, 8), (aten.bitwise_and.Scalar, 255))
+        to_kernel(build, build.cast(build.call(op, words, by), torch.uint8), channels_last=channels_last)
+        for op, by in ((aten.__rshift__.Scalar, 8), (aten.bitwise_and.Scalar, 255))
     )
     high_zero, low_zero = divmod(quantized.zero_point + offset, 256)
     first = kernel(low, low_zero, quantized.scale, False, Epilogue(epilogue.residual, epilogue.residual_qparams))

@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import describe, is_stored, is_tensor, is_written, operand, value
+from pt2e_quant.graph.nodes import describe, is_stored, is_tensor, operand, value
 from pt2e_quant.kernels.x86 import instruction_set
 from pt2e_quant.lowering.x86.layout import to_kernel
 from pt2e_quant.numerics.formats import FORMATS
@@ -65,10 +65,3 @@ def is_dynamic_int8(node: Node, block: tuple[int, ...] | None = None) -> bool:
     if quantized is None or not quantized.dynamic or quantized.symmetric or quantized.format != FORMATS["int8"]:
         return False
     return quantized.block == (block or (*[1] * (value(node).dim() - 1), -1))
-
-
-def dynamic_source(quantized: Quantized) -> Node:
-    """Return the floats that a dynamic quantize reads. A kernel may run later, so it gets a copy of any that change."""
-    source = quantized.source
-    assert source is not None
-    return Builder(quantized.codes).call(aten.clone.default, source) if is_written(source) else source

@@ -64,7 +64,7 @@ def _lower(match: Match, build: Builder) -> list[Node]:
         arguments = (from_input, first_output, memory[0] if memory else None, op_name(match.node), bool(index))
         rows = build.call(x86.recurrent.default, *arguments, *weights, *projection)
         width = value(first_output).shape[1]
-        outputs = build.call(aten.slice.Tensor, rows, 1, 0, width)
+        outputs = build.call(aten.slice.Tensor, rows, 2, 0, width)
         sequences.append(build.call(aten.slice.Tensor, outputs, 0, 0, -1))
         finals.append([build.call(aten.select.int, outputs, 0, 0 if index else -2)])
         finals[-1] += [build.call(aten.select.int, rows, 0, -1)] * len(memory)

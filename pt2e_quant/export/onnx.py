@@ -12,7 +12,7 @@ from pt2e_quant.export.tracing import require, require_not_lowered, trace
 from pt2e_quant.graph import branches
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.modules import finish, opened
-from pt2e_quant.graph.nodes import graphs, is_stored, op_of, value
+from pt2e_quant.graph.nodes import arguments, graphs, is_stored, op_of, value
 from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import as_format
@@ -56,6 +56,8 @@ def export_onnx(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
 
 
 def _rewrite(model: GraphModule) -> None:
+    for node in model.graph.find_nodes(op="call_function", target=aten.linear.default):
+        _as_gemm(node)
     rewritten: dict[Node, Any] = {}
     for node in list(model.graph.nodes):
         quantized = dequantized(node)
@@ -72,6 +74,17 @@ def _rewrite(model: GraphModule) -> None:
             codec, codes = rewritten[quantized.codes]
             result = codec.dequantize(build, codes)
         replace(node, build.cast(result, value(node).dtype))
+
+
+def _as_gemm(linear: Node) -> None:
+    """ONNX Runtime turns a MatMul of floats and dequantized weights into one that rounds the floats. Gemm is spared."""
+    x, weight, bias = arguments(linear).values()
+    inputs = dequantized(x)
+    if value(x).dim() != 2 and dequantized(weight) and not (inputs and inputs.per_tensor and inputs.format.bits <= 8):
+        build = Builder(linear)
+        leading = [size if isinstance(size, int) else build.call(aten.sym_size.int, x, axis) for axis, size in enumerate(value(x).shape[:-1])]
+        rows = build.call(aten.reshape.default, x, [-1, value(x).shape[-1]])
+        replace(linear, build.call(aten.reshape.default, build.call(aten.linear.default, rows, weight, bias), [*leading, value(weight).shape[0]]))
 
 
 def _unsigned(quantized: Quantized, first_user: Node) -> tuple[Any, Node]:

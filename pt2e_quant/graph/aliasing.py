@@ -47,10 +47,11 @@ def written(graph: Graph) -> set[Node]:
 
 
 def mark_written(graph: Graph) -> None:
-    """Let patterns ask `is_written` of a single node."""
-    found = written(graph)
+    """Let patterns ask `is_written` and `write_between` of single nodes."""
+    found, writes = written(graph), 0
     for node in graph.nodes:
-        node.meta["pt2e_quant_written"] = node in found
+        node.meta.update(pt2e_quant_written=node in found, pt2e_quant_writes_before=writes)
+        writes += bool(found and written_by(node))
 
 
 def _annotated_arguments(node: Node, *, only_written: bool) -> list[Node]:

@@ -1,5 +1,6 @@
 """Checks a model's inputs against what it was exported for. Its graph may be wrong for anything else."""
 
+import inspect
 import json
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -121,8 +122,9 @@ def export_like(model: nn.Module, guarded: GraphModule) -> torch.export.Exported
     inputs: list[Input] = getattr(guarded, GUARD).inputs
     args, kwargs = pytree.tree_unflatten([each.example() for each in inputs], signature[1])
     shapes, keyword_shapes = pytree.tree_unflatten([each.dynamic_shape() for each in inputs], signature[1])
+    by_name = inspect.signature(model.forward).bind(*shapes, **keyword_shapes).arguments
     with torch.no_grad(), recurrent_layers_of_any_length():
-        return torch.export.export(model, args, kwargs, dynamic_shapes=(*shapes, *keyword_shapes.values()))
+        return torch.export.export(model, args, kwargs, dynamic_shapes=by_name)
 
 
 def _size_of(size: int | torch.SymInt) -> int | DynamicSize:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from pt2e_quant.graph.nodes import op_of, sole_user
+from pt2e_quant.graph.nodes import op_of, sole_user, write_between
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,13 @@ class Step:
 
 
 def follow(root: Node, steps: Sequence[Step]) -> list[Node]:
-    """Return `root` and what follows it. Each step is optional, and taken only by the sole user of the node before."""
+    """Return `root` and what follows it. Each step is optional, and taken only by the sole user of the node before.
+
+    A fused op reads its inputs where the chain ends, so a chain stops short of any write.
+    """
     chain = [root]
     for step in steps:
         user = sole_user(chain[-1])
-        if user is not None and user.op == "call_function" and step.matches(user):
+        if user is not None and user.op == "call_function" and step.matches(user) and not write_between(root, user):
             chain.append(user)
     return chain

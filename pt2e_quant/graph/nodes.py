@@ -103,6 +103,11 @@ def is_written(node: Node) -> bool:
     return bool(node.meta.get("pt2e_quant_written"))
 
 
+def write_between(first: Node, second: Node) -> bool:
+    """Say whether any memory is written to between two nodes that `aliasing.mark_written` has seen."""
+    return bool(first.meta.get("pt2e_quant_writes_before") != second.meta.get("pt2e_quant_writes_before"))
+
+
 def is_stored(node: Node) -> bool:
     """Say whether a node reads a tensor that never changes."""
     return node.op == "get_attr" and not is_written(node)

@@ -82,7 +82,7 @@ def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
     packed = layouts.grouped_arguments(parts, description)
     if not x.is_floating_point():
         return grouped.gather(packed, x, inputs, format)
-    in_integers = description.activations == "int8" and packed.multiplies_in_integers
+    in_integers = description.activations == "int8" and packed.multiplies_in_integers(format)
     if description.activations and not in_integers:
         x = _rounded_per_token(x, description.activations)
     return x86.grouped_linear.default(x, in_integers, inputs, *packed, *NO_EPILOGUE)  # type: ignore[no-any-return]

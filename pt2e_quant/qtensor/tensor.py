@@ -1,6 +1,7 @@
 """The tensor subclass, and its table of ops."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -107,7 +108,10 @@ class QTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if handler := _handlers.get(func) or _handlers.get(func.overloadpacket):
-            return handler(*args, **(kwargs or {}))
+            # A view has to be an inference tensor exactly if its base is.
+            switch = func.is_view and args[0].is_inference() != torch.is_inference_mode_enabled()
+            with torch.inference_mode(args[0].is_inference()) if switch else nullcontext():
+                return handler(*args, **(kwargs or {}))
         # In inference mode, composite ops such as chunk arrive whole.
         if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
             return result

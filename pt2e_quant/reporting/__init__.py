@@ -10,7 +10,7 @@ from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.modules import Program, opened
 from pt2e_quant.graph.nodes import all_nodes, graphs
 from pt2e_quant.prepare import observer_nodes
-from pt2e_quant.records import LOWERED, Layer, describe_layer, is_layer
+from pt2e_quant.records import LOWERED, Layer, describe_layer, describe_unlowered, is_layer
 from pt2e_quant.reporting import table
 from pt2e_quant.reporting.errors import measure_errors
 
@@ -39,7 +39,8 @@ def report(model: Program, reference: nn.Module | None = None, batches: Iterable
     module = opened(model)
     if any(map(observer_nodes, graphs(module))):
         raise QuantizationError("report takes a converted or lowered model, but this one has observers. Call convert_pt2e first.")
-    layers = [*module.meta.get(LOWERED, ()), *(describe_layer(node) for node in all_nodes(module) if is_layer(node))]
+    describe = describe_unlowered if LOWERED in module.meta else describe_layer
+    layers = [*module.meta.get(LOWERED, ()), *(describe(node) for node in all_nodes(module) if is_layer(node))]
     layers.sort(key=lambda layer: layer.position)
     if reference is None or batches is None:
         return Report(tuple(layers))

@@ -16,7 +16,7 @@ from pt2e_quant.export.tracing import require_not_lowered
 from pt2e_quant.graph.modules import Program, editable_copy
 from pt2e_quant.graph.nodes import graphs
 from pt2e_quant.prepare import observer_nodes
-from pt2e_quant.storage.graphs import decode_module, encode_module
+from pt2e_quant.storage.modules import decode_module, encode_module
 from pt2e_quant.storage.tensors import TensorReader, TensorWriter
 
 FORMAT = "pt2e_quant"

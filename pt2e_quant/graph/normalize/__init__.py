@@ -5,7 +5,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from pt2e_quant.graph import aliasing, branches
-from pt2e_quant.graph.modules import Program, editable_copy
+from pt2e_quant.graph.modules import Program, editable_copy, finish
 from pt2e_quant.graph.nodes import note, notes, op_of
 from pt2e_quant.graph.normalize import folding, in_place, inference, inlining, products, recurrent, spelling
 from pt2e_quant.graph.ops import weights_of
@@ -32,6 +32,7 @@ def normalize(program: Program) -> GraphModule:
     """Return a copy of an exported model that computes the same, in normal form."""
     module = editable_copy(program)
     inlining.inline_regions(module)
+    module = finish(module)
     branches.sink_constants(module)
     for path, inner in [(path, inner) for path, inner in module.named_modules() if isinstance(inner, GraphModule)]:
         for run in _PASSES:

@@ -23,8 +23,6 @@ def inline_regions(module: GraphModule, *, autocast: bool = False) -> None:
             inline_regions(body, autocast=bool(node.args[2]) if op_name(node) == _AUTOCAST else autocast)
             if op_name(node) in _WRAPPERS:
                 _inline(node, body, operands)
-    module.graph.eliminate_dead_code()
-    module.delete_all_unused_submodules()
 
 
 def _inline(call: Node, body: GraphModule, operands: dict[Node, Any]) -> None:

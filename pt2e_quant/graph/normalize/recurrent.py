@@ -27,10 +27,11 @@ def split_recurrent_layers(module: GraphModule) -> None:
 
 def _replace_results(node: Node, results: list[Node]) -> None:
     if len(results) == 1:
-        replace(node, results[0])
+        node.replace_all_uses_with(results[0])
     for item in list(node.users):
         assert item.target is operator.getitem
         replace(item, results[item.args[1]])  # type: ignore[index]
+    node.graph.erase_node(node)  # dead code elimination keeps ops that may draw random numbers
 
 
 def _stack(node: Node, build: Builder) -> list[Node]:

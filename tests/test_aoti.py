@@ -1,0 +1,65 @@
+"""torch.compile and AOTInductor packages."""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Net, batches, converted, mlp, op_counts, run_python, small_resnet, sqnr
+from torch import nn
+
+import pt2e_quant as pq
+from pt2e_quant.quantizers import X86Quantizer
+
+
+def every_kernel():
+    def forward(m, x):
+        tokens = m.wide(F.avg_pool2d(m.up(m.patches(x)), 2).flatten(2).mT)
+        heads = [layer(tokens).unflatten(-1, (2, 16)).transpose(1, 2) for layer in m.projections]
+        mixed = m.narrow(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+        return m.resnet(x), m.lstm(m.dynamic(mixed))[0], m.tail(tokens @ mixed.mT @ tokens)
+
+    linears = {name: nn.Linear(32, 32) for name in ("wide", "narrow", "dynamic", "tail")}
+    projections = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
+    return Net(forward, resnet=small_resnet(), patches=nn.Conv2d(3, 32, 8, 8), up=nn.ConvTranspose2d(32, 32, 2, 2), projections=projections, lstm=nn.LSTM(32, 8, batch_first=True), **linears)
+
+
+def test_a_package_runs_in_a_new_process_without_a_compiler_or_the_kernel_cache(tmp_path):
+    data, shapes = batches(2, 3, 32, 32), {0: torch.export.Dim("batch", max=8)}
+    quantizer = X86Quantizer().set_module_name("wide", "w8a16").set_module_name("narrow", "w3a8-dynamic").set_module_name("dynamic", "w8a8-dynamic")
+    lowered = pq.quantize(every_kernel(), data[0], data, config=quantizer, dynamic_shapes=((shapes,),), strict=True)
+    assert {"attention", "int8_matmul", "recurrent", "grouped_linear", "int8_avg_pool"} <= op_counts(lowered).keys()
+    pq.export_aoti(lowered, data[0], tmp_path / "model.pt2", dynamic_shapes=(shapes,))
+    x = torch.randn(3, 3, 32, 32).contiguous(memory_format=torch.channels_last)
+    torch.save(x, tmp_path / "input")
+    code = """
+import sys, pytest, torch, pt2e_quant as pq
+model, x = pq.load_aoti(sys.argv[1] + "/model.pt2"), torch.load(sys.argv[1] + "/input")
+torch.save(model(x), sys.argv[1] + "/output")
+for wrong in (x[:, :, 1:], x.double(), torch.cat([x] * 3)):
+    with pytest.raises(pq.QuantizationError, match="exported for"):
+        model(wrong)
+"""
+    bare = {"PATH": "", "CXX": "no-such-compiler", "PT2E_QUANT_CACHE": str(tmp_path / "cache"), "PT2E_QUANT_ISA": "portable"}
+    run_python(code, tmp_path, env=os.environ | bare)
+    assert sqnr(torch.load(tmp_path / "output"), lowered(x)) > 45
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_lowered_model_compiles_as_one_graph():
+    data = batches(2, 3, 32, 32)
+    lowered = pq.quantize(small_resnet(), data[0], data)
+    assert torch.equal(torch.compile(lowered, fullgraph=True)(*data[0]), lowered(*data[0]))
+
+
+def test_a_converted_model_ships_too(tmp_path):
+    model, data = nn.Sequential(mlp(32, 32, 32), mlp(32, 32, 32)), batches(4, 32)
+    reference = converted(model, data, X86Quantizer().set_module_name("1.0", "w4a8-dynamic").set_module_name("1.2", "fp8"))
+    pq.export_aoti(reference, data[0], tmp_path / "model.pt2")
+    assert sqnr(pq.load_aoti(tmp_path / "model.pt2")(*data[0]), reference(*data[0])) > 45
+
+
+def test_a_damaged_package_is_refused(tmp_path):
+    (tmp_path / "model.pt2").write_bytes(b"PK\x03\x04")
+    with pytest.raises(pq.QuantizationError, match="not a whole AOTInductor package"):
+        pq.load_aoti(tmp_path / "model.pt2")

@@ -1,0 +1,38 @@
+"""Runs the kernel tests at the levels that this process does not use. Levels that the CPU lacks are emulated."""
+
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+from pt2e_quant.kernels.x86 import build, instruction_set
+
+LEVELS = ["portable", "avx2", "avx512"] if platform.machine() == "x86_64" else ["portable"]
+RUN = """
+import sys, pytest, warnings
+from pt2e_quant.kernels.x86 import instruction_set
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    assert instruction_set() == sys.argv[1]
+assert any("portable kernels" in str(warning.message) for warning in caught) == (sys.argv[1] == "portable")
+sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", sys.argv[2]]))
+"""
+
+
+def has_simde():
+    return not subprocess.run([*build.compiler(), "-E", "-xc++", "-"], input=b"#include <simde/x86/avx512.h>", capture_output=True).returncode
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_level(level):
+    if level == instruction_set():
+        pytest.skip("test_kernels.py runs at this level")
+    environment = os.environ | {"PT2E_QUANT_ISA": level}
+    if LEVELS.index(level) > LEVELS.index(instruction_set()):
+        if instruction_set() == "portable" or not has_simde():
+            pytest.skip("emulation needs AVX2 and SIMDe (libsimde-dev)")
+        environment["PT2E_QUANT_CXXFLAGS"] = "-DPQ_EMULATE"
+    run_python(RUN, level, Path(__file__).with_name("test_kernels.py"), env=environment)

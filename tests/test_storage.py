@@ -1,0 +1,109 @@
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from support import Net, batches, converted, mlp, run_python, sqnr, tensor_bytes
+from test_model_kinds import KINDS, run
+from torch import nn
+
+import pt2e_quant as pq
+
+
+@pytest.mark.parametrize("name", ["nested_branches", "containers", "kv_cache", "bfloat16", "stacked_bidirectional_lstm", "mask_of_minus_infinity", "transposed_convolutions"])
+def test_a_loaded_model_is_the_saved_one_bit_for_bit(name, tmp_path):
+    build, inputs = KINDS[name]
+    data = [inputs(step) for step in range(4)]
+    saved = converted(build(), data)
+    pq.save(saved, tmp_path / "model")
+    loaded = pq.load(tmp_path / "model")
+    assert str(pq.report(loaded)) == str(pq.report(saved))
+    assert sqnr(run(pq.lower(loaded, "x86", strict=True), data), run(pq.lower(saved, "x86"), data)) == torch.inf
+    assert sqnr(run(loaded, data), run(saved, data)) == torch.inf
+
+
+@pytest.mark.parametrize(("config", "bits"), [("w1", 1), ("w3a8-dynamic", 3), ("w4", 4), ("fp6", 6), ("fp8", 8), ("w8a16", 8)])
+def test_weights_take_their_true_width(config, bits, tmp_path):
+    model, data = mlp(512, 512, 512), batches(2, 512)
+    saved = converted(model, data, config)
+    pq.save(saved, tmp_path / "model")
+    assert (tmp_path / "model").stat().st_size < tensor_bytes(model) * (bits + (1.3 if bits == 1 else 0.75)) / 32
+    assert torch.equal(pq.load(tmp_path / "model")(*data[0]), saved(*data[0]))
+
+
+def test_a_new_process_loads_it_without_the_source_and_with_its_dynamic_sizes(tmp_path):
+    model = Net(lambda m, x: {"y": m.layer(x).reshape(x.shape[0] * 2, -1)}, layer=nn.Linear(8, 8))
+    saved = converted(model, batches(4, 8), dynamic_shapes=(({0: torch.export.Dim("batch", max=9)},),))
+    pq.save(saved, tmp_path / "model")
+    torch.save((x := torch.randn(7, 8), saved(x)["y"]), tmp_path / "expected")
+    code = """
+import sys, pytest, torch, pt2e_quant as pq
+model, (x, y) = pq.load(sys.argv[1] + "/model"), torch.load(sys.argv[1] + "/expected")
+assert torch.equal(model(x)["y"], y)
+torch.testing.assert_close(pq.lower(model, "x86")(x)["y"], y)
+with pytest.raises(pq.QuantizationError, match="exported for"):
+    model(torch.ones(10, 8))
+"""
+    run_python(code, tmp_path)
+
+
+def test_version_1_opens():
+    """The file holds relu(x @ W.T + b), saved as w4 with weights that 4 bits hold exactly."""
+    weight, x = (torch.arange(64.0).view(2, 32) % 15 - 7) / 8, torch.linspace(-1, 1, 32)[None]
+    loaded = pq.load(Path(__file__).with_name("saved") / "version_1.safetensors")
+    torch.testing.assert_close(loaded(x), (x @ weight.T + torch.tensor([3.0, 1.0])).relu())
+
+
+@pytest.fixture
+def file(tmp_path):
+    pq.save(converted(mlp(), batches(2, 32), "w4"), tmp_path / "model")
+    return tmp_path / "model"
+
+
+def rewrite(file, change, version="1"):
+    """Edit a file's description, and give it the checksum that docs/file-format.md describes."""
+    with safetensors.safe_open(file, "pt") as opened:
+        description, tensors = json.loads(opened.metadata()["model"]), {name: opened.get_tensor(name).clone() for name in sorted(opened.keys())}
+    change(description)
+    text = json.dumps(description)
+    digest = hashlib.sha256(f"{version}\n{text}".encode())
+    for name, tensor in tensors.items():
+        digest.update(f"\n{name} {tensor.dtype} {list(tensor.shape)}\n".encode() + bytes(tensor.flatten().view(torch.uint8).tolist()))
+    safetensors.torch.save_file(tensors, file, {"format": "pt2e_quant", "version": version, "model": text, "sha256": digest.hexdigest()})
+
+
+def node_of(description, kind):
+    return next(node for node in description["graph"]["nodes"] if node["kind"] == kind)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda file: file.write_bytes(file.read_bytes()[:-9]), "truncated"),
+        (lambda file: file.write_bytes(b""), "truncated"),
+        (lambda file: file.write_bytes(b"\xff" * 64), "truncated"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-4] + b"abcd"), "checksum"),
+        (lambda file: file.write_bytes(file.read_bytes().replace(b"aten.relu", b"aten.tanh")), "checksum"),
+        (lambda file: safetensors.torch.save_file({"weight": torch.ones(1)}, file), "no model"),
+        (lambda file: rewrite(file, lambda _: None, version="2"), "version 2.*Upgrade"),
+        (lambda file: rewrite(file, lambda d: node_of(d, "call").update(op="builtins.print")), "not an allowed op"),
+        (lambda file: rewrite(file, lambda d: node_of(d, "call").update(op="aten.from_file.default")), "not an allowed op"),
+        (lambda file: rewrite(file, lambda d: node_of(d, "call").update(kwargs={"a=print(),b": 1})), "not a valid name"),
+        (lambda file: rewrite(file, lambda d: node_of(d, "buffer").update(path='a"+print()+"')), "not a valid name"),
+        (lambda file: rewrite(file, lambda d: [entry.update(shape=[2**20, 2**20]) for entry in d["tensors"]]), "altered"),
+    ],
+)
+def test_a_bad_file_is_refused(file, damage, message):
+    damage(file)
+    with pytest.raises(pq.QuantizationError, match=message):
+        pq.load(file)
+
+
+def test_a_failed_save_leaves_the_old_file(file):
+    before, data = file.read_bytes(), batches(2, 32)
+    with pytest.raises(pq.QuantizationError, match="result of convert_pt2e"):
+        pq.save(pq.quantize(mlp(), data[0], data), file)
+    assert file.read_bytes() == before
+    assert list(file.parent.iterdir()) == [file]
