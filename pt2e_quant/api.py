@@ -40,7 +40,9 @@ def lower(converted: Program, backend: str | Backend, *, strict: bool = False) -
     """
     chosen = _backend(backend)
     if not chosen.rules:
-        raise QuantizationError("This backend has no lowering rules. For XNNPACK, pass the converted model to export_executorch.")
+        raise QuantizationError(
+            "This backend has no lowering rules. For XNNPACK, pass the converted model to export_executorch."
+        )
     return lower_with(converted, chosen, strict=strict)
 
 
@@ -75,7 +77,9 @@ def quantize(
     if chosen.rules:
         return lower_with(converted, chosen, strict=strict)
     if strict:
-        layers.require_none_in_float([op for op in layers.compute_ops(opened(converted)) if not layers.is_quantized(op)])
+        layers.require_none_in_float(
+            [op for op in layers.compute_ops(opened(converted)) if not layers.is_quantized(op)]
+        )
     return converted
 
 

@@ -100,7 +100,9 @@ def _rewrite(match: Match, rule: Rule, recorder: Recorder) -> None:
         node = node.next
     recorder.record(match, added, pairs[0][1])
     for replaced, new in pairs:
-        if not (is_tensor(new) and value(new).dtype == value(replaced).dtype and value(new).dim() == value(replaced).dim()):
+        if not (
+            is_tensor(new) and value(new).dtype == value(replaced).dtype and value(new).dim() == value(replaced).dim()
+        ):
             raise QuantizationError(
                 f"The rule for {describe(match.node)} returned {new.meta.get('val')}, but the match gives "
                 f"{value(replaced)}. Return codes if the match ends in a quantize, and floats otherwise."

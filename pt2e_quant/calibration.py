@@ -27,7 +27,9 @@ class Call(NamedTuple):
             return cls((), dict(batch))
         if isinstance(batch, Tensor | tuple | list):
             return cls((batch,) if isinstance(batch, Tensor) else tuple(batch), {})
-        raise QuantizationError(f"A batch is a tensor, a tuple of arguments or a dict of keywords, not a {type(batch).__name__}.")
+        raise QuantizationError(
+            f"A batch is a tensor, a tuple of arguments or a dict of keywords, not a {type(batch).__name__}."
+        )
 
     def on(self, model: Any) -> Any:
         return model(*self.args, **self.kwargs)
@@ -60,11 +62,17 @@ def calibrate(prepared: GraphModule, batches: Iterable[Batch], *, algorithms: An
 
 def calls(batches: Iterable[Batch], activity: str) -> Iterator[Call]:
     """Go through batches once, with a progress bar on a terminal."""
-    if isinstance(batches, Tensor | Mapping) or not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__"):
-        raise QuantizationError(f"Expected an iterable of batches, but got a {type(batches).__name__}. Put a single batch in a list.")
+    if isinstance(batches, Tensor | Mapping) or (
+        not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__")
+    ):
+        raise QuantizationError(
+            f"Expected an iterable of batches, but got a {type(batches).__name__}. Put a single batch in a list."
+        )
     empty = True
     for batch in tqdm(batches, desc=activity, unit="batch", disable=None, leave=False):
         empty = False
         yield Call.of(batch)
     if empty:
-        raise QuantizationError("The calibration data is empty. Pass at least one batch; an iterator can be used only once.")
+        raise QuantizationError(
+            "The calibration data is empty. Pass at least one batch; an iterator can be used only once."
+        )

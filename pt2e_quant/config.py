@@ -34,6 +34,7 @@ ConfigLike = QuantizationConfig | str | None
 
 _PER_CHANNEL = (1, -1)
 _PER_TOKEN = (1, -1)
+INT8_WEIGHTS = QuantizationSpec("int8", _PER_CHANNEL, symmetric=True, quant_min=-127)
 PRESETS = (
     "w8a8",
     "w8a16",
@@ -56,7 +57,9 @@ def preset(name: str, *, group_size: int = 32, embedding_bits: int = 8) -> Quant
 
     inputs: QuantizationSpec | None = None
     if name.endswith("-dynamic") or name == "fp8":
-        inputs = QuantizationSpec("fp8_e4m3" if name == "fp8" else "int8", _PER_TOKEN, dynamic=True, symmetric=name == "fp8")
+        inputs = QuantizationSpec(
+            "fp8_e4m3" if name == "fp8" else "int8", _PER_TOKEN, dynamic=True, symmetric=name == "fp8"
+        )
     elif "a" in name:
         inputs = QuantizationSpec("int8", observer=HistogramObserver) if name == "w8a8" else QuantizationSpec("int16")
     if name.startswith("fp"):
@@ -65,12 +68,14 @@ def preset(name: str, *, group_size: int = 32, embedding_bits: int = 8) -> Quant
     else:
         weights = _integer_weights(int(name[1]), group_size)
     outputs = inputs if inputs and not inputs.dynamic else None
-    return QuantizationConfig(inputs, outputs, weights, embedding=_integer_weights(embedding_bits, group_size), name=name)
+    return QuantizationConfig(
+        inputs, outputs, weights, embedding=_integer_weights(embedding_bits, group_size), name=name
+    )
 
 
 def _integer_weights(bits: int, group_size: int) -> QuantizationSpec:
     if bits == 8:
-        return QuantizationSpec("int8", _PER_CHANNEL, symmetric=True, quant_min=-127)
+        return INT8_WEIGHTS
     if bits == 1:
         return QuantizationSpec("uint1", (1, group_size), observer=SignObserver)
     return QuantizationSpec(f"int{bits}", (1, group_size), symmetric=True, observer=LeastErrorObserver)
@@ -81,4 +86,6 @@ def as_config(config: ConfigLike) -> QuantizationConfig | None:
         return preset(config)
     if config is None or isinstance(config, QuantizationConfig):
         return config
-    raise QuantizationError(f"Expected a QuantizationConfig, a preset's name or None, but got a {type(config).__name__}.")
+    raise QuantizationError(
+        f"Expected a QuantizationConfig, a preset's name or None, but got a {type(config).__name__}."
+    )

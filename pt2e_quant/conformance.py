@@ -48,7 +48,10 @@ def _cases() -> dict[str, tuple[nn.Module, tuple[int, ...]]]:
         "sigmoid gate": (_Model(lambda x, a, b: b(a(x).sigmoid() * x), conv(), conv()), image),
         "layer called twice": (_Model(lambda x, a: a(a(x).tanh()), linear()), tokens),
         "integer indices": (_Model(lambda x, a: a(x)[:, torch.arange(4) + torch.arange(4)], linear()), tokens),
-        "masked attention": (_Model(lambda x, a, b: b((a(x) @ x.mT / 8 + causal).softmax(-1) @ x), linear(), linear()), tokens),
+        "masked attention": (
+            _Model(lambda x, a, b: b((a(x) @ x.mT / 8 + causal).softmax(-1) @ x), linear(), linear()),
+            tokens,
+        ),
     }
 
 
@@ -71,7 +74,9 @@ def check_quantizer(subject: Any, *, least_db: float = 15.0) -> dict[str, float 
             except Exception as error:  # a crash in the author's code is a finding like any other
                 faults.append(f"  {name}: {type(error).__name__}: {error}")
     if faults or not any(results.values()):
-        raise QuantizationError("The quantizer does not conform:\n" + ("\n".join(faults) or "  it annotated none of the models"))
+        raise QuantizationError(
+            "The quantizer does not conform:\n" + ("\n".join(faults) or "  it annotated none of the models")
+        )
     return results
 
 

@@ -56,7 +56,11 @@ class Match:
     def inputs(self) -> list[Node]:
         """The first node's float tensors, other than a layer's weights and biases."""
         if ops.weights_of(self.node):
-            return [source for source in self.node.args[:1] if isinstance(source, Node) and nodes.op_of(self.node) is not aten.embedding]
+            return [
+                source
+                for source in self.node.args[:1]
+                if isinstance(source, Node) and nodes.op_of(self.node) is not aten.embedding
+            ]
         return [source for source in self.node.all_input_nodes if nodes.is_float(source)]
 
     @property
@@ -99,7 +103,9 @@ class Match:
         """Set specs. `input` is one spec for all of `inputs`, or one for each."""
         each = input if isinstance(input, Sequence) else [input] * len(self.inputs)
         if len(each) != len(self.inputs):
-            raise QuantizationError(f"{nodes.describe(self.node)} has {len(self.inputs)} inputs, but got {len(each)} specs.")
+            raise QuantizationError(
+                f"{nodes.describe(self.node)} has {len(self.inputs)} inputs, but got {len(each)} specs."
+            )
         edges = dict(zip(self.inputs, each, strict=True))
         edges |= dict.fromkeys(ops.weights_of(self.node), self._for_weight_layout(weight))
         if bias is not None and self.bias is not None:
@@ -109,9 +115,9 @@ class Match:
 
     def _for_weight_layout(self, spec: Spec | None) -> Spec | None:
         """A block of two sizes is (outputs, inputs), and a transposed convolution's weight has them swapped."""
-        if nodes.op_of(self.node) in ops.TRANSPOSED_CONVOLUTION and isinstance(spec, QuantizationSpec):
-            if spec.block in ((1, -1), (1, ...)):
-                return replace(spec, block=(-1, 1, ...))
+        transposed = nodes.op_of(self.node) in ops.TRANSPOSED_CONVOLUTION
+        if transposed and isinstance(spec, QuantizationSpec) and spec.block in ((1, -1), (1, ...)):
+            return replace(spec, block=(-1, 1, ...))
         return spec
 
 
@@ -172,11 +178,15 @@ def annotate_node(node: Node, inputs: dict[Node, Spec | None], output: Spec | No
 
     def settle(old: Spec | None, new: Spec | None, what: str) -> Spec | None:
         if old is not None and new is not None and old != new:
-            raise QuantizationError(f"Conflicting specs for {what} of {nodes.describe(node)}: {old} and {new}. Annotate it once.")
+            raise QuantizationError(
+                f"Conflicting specs for {what} of {nodes.describe(node)}: {old} and {new}. Annotate it once."
+            )
         return old or new
 
     for source, spec in inputs.items():
-        annotation.input_qspec_map[source] = settle(annotation.input_qspec_map.get(source), spec, f"the input '{source.name}'")
+        annotation.input_qspec_map[source] = settle(
+            annotation.input_qspec_map.get(source), spec, f"the input '{source.name}'"
+        )
     annotation.output_qspec = settle(annotation.output_qspec, output, "the output")
 
 

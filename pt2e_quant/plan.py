@@ -75,14 +75,20 @@ def _annotated_sites(graph: Graph) -> Iterator[tuple[Site, Spec]]:
     for node in graph.nodes:
         if (annotation := node.meta.get(ANNOTATION)) is None:
             continue
-        if strangers := [source for source in annotation.input_qspec_map if source is not None and node not in source.users]:
-            raise QuantizationError(f"The annotation of {describe(node)} has a spec for '{strangers[0]}', which is not its input.")
+        if strangers := [
+            source for source in annotation.input_qspec_map if source is not None and node not in source.users
+        ]:
+            raise QuantizationError(
+                f"The annotation of {describe(node)} has a spec for '{strangers[0]}', which is not its input."
+            )
         inputs = [((source, node), annotation.input_qspec_map.get(source)) for source in node.all_input_nodes]
         for site, spec in (*inputs, (node, annotation.output_qspec)):
             if isinstance(spec, EncodedSpec | SharedQuantizationSpec):
                 yield site, spec
             elif spec is not None:
-                raise QuantizationError(f"The spec of {describe_site(site)} is a {type(spec).__qualname__}. Use one of pt2e_quant's specs.")
+                raise QuantizationError(
+                    f"The spec of {describe_site(site)} is a {type(spec).__qualname__}. Use one of pt2e_quant's specs."
+                )
 
 
 def _explicit_groups(specs: dict[Site, Spec]) -> dict[Site, Group]:
@@ -92,7 +98,7 @@ def _explicit_groups(specs: dict[Site, Spec]) -> dict[Site, Group]:
     for site, spec in specs.items():
         if isinstance(spec, SharedQuantizationSpec):
             links.add_edge(site, _known(spec.edge_or_node, specs, f"{describe_site(site)} shares its parameters with"))
-    groups = {}
+    groups: dict[Site, Group] = {}
     for sites in nx.weakly_connected_components(links):
         root = next((site for site in sites if isinstance(specs[site], EncodedSpec)), None)
         if root is None:
@@ -109,7 +115,9 @@ def _known(site: Site, known: dict[Site, Spec] | dict[Site, Group], context: str
     for candidate in (site, producer(site)):
         if candidate in known:
             return candidate
-    raise QuantizationError(f"Conflicting specs: {context} {describe_site(site)}, which has no spec. Annotate that too.")
+    raise QuantizationError(
+        f"Conflicting specs: {context} {describe_site(site)}, which has no spec. Annotate that too."
+    )
 
 
 def _resolved(encoding: Encoding, site: Site) -> Encoding:
@@ -117,7 +125,9 @@ def _resolved(encoding: Encoding, site: Site) -> Encoding:
     if encoding.block is None or not is_float(tensor):
         return encoding
     try:
-        sizes = blocks.resolve(encoding.block, value(tensor).dim(), weight=tensor.op == "get_attr" and not encoding.dynamic)
+        sizes = blocks.resolve(
+            encoding.block, value(tensor).dim(), weight=tensor.op == "get_attr" and not encoding.dynamic
+        )
     except QuantizationError as error:
         raise QuantizationError(f"For {describe_site(site)}: {error}") from None
     return encoding._replace(block=blocks.as_block(sizes))
@@ -145,7 +155,9 @@ def _check_blocks_agree(group: Group) -> None:
         return
     sizes = blocks.resolve(block, len(block))
     shapes = {site: value(producer(site)).shape for site in group.sites}
-    grids = {str(blocks.grid(shape, sizes) if len(shape) == len(sizes) else shape): site for site, shape in shapes.items()}
+    grids = {
+        str(blocks.grid(shape, sizes) if len(shape) == len(sizes) else shape): site for site, shape in shapes.items()
+    }
     if len(grids) > 1:
         first, second, *_ = grids.values()
         raise QuantizationError(
@@ -163,7 +175,9 @@ def _in_derivation_order(groups: list[Group], group_of: dict[Site, Group]) -> li
             group.sources = [group_of[_known(site, group_of, context)] for site in group.spec.derived_from]
             order.add_edges_from((source, group) for source in group.sources)
             if any(source.encoding.dynamic for source in group.sources):
-                raise QuantizationError(f"Conflicting specs: {context} a dynamic spec, which has no scale until it runs. Leave it in float.")
+                raise QuantizationError(
+                    f"Conflicting specs: {context} a dynamic spec, which has no scale until it runs. Leave it in float."
+                )
     if not nx.is_directed_acyclic_graph(order):
         raise _cycle("Derived", (group.sites[0] for group, _ in nx.find_cycle(order)), "Observe one of them instead.")
     return list(nx.topological_sort(order))

@@ -45,7 +45,8 @@ def needs_calibration(prepared: GraphModule) -> bool:
 
 def _insert_observers(model: GraphModule, quantizers: list[Quantizer]) -> None:
     groups, written = make_plan(model.graph)
-    build, names = Builder(model.graph.output_node()), {}  # type: ignore[var-annotated]
+    build = Builder(model.graph.output_node())
+    names: dict[Group, str] = {}
     for group in groups:
         names[group] = build.attach(_observer_for(group, names), f"{producer(group.sites[0]).name}_observer")
     name_of = {site: names[group] for group in groups for site in group.sites}
@@ -73,7 +74,7 @@ def _insert_observers(model: GraphModule, quantizers: list[Quantizer]) -> None:
 
 
 def _observe(source: Node, name: str, *, before: Node, constant: bool) -> Node:
-    keywords = {"constant": True} if constant and source.op == "get_attr" else {}
+    keywords: dict[str, Any] = {"constant": True} if constant and source.op == "get_attr" else {}
     with source.graph.inserting_before(before):
         node = source.graph.call_module(name, (source,), keywords)
     node.meta["val"] = source.meta["val"]

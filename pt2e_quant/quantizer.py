@@ -71,7 +71,9 @@ class Quantizer:
         """Set the config of an op of the normalized graph, such as `torch.ops.aten.linear`."""
         name = getattr(operator, "__name__", None)
         if name is None:
-            raise QuantizationError(f"set_operator_type takes an op such as torch.ops.aten.linear, but got {operator!r}.")
+            raise QuantizationError(
+                f"set_operator_type takes an op such as torch.ops.aten.linear, but got {operator!r}."
+            )
         if not hasattr(operator, "overloads"):  # an overload, or a function such as F.linear
             operator = getattr(operator, "overloadpacket", None) or getattr(torch.ops.aten, name, operator)
         self.selection.by_operator[operator] = self._accept(config)

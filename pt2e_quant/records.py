@@ -73,7 +73,9 @@ class Recorder:
         if not is_layer(match.node):
             return
         calls = [str(op_of(node)) for node in added if isinstance(node.target, OpOverload)]
-        kernels = [name for name in calls if not name.startswith("aten.")] or ["a lookup of codes" if op_of(match.node) is torch.ops.aten.embedding else "ATen ops"]
+        kernels = [name for name in calls if not name.startswith("aten.")] or [
+            "a lookup of codes" if op_of(match.node) is torch.ops.aten.embedding else "ATen ops"
+        ]
         last_float = [node for node in match.nodes if op_of(node) not in QUANTIZE][-1]
         origin = notes(last_float).get("origin")
         output = read(match.output) if op_of(match.output) in QUANTIZE else None
@@ -98,4 +100,6 @@ def _bytes_of(weight: Node) -> int:
     if quantized.dynamic:
         return 0
     scale_bytes = 2 if max(quantized.block) > 1 else 4
-    return -(-elements * quantized.format.bits // 8) + quantized.qparams.scale.numel() * (scale_bytes + (not quantized.symmetric))
+    return -(-elements * quantized.format.bits // 8) + quantized.qparams.scale.numel() * (
+        scale_bytes + (not quantized.symmetric)
+    )

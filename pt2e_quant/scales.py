@@ -24,7 +24,9 @@ def settle_scales(model: GraphModule) -> dict[str, Observer]:
         if node.kwargs.get("constant"):
             _observe_constant(node, observers[str(node.target)])
     settled = {
-        name: observer if observer.encoding.dynamic or isinstance(observer, DerivedObserver) else _settle(observer, node_of[name])
+        name: observer
+        if observer.encoding.dynamic or isinstance(observer, DerivedObserver)
+        else _settle(observer, node_of[name])
         for name, observer in observers.items()
     }
     for layer in model.graph.nodes:
@@ -71,7 +73,9 @@ def _settle(observer: Observer, node: Node) -> GivenObserver:
         )
     scale, zero_point = observer.qparams()
     if not (scale.isfinite() & (scale > 0)).all():
-        raise QuantizationError(f"The scale for {where} is not a positive number. Check its observer or its derive_qparams_fn.")
+        raise QuantizationError(
+            f"The scale for {where} is not a positive number. Check its observer or its derive_qparams_fn."
+        )
     return GivenObserver(observer.encoding, scale, zero_point)
 
 
@@ -86,7 +90,7 @@ def _leave_room_for_bias(layer: Node, settled: dict[str, Observer]) -> None:
         return
     scale = weights.given.scale
     least = evaluate(bias).float().abs().nan_to_num(0, 0, 0) / (inputs.given.scale.min() * _LARGEST_BIAS_CODE)
-    block = weights.encoding.block and blocks.resolve(weights.encoding.block, value(operand(layer, 1)).dim())
-    if block is None or blocks.channel_axis(block) is not None:
+    block = blocks.resolve(weights.encoding.block, value(operand(layer, 1)).dim())
+    if weights.encoding.block is None or blocks.channel_axis(block) is not None:
         per_scale = least.view(scale.shape) if least.numel() == scale.numel() else least.max()
         weights.given = weights.given._replace(scale=torch.maximum(scale, per_scale))

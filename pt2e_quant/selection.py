@@ -47,10 +47,11 @@ class Selection:
         # The innermost module comes first. For one module, an exact name does, and then the longest glob.
         for path in _paths(node) if self.by_name else ():
             names = [name for name in self.by_name if _name_matches(name, path)]
-            for name in sorted(names, key=lambda name: (name != path, -len(name.replace("*", "")))):  # noqa: B023
+            for name in sorted(names, key=lambda name: (name != path, -len(name.replace("*", "")))):
                 yield self.by_name[name]
         for _, class_name in reversed(module_stack(node)) if self.by_type else ():
-            distances = {kind: names[class_name] for kind in self.by_type if class_name in (names := _class_names(kind))}
+            found = {kind: _class_names(kind).get(class_name) for kind in self.by_type}
+            distances = {kind: distance for kind, distance in found.items() if distance is not None}
             for kind in sorted(distances, key=distances.__getitem__):
                 yield self.by_type[kind]
         if op_of(node) in self.by_operator:
@@ -69,7 +70,8 @@ def _name_matches(name: str, path: str) -> bool:
 
 def _class_names(kind: type) -> dict[str, int]:
     """Export keeps only the names of classes. Map those of a class and its subclasses to their distance from it."""
-    inherited = {name: distance + 1 for child in type.__subclasses__(kind) for name, distance in _class_names(child).items()}
+    children: list[type] = kind.__subclasses__()
+    inherited = {name: distance + 1 for child in children for name, distance in _class_names(child).items()}
     return inherited | {f"{kind.__module__}.{kind.__qualname__}": 0}
 
 

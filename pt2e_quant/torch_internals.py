@@ -40,7 +40,7 @@ def inferring_shapes(mode: Any) -> Iterator[None]:
 
 def size_range(size: torch.SymInt) -> tuple[int, int, int | None]:
     """Return a symbolic size's example value and its bounds."""
-    node = size.node
+    node: Any = size.node
     bounds = node.shape_env.bound_sympy(node.expr)
     low, high = (int(bound) if bound.is_Integer else None for bound in (bounds.lower, bounds.upper))
     return int(node.hint if node.hint is not None else max(low or 0, 2)), low or 0, high
@@ -74,7 +74,9 @@ def compile_package(program: torch.export.ExportedProgram, path: str, options: d
     from torch._inductor import aoti_compile_and_package, list_options
 
     known = set(list_options())
-    aoti_compile_and_package(program, package_path=path, inductor_configs={k: v for k, v in options.items() if k in known})
+    aoti_compile_and_package(
+        program, package_path=path, inductor_configs={k: v for k, v in options.items() if k in known}
+    )
 
 
 def load_package(path: str) -> Any:
@@ -116,9 +118,11 @@ def recurrent_layers_of_any_length() -> Iterator[None]:
         yield
 
 
-def make_wrapper_tensor(cls: type, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+def make_wrapper_tensor(
+    cls: type, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Any:
     """Make an instance of a tensor subclass that has no storage of its own."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)  # type: ignore[type-var]
+    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
 
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass

@@ -7,20 +7,29 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.graph import aliasing, ops
 from pt2e_quant.graph.nodes import arguments, is_written, op_of, operand
-from pt2e_quant.numerics import blocks
 from pt2e_quant.patterns import Match
-from pt2e_quant.specs import ANNOTATION, EncodedSpec, QuantizationSpec, SharedQuantizationSpec, Spec
+from pt2e_quant.specs import ANNOTATION, EncodedSpec, SharedQuantizationSpec, Spec
 
 aten = torch.ops.aten
 
-_CARRY_MASKS = ops.MOVEMENT | ops.CAT | {aten.add, aten.sub, aten.mul, aten.div, aten.to, aten.expand, aten.masked_fill, aten.where}
+_CARRY_MASKS = (
+    ops.MOVEMENT
+    | ops.CAT
+    | {aten.add, aten.sub, aten.mul, aten.div, aten.to, aten.expand, aten.masked_fill, aten.where}
+)
 
 
 def is_static_byte(spec: Spec | None) -> bool:
     """Say whether a spec gives bytes with one fixed scale, which is what passes from kernel to kernel."""
     if isinstance(spec, SharedQuantizationSpec):
         return True
-    return isinstance(spec, EncodedSpec) and spec.format.is_integer and spec.format.bits <= 8 and spec.block is None and not spec.dynamic
+    return (
+        isinstance(spec, EncodedSpec)
+        and spec.format.is_integer
+        and spec.format.bits <= 8
+        and spec.block is None
+        and not spec.dynamic
+    )
 
 
 def wanted_quantized(model: GraphModule, passes_bytes: Callable[[Node], bool]) -> set[Node]:
@@ -58,13 +67,6 @@ def reads_state(node: Node) -> bool:
 
 def holds_probabilities(node: Node) -> bool:
     return op_of(_before_moves(node)) in ops.SOFTMAX
-
-
-def for_convolution(weights: QuantizationSpec) -> QuantizationSpec:
-    """Convolutions keep 8 bits per channel where linear layers go narrower: they have few weights, and no groups."""
-    if weights.format.bits == 8 and not blocks.group_size(weights.block):
-        return weights
-    return QuantizationSpec("int8", (1, -1), symmetric=True, quant_min=-127)
 
 
 def _before_moves(node: Node) -> Node:

@@ -62,17 +62,20 @@ class TorchaoQuantizer(Quantizer):
                 node.meta[ANNOTATION] = QuantizationAnnotation(inputs, output, annotation.allow_implicit_sharing)
 
     def adjust_observers(self, model: GraphModule, names: dict[Site, str]) -> None:
-        ours = {site: model.get_submodule(name) for site, name in names.items()}
+        ours: dict[Site, Any] = {site: model.get_submodule(name) for site, name in names.items()}
         theirs = {site: observer.wrapped for site, observer in ours.items() if isinstance(observer, ForeignObserver)}
         adjusted = dict(theirs)
         if callback := getattr(self.wrapped, "prepare_obs_or_fq_callback", None):
             callback(model, adjusted)
-        build, renamed = Builder(model.graph.output_node()), {}  # type: ignore[var-annotated]
+        build = Builder(model.graph.output_node())
+        renamed: dict[Any, str] = {}
         for site, observer in adjusted.items():
             if site in ours and observer is not theirs.get(site):
                 if observer not in renamed:
                     known = next((names[other] for other in theirs if theirs[other] is observer), None)
-                    renamed[observer] = known or build.attach(ForeignObserver(ours[site].encoding, observer), names[site])  # type: ignore[arg-type]
+                    renamed[observer] = known or build.attach(
+                        ForeignObserver(ours[site].encoding, observer), names[site]
+                    )
                 names[site] = renamed[observer]
 
 

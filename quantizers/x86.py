@@ -10,10 +10,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pt2e_quant import patterns
-from pt2e_quant.config import QuantizationConfig
+from pt2e_quant.config import INT8_WEIGHTS, QuantizationConfig
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, describe, is_float, is_written, op_of, operand, same_shape, value
+from pt2e_quant.numerics import blocks
 from pt2e_quant.patterns import Match, Pattern, Step, annotate_node
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import flow
@@ -46,7 +47,12 @@ EPILOGUE = (RESIDUAL, CURVE, patterns.CLAMP)
 LAYER = patterns.layer(ops.LAYERS, then=EPILOGUE)
 RECURRENT = Pattern(patterns.layer(ops.RECURRENT).first.where(lambda node: "batch_first" in arguments(node)))
 EMBEDDING = patterns.layer({aten.embedding})
-MATMUL = Pattern(Step(ops.MATMUL, lambda node: all(is_float(factor) and value(factor).dim() >= 2 for factor in node.all_input_nodes)) , EPILOGUE)
+MATMUL = Pattern(
+    Step(
+        ops.MATMUL, lambda node: all(is_float(factor) and value(factor).dim() >= 2 for factor in node.all_input_nodes)
+    ),
+    EPILOGUE,
+)
 ATTENTION = patterns.op(ops.ATTENTION)
 SUM = Pattern(RESIDUAL, (CURVE, patterns.CLAMP))
 ACTIVATION = Pattern(CURVE | patterns.CLAMP)
@@ -72,7 +78,9 @@ class X86Quantizer(Quantizer):
         if inputs is None:
             return True
         if inputs.dynamic:
-            return inputs.block == (1, -1) and (not inputs.format.is_integer or (str(inputs.format), inputs.symmetric) == ("int8", False))
+            return inputs.block == (1, -1) and (
+                not inputs.format.is_integer or (str(inputs.format), inputs.symmetric) == ("int8", False)
+            )
         return inputs.format.is_integer and inputs.format.bits <= 16 and inputs.block is None
 
     def annotate(self, model: GraphModule) -> None:
@@ -96,7 +104,7 @@ class X86Quantizer(Quantizer):
         inputs = config.input_activation
         assert weights is not None
         if value(match.weight).dim() > 2:
-            weights = flow.for_convolution(weights)
+            weights = INT8_WEIGHTS if blocks.group_size(weights.block) else weights  # only matrices have groups
             if inputs and inputs.dynamic:
                 inputs = replace(inputs, block=(1, ...)) if inputs.format.is_integer else None  # per image
             if inputs is None and match.arguments["groups"] > 1:
@@ -127,7 +135,9 @@ class X86Quantizer(Quantizer):
 
         def fuse(match: Match | None) -> None:
             assert match is not None
-            chain = [node for index, node in enumerate(match.nodes) if not fused.intersection(match.nodes[1 : index + 1])]
+            chain = [
+                node for index, node in enumerate(match.nodes) if not fused.intersection(match.nodes[1 : index + 1])
+            ]
             fused.update(chain[1:])
             available.add(chain[-1])
 
@@ -155,7 +165,11 @@ class X86Quantizer(Quantizer):
 
 
 def _first_match(candidates: tuple[Pattern, ...], node: Node) -> Match | None:
-    return next((match for pattern in candidates if (match := pattern.match(node))), None) if patterns.is_free(node) else None
+    return (
+        next((match for pattern in candidates if (match := pattern.match(node))), None)
+        if patterns.is_free(node)
+        else None
+    )
 
 
 def _splits_features(node: Node) -> bool:

@@ -6,10 +6,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pt2e_quant import patterns
-from pt2e_quant.config import QuantizationConfig
+from pt2e_quant.config import INT8_WEIGHTS, QuantizationConfig
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import ops
-from pt2e_quant.graph.nodes import describe, is_float, is_written, op_of, value
+from pt2e_quant.graph.nodes import arguments, describe, is_float, is_written, op_of, value
 from pt2e_quant.numerics import blocks
 from pt2e_quant.numerics.formats import FORMATS
 from pt2e_quant.patterns import Match, Pattern, Step
@@ -24,7 +24,9 @@ _LAYER = patterns.layer(ops.LAYERS, then=_FUSED_CLAMP)
 _EMBEDDING = patterns.layer({aten.embedding})
 _ON_TENSORS = Step({aten.mul.Tensor}, lambda node: all(map(is_float, node.args)))
 _ARITHMETIC = Pattern(patterns.ADD | _ON_TENSORS, (_FUSED_CLAMP,))
-_GLOBAL_POOL = Pattern(Step({aten.adaptive_avg_pool2d}, lambda node: node.args[1] == [1, 1] and value(node).dim() == 4))
+_GLOBAL_POOL = Pattern(
+    Step({aten.adaptive_avg_pool2d}, lambda node: arguments(node)["output_size"] == [1, 1] and value(node).dim() == 4)
+)
 _MAX_POOL = patterns.op({aten.max_pool1d, aten.max_pool2d})
 _MOVEMENT = patterns.op(ops.RESHAPES | ops.PERMUTES | {aten.slice, aten.narrow})
 _CAT = patterns.cat()
@@ -32,18 +34,29 @@ _BETWEEN_LAYERS = (_ARITHMETIC, _GLOBAL_POOL, _MAX_POOL, _MOVEMENT, _CAT)
 
 
 class XNNPACKQuantizer(Quantizer):
-    """Quantizes linear and convolution layers, embeddings, and the sums, products, pooling and reshapes between them."""
+    """Quantizes linear and convolution layers, embeddings, and the arithmetic, pooling and moves between them."""
 
     def supports(self, config: QuantizationConfig) -> bool:
         inputs, outputs, weights = config.input_activation, config.output_activation, config.weight
         if inputs is None or weights is None or config.bias is not None or inputs.format != FORMATS["int8"]:
             return False
-        if not weights.symmetric or weights.format not in (FORMATS["int8"], FORMATS["int8"].with_range(-127, 127), FORMATS["int4"]):
+        if not weights.symmetric or weights.format not in (
+            FORMATS["int8"],
+            FORMATS["int8"].with_range(-127, 127),
+            FORMATS["int4"],
+        ):
             return False
         group = blocks.group_size(weights.block)
         if inputs.dynamic:
-            return inputs.block == (1, -1) and not inputs.symmetric and weights.block is not None and (not group or weights.format.bits == 4)
-        return not group and all(flow.is_static_byte(s) and s and s.format == FORMATS["int8"] for s in (inputs, outputs))
+            return (
+                inputs.block == (1, -1)
+                and not inputs.symmetric
+                and weights.block is not None
+                and (not group or weights.format.bits == 4)
+            )
+        return not group and all(
+            flow.is_static_byte(s) and s and s.format == FORMATS["int8"] for s in (inputs, outputs)
+        )
 
     def annotate(self, model: GraphModule) -> None:
         for match in _LAYER.find(model):
@@ -65,8 +78,8 @@ class XNNPACKQuantizer(Quantizer):
                 f"XNNPACK cannot run {describe(match.node)} in groups of {group}. Choose a group_size that is a "
                 f"multiple of 32 and divides its {shape[1]} inputs, or 'w8a8-dynamic' for that layer."
             )
-        if op is not aten.linear:
-            weights = flow.for_convolution(weights)
+        if op is not aten.linear and weights.format.bits < 8:
+            weights = INT8_WEIGHTS  # XNNPACK has 4 bits for linear layers alone
         if op is not aten.linear and inputs.dynamic:
             if op is not aten.conv2d or match.arguments["groups"] > 1:
                 return self.decline(match, "XNNPACK's only dynamic convolution is the plain 2-D one; use w8a8")

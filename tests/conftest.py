@@ -2,7 +2,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 

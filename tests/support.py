@@ -35,7 +35,12 @@ def norm(channels, kind=nn.BatchNorm2d):
     """A BatchNorm whose statistics matter."""
     layer = kind(channels, eps=1e-2)
     with torch.no_grad():
-        for values, low, high in ((layer.running_mean, -0.4, 0.4), (layer.running_var, 0.3, 0.9), (layer.weight, -1.5, 1.5), (layer.bias, -0.3, 0.3)):
+        for values, low, high in (
+            (layer.running_mean, -0.4, 0.4),
+            (layer.running_var, 0.3, 0.9),
+            (layer.weight, -1.5, 1.5),
+            (layer.bias, -0.3, 0.3),
+        ):
             values.uniform_(low, high)
     return layer
 
@@ -107,6 +112,8 @@ def tensor_bytes(model):
 
 
 def run_python(code, *arguments, **options):
-    result = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
+    result = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options
+    )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result

@@ -5,11 +5,11 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Net, batches, converted, mlp, op_counts, run_python, small_resnet, sqnr
 from torch import nn
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import X86Quantizer
+from support import Net, batches, converted, mlp, op_counts, run_python, small_resnet, sqnr
 
 
 def every_kernel():
@@ -21,12 +21,25 @@ def every_kernel():
 
     linears = {name: nn.Linear(32, 32) for name in ("wide", "narrow", "dynamic", "tail")}
     projections = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
-    return Net(forward, resnet=small_resnet(), patches=nn.Conv2d(3, 32, 8, 8), up=nn.ConvTranspose2d(32, 32, 2, 2), projections=projections, lstm=nn.LSTM(32, 8, batch_first=True), **linears)
+    return Net(
+        forward,
+        resnet=small_resnet(),
+        patches=nn.Conv2d(3, 32, 8, 8),
+        up=nn.ConvTranspose2d(32, 32, 2, 2),
+        projections=projections,
+        lstm=nn.LSTM(32, 8, batch_first=True),
+        **linears,
+    )
 
 
 def test_a_package_runs_in_a_new_process_without_a_compiler_or_the_kernel_cache(tmp_path):
     data, shapes = batches(2, 3, 32, 32), {0: torch.export.Dim("batch", max=8)}
-    quantizer = X86Quantizer().set_module_name("wide", "w8a16").set_module_name("narrow", "w3a8-dynamic").set_module_name("dynamic", "w8a8-dynamic")
+    quantizer = (
+        X86Quantizer()
+        .set_module_name("wide", "w8a16")
+        .set_module_name("narrow", "w3a8-dynamic")
+        .set_module_name("dynamic", "w8a8-dynamic")
+    )
     lowered = pq.quantize(every_kernel(), data[0], data, config=quantizer, dynamic_shapes=((shapes,),), strict=True)
     assert {"attention", "int8_matmul", "recurrent", "grouped_linear", "int8_avg_pool"} <= op_counts(lowered).keys()
     pq.export_aoti(lowered, data[0], tmp_path / "model.pt2", dynamic_shapes=(shapes,))
@@ -40,7 +53,12 @@ for wrong in (x[:, :, 1:], x.double(), torch.cat([x] * 3)):
     with pytest.raises(pq.QuantizationError, match="exported for"):
         model(wrong)
 """
-    bare = {"PATH": "", "CXX": "no-such-compiler", "PT2E_QUANT_CACHE": str(tmp_path / "cache"), "PT2E_QUANT_ISA": "portable"}
+    bare = {
+        "PATH": "",
+        "CXX": "no-such-compiler",
+        "PT2E_QUANT_CACHE": str(tmp_path / "cache"),
+        "PT2E_QUANT_ISA": "portable",
+    }
     run_python(code, tmp_path, env=os.environ | bare)
     assert sqnr(torch.load(tmp_path / "output"), lowered(x)) > 45
     assert not (tmp_path / "cache").exists()
@@ -54,7 +72,9 @@ def test_a_lowered_model_compiles_as_one_graph():
 
 def test_a_converted_model_ships_too(tmp_path):
     model, data = nn.Sequential(mlp(32, 32, 32), mlp(32, 32, 32)), batches(4, 32)
-    reference = converted(model, data, X86Quantizer().set_module_name("1.0", "w4a8-dynamic").set_module_name("1.2", "fp8"))
+    reference = converted(
+        model, data, X86Quantizer().set_module_name("1.0", "w4a8-dynamic").set_module_name("1.2", "fp8")
+    )
     pq.export_aoti(reference, data[0], tmp_path / "model.pt2")
     assert sqnr(pq.load_aoti(tmp_path / "model.pt2")(*data[0]), reference(*data[0])) > 45
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import Net, batches, calls, converted, mlp, name_of, op_counts, prepared, small_resnet, sqnr
 from torch import nn
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import X86Quantizer, XNNPACKQuantizer
+from support import Net, batches, calls, converted, mlp, name_of, op_counts, prepared, small_resnet, sqnr
 
 aten = torch.ops.aten
 BYTES = pq.QuantizationSpec("uint8", observer=pq.HistogramObserver)
@@ -27,11 +27,15 @@ class AuthorsQuantizer(pq.Quantizer):
 
 
 @torch.library.custom_op("author::linear", mutates_args=())
-def authors_linear(codes: torch.Tensor, zero_point: int, weight: torch.Tensor, bias: torch.Tensor | None, scales: torch.Tensor) -> torch.Tensor:
+def authors_linear(
+    codes: torch.Tensor, zero_point: int, weight: torch.Tensor, bias: torch.Tensor | None, scales: torch.Tensor
+) -> torch.Tensor:
     return ((codes.long() - zero_point) @ weight.long().T + (0 if bias is None else bias)) * scales
 
 
-authors_linear.register_fake(lambda codes, zero_point, weight, bias, scales: scales.new_empty(*codes.shape[:-1], len(weight)))
+authors_linear.register_fake(
+    lambda codes, zero_point, weight, bias, scales: scales.new_empty(*codes.shape[:-1], len(weight))
+)
 
 
 def lower_linear(match, build):
@@ -61,7 +65,12 @@ def quantize_parameters(model):
 
 
 def test_derived_fixed_and_shared_specs():
-    model = Net(lambda m, x: m.c(torch.cat([m.a(x).relu(), m.b(x) * 4], 1)).sigmoid(), a=nn.Linear(8, 8), b=nn.Linear(8, 8), c=nn.Linear(16, 4))
+    model = Net(
+        lambda m, x: m.c(torch.cat([m.a(x).relu(), m.b(x) * 4], 1)).sigmoid(),
+        a=nn.Linear(8, 8),
+        b=nn.Linear(8, 8),
+        c=nn.Linear(16, 4),
+    )
     data = batches(32, 8)
     result = converted(model, data, AuthorsQuantizer())
     parameters = quantize_parameters(result)
@@ -85,7 +94,9 @@ def test_sharing_is_transitive_and_may_point_forward():
         return {
             "sin": pq.QuantizationAnnotation(output_qspec=pq.SharedQuantizationSpec(nodes["exp"])),
             "exp": pq.QuantizationAnnotation(output_qspec=pq.SharedQuantizationSpec(last_edge)),
-            "cat": pq.QuantizationAnnotation({nodes["mul"]: pq.QuantizationSpec(dtype=torch.int8, qscheme=torch.per_tensor_affine)}),
+            "cat": pq.QuantizationAnnotation(
+                {nodes["mul"]: pq.QuantizationSpec(dtype=torch.int8, qscheme=torch.per_tensor_affine)}
+            ),
         }
 
     data = batches(50)
@@ -99,14 +110,19 @@ def test_sharing_is_transitive_and_may_point_forward():
     ("spec_of", "message"),
     [
         (lambda other: pq.SharedQuantizationSpec(other), "Shared specs form a cycle.*'(sin|exp)'.*'(sin|exp)'"),
-        (lambda other: pq.DerivedQuantizationSpec("int8", [other], pq.product_of_scales), "Derived specs form a cycle.*'(sin|exp)'"),
+        (
+            lambda other: pq.DerivedQuantizationSpec("int8", [other], pq.product_of_scales),
+            "Derived specs form a cycle.*'(sin|exp)'",
+        ),
         (lambda other: pq.SharedQuantizationSpec(other.args[0]), "'sin' shares.*has no spec"),
         (lambda other: pq.QuantizationSpec("int8", (2, 2, 2)), "'sin'.*more axes"),
     ],
 )
 def test_impossible_specs_name_their_nodes(spec_of, message):
     def annotations(nodes):
-        return {a: pq.QuantizationAnnotation(output_qspec=spec_of(nodes[b])) for a, b in (("sin", "exp"), ("exp", "sin"))}
+        return {
+            a: pq.QuantizationAnnotation(output_qspec=spec_of(nodes[b])) for a, b in (("sin", "exp"), ("exp", "sin"))
+        }
 
     with pytest.raises(pq.QuantizationError, match=message):
         prepared(three_branches(), batches(5), Annotating(annotations))
@@ -131,13 +147,18 @@ def test_a_backend_lowers_to_its_authors_op_and_says_why_it_did_not():
     model, data = mlp(), batches(8, 32)
     lowered = pq.quantize(model, data[0], data, backend=backend)
     assert sqnr(lowered(*data[0]), converted(model, data, AuthorsQuantizer())(*data[0])) > 50
-    assert [(layer.kernel, layer.reason) for layer in pq.report(lowered).layers] == [("author.linear", None), (None, "no kernel takes it: it is too narrow")]
+    assert [(layer.kernel, layer.reason) for layer in pq.report(lowered).layers] == [
+        ("author.linear", None),
+        (None, "no kernel takes it: it is too narrow"),
+    ]
     with pytest.raises(pq.QuantizationError, match="'2'.*too narrow"):
         pq.quantize(model, data[0], data, backend=backend, strict=True)
 
 
 def test_conformance_check():
-    assert all(pq.check_quantizer(pq.Backend(AuthorsQuantizer(), [pq.Rule(pq.patterns.linear(), lower_linear)])).values())
+    assert all(
+        pq.check_quantizer(pq.Backend(AuthorsQuantizer(), [pq.Rule(pq.patterns.linear(), lower_linear)])).values()
+    )
 
     class QuantizesMasks(pq.Quantizer):
         def annotate(self, model):
@@ -157,14 +178,33 @@ def test_the_most_specific_selector_wins():
         pass
 
     blocks = nn.ModuleList([mlp(32, 32, 32), mlp(32, 32, 32)])
-    model = Net(lambda m, x: m.head(m.special(m.blocks[1](m.blocks[0](m.conv(x))))), conv=nn.Conv1d(4, 4, 1), blocks=blocks, special=Special(32, 32), head=nn.Linear(32, 4))
-    quantizer = X86Quantizer().set_module_name("blocks.1.2", "w8a8").set_module_name("blocks.*.2", None).set_module_name("blocks.0", "w8a16")
-    quantizer.set_module_type(Special, None).set_module_type(nn.Linear, "w8a8-dynamic").set_operator_type(aten.linear.default, "w8a16")
+    model = Net(
+        lambda m, x: m.head(m.special(m.blocks[1](m.blocks[0](m.conv(x))))),
+        conv=nn.Conv1d(4, 4, 1),
+        blocks=blocks,
+        special=Special(32, 32),
+        head=nn.Linear(32, 4),
+    )
+    quantizer = (
+        X86Quantizer()
+        .set_module_name("blocks.1.2", "w8a8")
+        .set_module_name("blocks.*.2", None)
+        .set_module_name("blocks.0", "w8a16")
+    )
+    quantizer.set_module_type(Special, None).set_module_type(nn.Linear, "w8a8-dynamic").set_operator_type(
+        aten.linear.default, "w8a16"
+    )
     quantizer.set_operator_type(aten.conv1d, "w8a16")
     static, dynamic, wide = "int8 per tensor", "dynamic int8 per token", "int16 per tensor"
     assert formats(converted(model, batches(2, 4, 32), quantizer)) == {
-        "conv": wide, "blocks.0.0": wide, "blocks.0.2": "float32", "blocks.1.0": dynamic, "blocks.1.2": static, "special": "float32", "head": dynamic,
-    }  # fmt: skip
+        "conv": wide,
+        "blocks.0.0": wide,
+        "blocks.0.2": "float32",
+        "blocks.1.0": dynamic,
+        "blocks.1.2": static,
+        "special": "float32",
+        "head": dynamic,
+    }
 
 
 @pytest.mark.parametrize(
@@ -175,7 +215,10 @@ def test_the_most_specific_selector_wins():
         (lambda q: q.set_operator_type(aten.conv3d, None), "nearest are: aten.conv2d"),
         (lambda q: q.set_global(None), "annotated nothing"),
         (lambda q: q.set_global("w8a8-dinamic"), "Did you mean 'w8a8-dynamic'"),
-        (lambda q: q.set_global("w8a16"), "XNNPACKQuantizer cannot run 'w8a16'. Use one of: w8a8, w8a8-dynamic, w4a8-dynamic"),
+        (
+            lambda q: q.set_global("w8a16"),
+            "XNNPACKQuantizer cannot run 'w8a16'. Use one of: w8a8, w8a8-dynamic, w4a8-dynamic",
+        ),
     ],
 )
 def test_selectors_that_cannot_work(select, message):

@@ -2,11 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from executorch.runtime import Runtime
-from support import Net, batches, converted, mlp, norm, small_resnet, sqnr
 from torch import nn
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import X86Quantizer, XNNPACKQuantizer
+from support import Net, batches, converted, mlp, norm, small_resnet, sqnr
 
 ops = torch.ops.quantized_decomposed
 INT8 = (-128, 127, torch.int8)
@@ -27,13 +27,22 @@ def every_op():
         return m.head(y.transpose(1, 2))
 
     stem = nn.Sequential(nn.Conv2d(4, 8, 3, groups=2), norm(8), nn.ReLU())
-    layers = {"up": nn.ConvTranspose2d(8, 8, 2, 2), "depthwise": nn.Conv2d(8, 8, 3, 1, 1, groups=8), "line": nn.Conv1d(8, 8, 3)}
+    layers = {
+        "up": nn.ConvTranspose2d(8, 8, 2, 2),
+        "depthwise": nn.Conv2d(8, 8, 3, 1, 1, groups=8),
+        "line": nn.Conv1d(8, 8, 3),
+    }
     return Net(forward, stem=stem, grouped_up=nn.ConvTranspose2d(16, 8, 2, 1, groups=2), head=nn.Linear(8, 4), **layers)
 
 
 @pytest.mark.parametrize(
     ("build", "shape", "config"),
-    [(small_resnet, (2, 3, 32, 32), "w8a8"), (every_op, (2, 4, 10, 10), "w8a8"), (small_resnet, (1, 3, 32, 32), "w8a8-dynamic"), (mlp, (2, 3, 32), "w4a8-dynamic")],
+    [
+        (small_resnet, (2, 3, 32, 32), "w8a8"),
+        (every_op, (2, 4, 10, 10), "w8a8"),
+        (small_resnet, (1, 3, 32, 32), "w8a8-dynamic"),
+        (mlp, (2, 3, 32), "w4a8-dynamic"),
+    ],
 )
 def test_the_file_runs_in_the_delegate(build, shape, config, tmp_path):
     model, data = build(), batches(*shape)
@@ -45,9 +54,20 @@ def test_the_file_runs_in_the_delegate(build, shape, config, tmp_path):
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_embeddings_stay_packed_and_state_keeps_its_initial_value(bits, tmp_path):
-    model = Net(lambda m, ids: m.head(m.table(ids)).cumsum(1) + m.total.add_(1), table=nn.Embedding(2000, 64), head=nn.Linear(64, 8), total=torch.full((8,), 7.0))
+    model = Net(
+        lambda m, ids: m.head(m.table(ids)).cumsum(1) + m.total.add_(1),
+        table=nn.Embedding(2000, 64),
+        head=nn.Linear(64, 8),
+        total=torch.full((8,), 7.0),
+    )
     ids, shapes = torch.randint(2000, (1, 6)), ({1: torch.export.Dim("tokens", max=16)},)
-    reference = pq.quantize(model, (ids,), backend="xnnpack", config=pq.preset("w4a8-dynamic", embedding_bits=bits), dynamic_shapes=(shapes,))
+    reference = pq.quantize(
+        model,
+        (ids,),
+        backend="xnnpack",
+        config=pq.preset("w4a8-dynamic", embedding_bits=bits),
+        dynamic_shapes=(shapes,),
+    )
     outside, run = shipped(reference, (ids,), tmp_path, dynamic_shapes=shapes)
     assert "aten.cumsum.default" in outside
     assert (tmp_path / "model.pte").stat().st_size < 2000 * (64 * bits / 8 + 14)
@@ -78,7 +98,9 @@ def by_channel(m, scales="scales", zeros="zeros"):
 
 
 def by_group(m, scales="scales", zeros="zeros", limits=(-8, 7)):
-    return ops.dequantize_per_channel_group(m.codes, getattr(m, scales), getattr(m, zeros), *limits, torch.int8, 32, torch.float32)
+    return ops.dequantize_per_channel_group(
+        m.codes, getattr(m, scales), getattr(m, zeros), *limits, torch.int8, 32, torch.float32
+    )
 
 
 def shared(x, weight):
@@ -90,7 +112,10 @@ def shared(x, weight):
     [
         (lambda m, x: rounded(F.linear(rounded(x), by_channel(m, zeros="ones"))), "zero point of 0"),
         (lambda m, x: F.linear(per_token(x), by_group(m, zeros="ones")), "zero point of 0"),
-        (lambda m, x: rounded(F.linear(rounded(x), ops.dequantize_per_tensor(m.codes, 0.1, 3, *INT8))), "zero point of 0"),
+        (
+            lambda m, x: rounded(F.linear(rounded(x), ops.dequantize_per_tensor(m.codes, 0.1, 3, *INT8))),
+            "zero point of 0",
+        ),
         (lambda m, x: rounded(F.linear(rounded(x, limits=(-64, 63, torch.int8)), by_channel(m))), "full range"),
         (lambda m, x: rounded(F.linear(rounded(x, limits=(0, 255, torch.uint8)), by_channel(m))), "not uint8"),
         (lambda m, x: rounded(F.linear(rounded(x), by_channel(m, "doubles"))), "not float64"),
@@ -106,7 +131,15 @@ def shared(x, weight):
 )
 def test_graphs_that_would_run_wrongly_or_fail_to_load_are_refused(forward, message, tmp_path):
     scales, zeros = torch.full((8,), 0.1), torch.zeros(8, dtype=torch.int32)
-    model = Net(forward, codes=torch.ones(8, 32, dtype=torch.int8), scales=scales, doubles=scales.double(), negative=-scales, zeros=zeros, ones=zeros + 1)
+    model = Net(
+        forward,
+        codes=torch.ones(8, 32, dtype=torch.int8),
+        scales=scales,
+        doubles=scales.double(),
+        negative=-scales,
+        zeros=zeros,
+        ones=zeros + 1,
+    )
     with pytest.raises(pq.QuantizationError, match=message):
         pq.export_executorch(model, (torch.randn(4, 32),), tmp_path / "model.pte")
     assert not list(tmp_path.iterdir())

@@ -6,9 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import run_python
 
 from pt2e_quant.kernels.x86 import build, instruction_set
+from support import run_python
 
 LEVELS = ["portable", "avx2", "avx512"] if platform.machine() == "x86_64" else ["portable"]
 RUN = """
@@ -23,7 +23,9 @@ sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", sys.argv[2]]))
 
 
 def has_simde():
-    return not subprocess.run([*build.compiler(), "-E", "-xc++", "-"], input=b"#include <simde/x86/avx512.h>", capture_output=True).returncode
+    return not subprocess.run(
+        [*build.compiler(), "-E", "-xc++", "-"], input=b"#include <simde/x86/avx512.h>", capture_output=True
+    ).returncode
 
 
 @pytest.mark.parametrize("level", LEVELS)

@@ -40,7 +40,11 @@ def values(kind, shape, low, high):
     if kind in ("small", "typical"):
         drawn = torch.randn(shape) * (high - low) * (0.03 if kind == "small" else 0.15)
     else:
-        drawn = {"uniform": torch.randint(low, high + 1, shape), "extreme": torch.randn(shape) * 1e6, "highest": torch.full(shape, high)}[kind]
+        drawn = {
+            "uniform": torch.randint(low, high + 1, shape),
+            "extreme": torch.randn(shape) * 1e6,
+            "highest": torch.full(shape, high),
+        }[kind]
     return drawn.clamp(low, high).to(torch.int8 if low < 0 else torch.uint8)
 
 
@@ -54,7 +58,9 @@ def on_a_grid(rows, size):
     """Rows whose own quantization has no ties, so that it does not depend on the precision of a division."""
     codes = torch.randint(256, (rows, size)).float()
     codes[:, 0], codes[:, -1] = 0, 255
-    return (codes - torch.randint(256, (rows, 1)) + (torch.rand(rows, size) - 0.5) * 0.2 * (codes % 255 > 0)) * torch.rand(rows, 1).add(0.1)
+    return (
+        codes - torch.randint(256, (rows, 1)) + (torch.rand(rows, size) - 0.5) * 0.2 * (codes % 255 > 0)
+    ) * torch.rand(rows, 1).add(0.1)
 
 
 def unit_channels(outputs, groups=1):
@@ -63,14 +69,21 @@ def unit_channels(outputs, groups=1):
 
 
 def close(actual, expected, tolerance=1e-5):
-    torch.testing.assert_close(actual, expected.float(), rtol=0, atol=tolerance * max(float(expected.abs().max()), 1e-30) if expected.numel() else 0)
+    torch.testing.assert_close(
+        actual,
+        expected.float(),
+        rtol=0,
+        atol=tolerance * max(float(expected.abs().max()), 1e-30) if expected.numel() else 0,
+    )
 
 
 @given(st.integers(0, 70), st.integers(1, 300), st.integers(1, 150), kinds, kinds, zero_points, threads, seeds)
 def test_linear_sums_are_exact(rows, inputs, outputs, input_kind, weight_kind, zero_point, thread_count, seed):
     torch.manual_seed(seed), torch.set_num_threads(thread_count)
     x, weight = values(input_kind, (rows, inputs), 0, 255), values(weight_kind, (outputs, inputs), -128, 127)
-    result = x86.int8_linear(x, zero_point, *packing.pack(weight), *unit_channels(outputs), inputs, outputs, *NO_EPILOGUE)
+    result = x86.int8_linear(
+        x, zero_point, *packing.pack(weight), *unit_channels(outputs), inputs, outputs, *NO_EPILOGUE
+    )
     assert torch.equal(result.long(), (x.long() - zero_point) @ weight.long().T)
 
 
@@ -82,7 +95,9 @@ def test_no_activation_saturates_at_any_limit(weight):
     assert torch.equal(result.long(), x.long() @ codes.long().T)
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(600, 1024, 40), (49, 4608, 200), (3, 512, 1000), (300, 64, 700)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(600, 1024, 40), (49, 4608, 200), (3, 512, 1000), (300, 64, 700)]
+)
 @pytest.mark.parametrize("thread_count", [1, 2, 5])
 def test_every_tiling_covers_the_output(rows, inputs, outputs, thread_count):
     torch.set_num_threads(thread_count)
@@ -94,7 +109,9 @@ def test_every_tiling_covers_the_output(rows, inputs, outputs, thread_count):
 @st.composite
 def windows(draw):
     count = draw(st.integers(1, 3))
-    kernel, stride, dilation = (draw(st.lists(st.integers(1, most), min_size=count, max_size=count)) for most in (3, 3, 2))
+    kernel, stride, dilation = (
+        draw(st.lists(st.integers(1, most), min_size=count, max_size=count)) for most in (3, 3, 2)
+    )
     padding = draw(st.lists(st.integers(0, 3), min_size=2 * count, max_size=2 * count))
     sizes = [(k - 1) * d + draw(st.integers(1, 40 // count**2 + 1)) for k, d in zip(kernel, dilation, strict=True)]
     return sizes, (kernel, stride, padding, dilation)
@@ -102,17 +119,43 @@ def windows(draw):
 
 def convolve(x, weight, window, groups):
     kernel, stride, padding, dilation = window
-    padded = F.pad(x.movedim(-1, 1).double(), [side for axis in reversed(range(len(kernel))) for side in padding[axis :: len(kernel)]])
+    padded = F.pad(
+        x.movedim(-1, 1).double(),
+        [side for axis in reversed(range(len(kernel))) for side in padding[axis :: len(kernel)]],
+    )
     return getattr(F, f"conv{len(kernel)}d")(padded, weight.double(), None, stride, 0, dilation, groups).movedim(1, -1)
 
 
-@given(windows(), st.integers(1, 3), st.sampled_from([1, 3, 16]), st.integers(1, 36), kinds, kinds, zero_points, threads, seeds)
-def test_convolution_sums_are_exact(shape, groups, inputs, outputs, input_kind, weight_kind, zero_point, thread_count, seed):
+@given(
+    windows(),
+    st.integers(1, 3),
+    st.sampled_from([1, 3, 16]),
+    st.integers(1, 36),
+    kinds,
+    kinds,
+    zero_points,
+    threads,
+    seeds,
+)
+def test_convolution_sums_are_exact(
+    shape, groups, inputs, outputs, input_kind, weight_kind, zero_point, thread_count, seed
+):
     torch.manual_seed(seed), torch.set_num_threads(thread_count)
     (sizes, window), channels = shape, (groups * inputs, groups * outputs)
-    x, weight = values(input_kind, (2, *sizes, channels[0]), 0, 255), values(weight_kind, (channels[1], inputs, *window[0]), -128, 127)
+    x, weight = (
+        values(input_kind, (2, *sizes, channels[0]), 0, 255),
+        values(weight_kind, (channels[1], inputs, *window[0]), -128, 127),
+    )
     merged, fewer = packing.merge_groups(weight, groups)
-    result = x86.int8_conv(x, zero_point, *packing.pack(merged, fewer), *unit_channels(channels[1], fewer), *channels, *window, *NO_EPILOGUE)
+    result = x86.int8_conv(
+        x,
+        zero_point,
+        *packing.pack(merged, fewer),
+        *unit_channels(channels[1], fewer),
+        *channels,
+        *window,
+        *NO_EPILOGUE,
+    )
     assert torch.equal(result.double(), convolve(x.int() - zero_point, weight, window, groups))
 
 
@@ -120,9 +163,14 @@ def test_convolution_sums_are_exact(shape, groups, inputs, outputs, input_kind, 
 def test_depthwise_sums_are_exact(shape, channels, input_kind, weight_kind, zero_point, thread_count, seed):
     torch.manual_seed(seed), torch.set_num_threads(thread_count)
     sizes, window = shape
-    x, weight = values(input_kind, (2, *sizes, channels), 0, 255), values(weight_kind, (channels, 1, *window[0]), -128, 127)
+    x, weight = (
+        values(input_kind, (2, *sizes, channels), 0, 255),
+        values(weight_kind, (channels, 1, *window[0]), -128, 127),
+    )
     ones = packing.pad_depthwise_channels(torch.ones(channels))
-    result = x86.int8_depthwise_conv(x, zero_point, *packing.pack_depthwise(weight), ones, ones * 0, channels, *window, *NO_EPILOGUE)
+    result = x86.int8_depthwise_conv(
+        x, zero_point, *packing.pack_depthwise(weight), ones, ones * 0, channels, *window, *NO_EPILOGUE
+    )
     assert torch.equal(result.double(), convolve(x.int() - zero_point, weight, window, channels))
 
 
@@ -134,15 +182,33 @@ def test_dynamic_linear_quantizes_each_token(rows, inputs, outputs, weight_kind,
     close(result, per_token(x).double() @ weight.double().T)
 
 
-@given(st.integers(1, 7), st.integers(1, 40), st.integers(2, 200), st.integers(1, 70), st.sampled_from([32, 64, -1]), kinds, threads, seeds)
+@given(
+    st.integers(1, 7),
+    st.integers(1, 40),
+    st.integers(2, 200),
+    st.integers(1, 70),
+    st.sampled_from([32, 64, -1]),
+    kinds,
+    threads,
+    seeds,
+)
 def test_narrow_weights_times_int8(bits, rows, inputs, outputs, group, weight_kind, thread_count, seed):
     torch.manual_seed(seed), torch.set_num_threads(thread_count)
     format = as_format(f"int{bits}")
     codes = values(weight_kind, (outputs, inputs), int(format.min), int(format.max))
-    scale = (torch.rand(outputs, math.ceil(inputs / group) if group > 0 else 1) + 0.1).to(torch.bfloat16 if seed % 2 else torch.float32).float()
+    scale = (
+        (torch.rand(outputs, math.ceil(inputs / group) if group > 0 else 1) + 0.1)
+        .to(torch.bfloat16 if seed % 2 else torch.float32)
+        .float()
+    )
     packed = grouped.pack(codes, QParams(scale, torch.zeros_like(scale, dtype=torch.int32)), format, (1, group))
     weight = codes * scale.repeat_interleave(group if group > 0 else inputs, 1)[:, :inputs]
-    for x in (on_a_grid(rows, inputs), on_a_grid(1, inputs), F.pad(torch.zeros(4, inputs - 1), (0, 1), value=255), F.pad(torch.ones(4, inputs - 1), (0, 1))):
+    for x in (
+        on_a_grid(rows, inputs),
+        on_a_grid(1, inputs),
+        F.pad(torch.zeros(4, inputs - 1), (0, 1), value=255),
+        F.pad(torch.ones(4, inputs - 1), (0, 1)),
+    ):
         error = x86.grouped_linear(x, True, inputs, *packed, *NO_EPILOGUE) - per_token(x).double() @ weight.double().T
         assert error.abs().max() <= 1e-6 * x.abs().max() * weight.abs().sum(1).max()
 
@@ -150,18 +216,31 @@ def test_narrow_weights_times_int8(bits, rows, inputs, outputs, group, weight_ki
 def test_a_token_that_is_not_finite_stays_so_and_spares_the_others():
     x = torch.randn(3, 20)
     x[0, 19], x[1, 0] = torch.nan, torch.inf
-    result = x86.int8_linear(x, 0, *packing.pack(values("typical", (4, 20), -127, 127)), *unit_channels(4), 20, 4, *NO_EPILOGUE)
+    result = x86.int8_linear(
+        x, 0, *packing.pack(values("typical", (4, 20), -127, 127)), *unit_channels(4), 20, 4, *NO_EPILOGUE
+    )
     assert result.isnan().all(1).tolist() == [True, True, False]
 
 
-@given(st.sampled_from(list(CURVES)), st.integers(0, 20000), st.sampled_from([None, "bytes", "floats"]), st.booleans(), st.booleans(), seeds)
+@given(
+    st.sampled_from(list(CURVES)),
+    st.integers(0, 20000),
+    st.sampled_from([None, "bytes", "floats"]),
+    st.booleans(),
+    st.booleans(),
+    seeds,
+)
 def test_epilogue(curve, size, residual_kind, clamps, quantizes, seed):
     torch.manual_seed(seed)
     x, codes = torch.randn(size) * torch.logspace(-3, 2, size), values("uniform", (size,), 0, 255)
     added = (codes.float() - 100) * 0.02
     residual = {None: (None, []), "bytes": (codes, [0.02, 100]), "floats": (added, [])}[residual_kind]
-    expected = CURVES[curve]((x + added if residual_kind else x).double()).clamp(*((-1, 6) if clamps else (-math.inf, math.inf)))
-    result = x86.int8_pointwise(x, [], *residual, curve, 0.25, [-1, 6] if clamps else [], [0.05, 31] if quantizes else [])
+    expected = CURVES[curve]((x + added if residual_kind else x).double()).clamp(
+        *((-1, 6) if clamps else (-math.inf, math.inf))
+    )
+    result = x86.int8_pointwise(
+        x, [], *residual, curve, 0.25, [-1, 6] if clamps else [], [0.05, 31] if quantizes else []
+    )
     if quantizes:
         assert ((result - (expected / 0.05 + 31).clamp(0, 255)).abs() <= 0.501).all()
     else:
@@ -180,9 +259,15 @@ def test_pooling(shape, channels, ceil_mode, count_padding, seed):
         return getattr(F, f"{name}{len(sizes)}d")(x, *arguments).movedim(1, -1)
 
     largest = x86.int8_max_pool(codes, kernel, stride, padding * 2, dilation, ceil_mode)
-    assert torch.equal((largest.double() - 7) * 0.5, reference("max_pool", kernel, stride, padding, dilation, ceil_mode).clamp(min=-3.5))
+    assert torch.equal(
+        (largest.double() - 7) * 0.5,
+        reference("max_pool", kernel, stride, padding, dilation, ceil_mode).clamp(min=-3.5),
+    )
     options = (ceil_mode, count_padding)
-    close(x86.int8_avg_pool(codes, [0.5, 7], kernel, stride, padding * 2, *options, *NO_EPILOGUE), reference("avg_pool", kernel, stride, padding, *options))
+    close(
+        x86.int8_avg_pool(codes, [0.5, 7], kernel, stride, padding * 2, *options, *NO_EPILOGUE),
+        reference("avg_pool", kernel, stride, padding, *options),
+    )
     close(x86.int8_adaptive_avg_pool(codes, [0.5, 7], stride, *NO_EPILOGUE), reference("adaptive_avg_pool", stride))
 
 
@@ -190,11 +275,15 @@ def test_pooling(shape, channels, ceil_mode, count_padding, seed):
 def test_matmul_sums_are_exact(rows, depth, columns, a_kind, b_kind, a_zero, b_zero, seed):
     torch.manual_seed(seed)
     a, b = values(a_kind, (3, rows, depth), 0, 255), values(b_kind, (3, depth, columns), 0, 255)
-    assert torch.equal(x86.int8_matmul(a, [1, a_zero], b, [1, b_zero], *NO_EPILOGUE).long(), (a.long() - a_zero) @ (b.long() - b_zero))
+    assert torch.equal(
+        x86.int8_matmul(a, [1, a_zero], b, [1, b_zero], *NO_EPILOGUE).long(), (a.long() - a_zero) @ (b.long() - b_zero)
+    )
 
 
 @given(
-    st.tuples(st.integers(1, 3), st.sampled_from([1, 1, 2, 13, 30]), st.integers(1, 70), st.sampled_from([5, 16, 64, 80])),
+    st.tuples(
+        st.integers(1, 3), st.sampled_from([1, 1, 2, 13, 30]), st.integers(1, 70), st.sampled_from([5, 16, 64, 80])
+    ),
     st.sampled_from([None, "causal", "bool", "float", "filled part"]),
     st.booleans(),
     threads,
@@ -203,14 +292,19 @@ def test_matmul_sums_are_exact(rows, depth, columns, a_kind, b_kind, a_zero, b_z
 def test_attention(sizes, masking, quantized, thread_count, seed):
     torch.manual_seed(seed), torch.set_num_threads(thread_count)
     group, queries, keys, features = sizes
-    codes = [values("uniform", (2, tokens, heads, features), 0, 255).transpose(1, 2) for tokens, heads in ((queries, 2 * group), (keys, 2), (keys, 2))]
+    codes = [
+        values("uniform", (2, tokens, heads, features), 0, 255).transpose(1, 2)
+        for tokens, heads in ((queries, 2 * group), (keys, 2), (keys, 2))
+    ]
     floats = [(each.float() - 120) / 64 for each in codes]
     mask = {
         "bool": torch.rand(2, 1, queries, keys) > 0.5,
         "float": torch.randn(1, 2 * group, 1, keys),
         "filled part": (torch.arange(keys) <= torch.arange(queries)[:, None] + keys // 3)[None, None],
     }.get(masking)
-    inputs = [argument for each in (codes if quantized else floats) for argument in (each, [1 / 64, 120] if quantized else [])]
+    inputs = [
+        argument for each in (codes if quantized else floats) for argument in (each, [1 / 64, 120] if quantized else [])
+    ]
     result = x86.attention(*inputs, mask, masking == "causal", True, 0.2, *NO_EPILOGUE)
     expected = F.scaled_dot_product_attention(*floats, mask, is_causal=masking == "causal", scale=0.2, enable_gqa=True)
     close(result, expected.transpose(1, 2), 3e-4 if quantized else 1e-5)

@@ -87,7 +87,14 @@ def writes_through_views():
 
 @kind(IMAGE)
 def string_and_reflect_padding():
-    return nn.Sequential(conv(4, 8, 4, padding="same", dilation=(1, 3)), norm(8), nn.ReLU(), conv(8, 8, padding_mode="reflect"), nn.ZeroPad2d((0, 1, 2, 0)), conv(8, 4, 2, padding="valid"))
+    return nn.Sequential(
+        conv(4, 8, 4, padding="same", dilation=(1, 3)),
+        norm(8),
+        nn.ReLU(),
+        conv(8, 8, padding_mode="reflect"),
+        nn.ZeroPad2d((0, 1, 2, 0)),
+        conv(8, 4, 2, padding="valid"),
+    )
 
 
 @kind((4, 10, 10))
@@ -97,18 +104,40 @@ def convolution_without_a_batch():
 
 @kind((2, 4, 5, 6, 6))
 def three_dimensions():
-    return nn.Sequential(nn.Conv3d(4, 8, 3, padding=1), norm(8, nn.BatchNorm3d), nn.ReLU(), nn.MaxPool3d(2), nn.ConvTranspose3d(8, 4, 2, 2), nn.Flatten(), linear(576))
+    return nn.Sequential(
+        nn.Conv3d(4, 8, 3, padding=1),
+        norm(8, nn.BatchNorm3d),
+        nn.ReLU(),
+        nn.MaxPool3d(2),
+        nn.ConvTranspose3d(8, 4, 2, 2),
+        nn.Flatten(),
+        linear(576),
+    )
 
 
 @kind(IMAGE)
 def transposed_convolutions():
     grouped = nn.ConvTranspose2d(8, 12, (3, 2), (2, 3), (1, 0), (1, 2), groups=4, dilation=(2, 1))
-    return nn.Sequential(nn.ConvTranspose2d(4, 8, 4, 2, 1), norm(8), nn.ReLU(), grouped, norm(12), nn.PixelShuffle(2), nn.Upsample(scale_factor=2), conv(3))
+    return nn.Sequential(
+        nn.ConvTranspose2d(4, 8, 4, 2, 1),
+        norm(8),
+        nn.ReLU(),
+        grouped,
+        norm(12),
+        nn.PixelShuffle(2),
+        nn.Upsample(scale_factor=2),
+        conv(3),
+    )
 
 
 @kind((2, 4, 40))
 def parametrized_weights():
-    return nn.Sequential(weight_norm(nn.Conv1d(4, 8, 3)), nn.LeakyReLU(0.1), nn.AvgPool1d(2), spectral_norm(nn.ConvTranspose1d(8, 4, 3, 2)))
+    return nn.Sequential(
+        weight_norm(nn.Conv1d(4, 8, 3)),
+        nn.LeakyReLU(0.1),
+        nn.AvgPool1d(2),
+        spectral_norm(nn.ConvTranspose1d(8, 4, 3, 2)),
+    )
 
 
 @kind(IMAGE)
@@ -194,7 +223,11 @@ def attend(m, x, mask):
     return m.out(torch.softmax(query @ key.mT / 4 + (mask + mask.mT), -1) @ value)
 
 
-for _name, _hidden in {"minus_infinity": -math.inf, "float_minimum": torch.finfo().min / 2, "minus_10000": -1e4}.items():
+for _name, _hidden in {
+    "minus_infinity": -math.inf,
+    "float_minimum": torch.finfo().min / 2,
+    "minus_10000": -1e4,
+}.items():
     KINDS[f"mask_of_{_name}"] = (
         lambda: Net(attend, qkv=linear(16, 48), out=linear()),
         lambda step, hidden=_hidden: (torch.randn(TOKENS), torch.full((8, 8), hidden).triu(8 - step % 4)),
@@ -208,7 +241,11 @@ def transformer_layer():
 
 @kind(TOKENS)
 def stacked_bidirectional_lstm():
-    return Net(lambda m, x: m.lstm(m.a(x)), a=linear(), lstm=nn.LSTM(16, 24, 2, batch_first=True, bidirectional=True, proj_size=12))
+    return Net(
+        lambda m, x: m.lstm(m.a(x)),
+        a=linear(),
+        lstm=nn.LSTM(16, 24, 2, batch_first=True, bidirectional=True, proj_size=12),
+    )
 
 
 @kind(TOKENS, (2, 8, 20))
@@ -217,12 +254,23 @@ def gru_and_rnn():
         sequence, last = m.gru(m.a(x), state)
         return m.relu(m.tanh(sequence)[0])[0], last
 
-    return Net(forward, a=linear(), gru=nn.GRU(16, 20, 2), tanh=nn.RNN(20, 20, bias=False), relu=nn.RNN(20, 16, nonlinearity="relu"))
+    return Net(
+        forward,
+        a=linear(),
+        gru=nn.GRU(16, 20, 2),
+        tanh=nn.RNN(20, 20, bias=False),
+        relu=nn.RNN(20, 16, nonlinearity="relu"),
+    )
 
 
 @kind(ROWS)
 def recurrent_cells():
-    return Net(lambda m, x: m.lstm(m.gru(x, x), (x, m.rnn(x))), gru=nn.GRUCell(16, 16), lstm=nn.LSTMCell(16, 16), rnn=nn.RNNCell(16, 16))
+    return Net(
+        lambda m, x: m.lstm(m.gru(x, x), (x, m.rnn(x))),
+        gru=nn.GRUCell(16, 16),
+        lstm=nn.LSTMCell(16, 16),
+        rnn=nn.RNNCell(16, 16),
+    )
 
 
 @kind((8, 1, 16), lambda step: torch.tensor([step % 8]))
@@ -307,6 +355,10 @@ def test_kind(name):
         if on_x86:
             assert declined in ([], ["the backend cannot quantize it: a grouped convolution needs int8 activations"])
             assert len(float_layers(lowered)) == len(declined)
-            assert not [node for node in calls(lowered) if name_of(node) in ("dequantize_per_channel", "dequantize_per_channel_group")]
+            assert not [
+                node
+                for node in calls(lowered)
+                if name_of(node) in ("dequantize_per_channel", "dequantize_per_channel_group")
+            ]
             assert sqnr(run(lowered, data), results) > (33 if coarse else 45)
     assert all(torch.equal(tensor, model.state_dict()[key]) for key, tensor in initial.items())

@@ -45,7 +45,9 @@ def test_error_is_at_most_half_a_step_and_zero_is_exact(tensor_and_block, format
 def test_bytes_agree_with_torch(seed, scale, zero_point, signed):
     torch.manual_seed(seed)
     x = torch.cat([torch.randn(7, 40) * scale * 90, (torch.arange(-20, 20)[None] + 0.5) * scale])
-    format, dtype, zero_point = ("int8", torch.qint8, zero_point - 128) if signed else ("uint8", torch.quint8, zero_point)
+    format, dtype, zero_point = (
+        ("int8", torch.qint8, zero_point - 128) if signed else ("uint8", torch.quint8, zero_point)
+    )
     ours = pq.quantize_tensor(x, format, scale=scale, zero_point=zero_point)
     assert torch.equal(ours.int_repr(), torch.quantize_per_tensor(x, scale, zero_point, dtype).int_repr())
     scales, zero_points = scale * (0.5 + torch.rand(8)), torch.full((8,), zero_point)
@@ -64,7 +66,12 @@ def test_fp8_agrees_with_torch_and_saturates(format, dtype):
 def test_minifloats_round_to_the_nearest_value_with_ties_to_even(format):
     exponent_bits, mantissa_bits = MINIFLOATS[format]
     bias, steps = 2 ** (exponent_bits - 1) - 1, 2**mantissa_bits
-    table = torch.tensor([(bool(e) + m / steps) * 2.0 ** (max(e, 1) - bias) for e, m in itertools.product(range(2**exponent_bits), range(steps))])
+    table = torch.tensor(
+        [
+            (bool(e) + m / steps) * 2.0 ** (max(e, 1) - bias)
+            for e, m in itertools.product(range(2**exponent_bits), range(steps))
+        ]
+    )
     x = torch.rand(2000) * table[-1] * 1.2
     nearest = table[(x[:, None] - table).abs().argmin(1)]
     assert torch.equal(pq.quantize_tensor(-x, format, scale=1.0).dequantize(), -nearest)

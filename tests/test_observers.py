@@ -27,7 +27,9 @@ def test_min_max_per_tensor_and_per_channel():
     scale, zero_point = observed(pq.MinMaxObserver, data).calculate_qparams()
     assert scale.item() == pytest.approx((data.max() - data.min()).item() / 255)
     assert zero_point == -128 - (data.min() / scale).round()
-    scales, _ = observed(pq.PerChannelMinMaxObserver, data, pq.QuantizationSpec("int8", symmetric=True), ch_axis=1).calculate_qparams()
+    scales, _ = observed(
+        pq.PerChannelMinMaxObserver, data, pq.QuantizationSpec("int8", symmetric=True), ch_axis=1
+    ).calculate_qparams()
     torch.testing.assert_close(scales, data.abs().amax((0, 1, 3)) / 127)
 
 

@@ -2,10 +2,10 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from support import batches, converted, mlp, small_resnet, sqnr, tensor_bytes
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import XNNPACKQuantizer
+from support import batches, converted, mlp, small_resnet, sqnr, tensor_bytes
 
 NARROW = pq.QuantizationConfig(pq.QuantizationSpec("uint4"), None, pq.preset("w8a8").weight)
 

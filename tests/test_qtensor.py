@@ -15,7 +15,12 @@ blocks = st.sampled_from([None, (1, -1), (-1, 1), (1, 8), (4, 8)])
 
 
 def language_model():
-    model = Net(lambda m, ids: m.head(m.body(m.table(ids))), table=nn.Embedding(50, 64), body=mlp(64, 96, 64), head=nn.Linear(64, 50, bias=False))
+    model = Net(
+        lambda m, ids: m.head(m.body(m.table(ids))),
+        table=nn.Embedding(50, 64),
+        body=mlp(64, 96, 64),
+        head=nn.Linear(64, 50, bias=False),
+    )
     model.head.weight = model.table.weight
     return model
 
@@ -56,7 +61,24 @@ def test_an_op_without_an_implementation_names_itself_and_can_be_added():
 
 
 @given(
-    st.sampled_from(["uint1", "int2", "uint3", "int4", "uint5", "int6", "uint7", "int8", "uint8", "fp4_e2m1", "fp6_e2m3", "fp6_e3m2", "fp8_e4m3", "fp8_e5m2"]),
+    st.sampled_from(
+        [
+            "uint1",
+            "int2",
+            "uint3",
+            "int4",
+            "uint5",
+            "int6",
+            "uint7",
+            "int8",
+            "uint8",
+            "fp4_e2m1",
+            "fp6_e2m3",
+            "fp6_e3m2",
+            "fp8_e4m3",
+            "fp8_e5m2",
+        ]
+    ),
     st.sampled_from([None, (1, -1), (1, 32), (1, 64), (8, 32)]),
     st.tuples(st.integers(1, 20), st.integers(1, 150), st.integers(1, 70)),
     st.booleans(),
@@ -66,7 +88,9 @@ def test_as_a_weight_it_computes_what_its_values_do(format, block, sizes, symmet
     weight = pq.quantize_tensor(torch.randn(outputs, inputs), format, block, symmetric=symmetric)
     x, bias, ids = torch.randn(rows, 2, inputs).transpose(0, 1), torch.randn(outputs), torch.randint(outputs, (3, 2))
     for some in (x, x[0, :1]):
-        torch.testing.assert_close(F.linear(some, weight, bias), F.linear(some, weight.dequantize(), bias), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(
+            F.linear(some, weight, bias), F.linear(some, weight.dequantize(), bias), rtol=1e-4, atol=1e-4
+        )
     torch.testing.assert_close(F.embedding(ids, weight), weight.dequantize()[ids])
 
 
@@ -100,7 +124,9 @@ def test_quantize_weights_matches_a_lowered_graph_and_survives_a_file(config):
 
 def test_quantized_weights_compile_and_ship(tmp_path):
     model, ids = pq.quantize_weights(language_model(), "w4a8-dynamic"), torch.randint(50, (2, 9))
-    model.body[0].weight = nn.Parameter(pq.quantize_tensor(torch.randn(96, 64) / 8, "uint3", (1, 32)), requires_grad=False)
+    model.body[0].weight = nn.Parameter(
+        pq.quantize_tensor(torch.randn(96, 64) / 8, "uint3", (1, 32)), requires_grad=False
+    )
     assert sqnr(torch.compile(model, fullgraph=True)(ids), model(ids)) > 40
     pq.export_aoti(model, (ids,), tmp_path / "model.pt2")
     assert sqnr(pq.load_aoti(tmp_path / "model.pt2")(ids), model(ids)) > 40

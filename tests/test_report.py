@@ -1,11 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Net, batches, converted, mlp, small_resnet, sqnr
 from torch import nn
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import X86Quantizer
+from support import Net, batches, converted, mlp, small_resnet, sqnr
 
 
 def test_layers_are_listed_by_name_with_their_kernels_and_reasons():
@@ -19,13 +19,18 @@ def test_layers_are_listed_by_name_with_their_kernels_and_reasons():
         ("head", 8 * 4 + 4 * 4, 16 * 8 * 4, "pt2e_quant_x86.int8_linear", None),
     ]
     assert report.integer_share == pytest.approx((32768 + 4096 + 512) / (2 * 32768 + 4096 + 512))
-    assert all(text in str(report) for text in ("body.2", "in float: its config is None", "int8[-127..127] per channel", "53.3%"))
+    assert all(
+        text in str(report)
+        for text in ("body.2", "in float: its config is None", "int8[-127..127] per channel", "53.3%")
+    )
 
 
 @pytest.mark.parametrize("lowers", [False, True])
 def test_own_error_finds_the_layer_that_accumulated_error_carries_on(lowers):
     model, data = small_resnet(), batches(2, 3, 32, 32)
-    coarse = pq.QuantizationConfig(pq.preset("w8a8").input_activation, None, pq.QuantizationSpec("int8", symmetric=True, quant_min=-2, quant_max=2))
+    coarse = pq.QuantizationConfig(
+        pq.preset("w8a8").input_activation, None, pq.QuantizationSpec("int8", symmetric=True, quant_min=-2, quant_max=2)
+    )
     result = converted(model, data, X86Quantizer().set_module_name("stem", coarse))
     result = pq.lower(result, "x86") if lowers else result
     report = pq.report(result, model, data[:1])
@@ -37,11 +42,22 @@ def test_own_error_finds_the_layer_that_accumulated_error_carries_on(lowers):
 
 def test_merged_and_branching_layers_are_measured():
     def forward(m, x):
-        return torch.cond(x.sum() > 0, lambda h: m.left(h), lambda h: m.right(h), (F.silu(m.gate(x)) * m.up(x) * m.side(x),))
+        return torch.cond(
+            x.sum() > 0, lambda h: m.left(h), lambda h: m.right(h), (F.silu(m.gate(x)) * m.up(x) * m.side(x),)
+        )
 
-    model, data = Net(forward, **{name: nn.Linear(32, 32) for name in ("gate", "up", "side", "left", "right")}), batches(4, 32)
+    model, data = (
+        Net(forward, **{name: nn.Linear(32, 32) for name in ("gate", "up", "side", "left", "right")}),
+        batches(4, 32),
+    )
     report = pq.report(pq.quantize(model, data[0], config="w8a8-dynamic"), model, data)
-    assert {layer.name for layer in report.layers if 30 < layer.own_sqnr < 60} == {"gate", "up", "side", "left", "right"}
+    assert {layer.name for layer in report.layers if 30 < layer.own_sqnr < 60} == {
+        "gate",
+        "up",
+        "side",
+        "left",
+        "right",
+    }
 
 
 def test_another_model_is_refused_as_the_reference():

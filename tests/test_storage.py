@@ -5,14 +5,25 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from support import Net, batches, converted, mlp, run_python, sqnr, tensor_bytes
-from test_model_kinds import KINDS, run
 from torch import nn
 
 import pt2e_quant as pq
+from support import Net, batches, converted, mlp, run_python, sqnr, tensor_bytes
+from test_model_kinds import KINDS, run
 
 
-@pytest.mark.parametrize("name", ["nested_branches", "containers", "kv_cache", "bfloat16", "stacked_bidirectional_lstm", "mask_of_minus_infinity", "transposed_convolutions"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nested_branches",
+        "containers",
+        "kv_cache",
+        "bfloat16",
+        "stacked_bidirectional_lstm",
+        "mask_of_minus_infinity",
+        "transposed_convolutions",
+    ],
+)
 def test_a_loaded_model_is_the_saved_one_bit_for_bit(name, tmp_path):
     build, inputs = KINDS[name]
     data = [inputs(step) for step in range(4)]
@@ -24,7 +35,9 @@ def test_a_loaded_model_is_the_saved_one_bit_for_bit(name, tmp_path):
     assert sqnr(run(loaded, data), run(saved, data)) == torch.inf
 
 
-@pytest.mark.parametrize(("config", "bits"), [("w1", 1), ("w3a8-dynamic", 3), ("w4", 4), ("fp6", 6), ("fp8", 8), ("w8a16", 8)])
+@pytest.mark.parametrize(
+    ("config", "bits"), [("w1", 1), ("w3a8-dynamic", 3), ("w4", 4), ("fp6", 6), ("fp8", 8), ("w8a16", 8)]
+)
 def test_weights_take_their_true_width(config, bits, tmp_path):
     model, data = mlp(512, 512, 512), batches(2, 512)
     saved = converted(model, data, config)
@@ -65,13 +78,21 @@ def file(tmp_path):
 def rewrite(file, change, version="1"):
     """Edit a file's description, and give it the checksum that docs/file-format.md describes."""
     with safetensors.safe_open(file, "pt") as opened:
-        description, tensors = json.loads(opened.metadata()["model"]), {name: opened.get_tensor(name).clone() for name in sorted(opened.keys())}
+        description, tensors = (
+            json.loads(opened.metadata()["model"]),
+            {name: opened.get_tensor(name).clone() for name in sorted(opened.keys())},
+        )
     change(description)
     text = json.dumps(description)
     digest = hashlib.sha256(f"{version}\n{text}".encode())
     for name, tensor in tensors.items():
-        digest.update(f"\n{name} {tensor.dtype} {list(tensor.shape)}\n".encode() + bytes(tensor.flatten().view(torch.uint8).tolist()))
-    safetensors.torch.save_file(tensors, file, {"format": "pt2e_quant", "version": version, "model": text, "sha256": digest.hexdigest()})
+        digest.update(
+            f"\n{name} {tensor.dtype} {list(tensor.shape)}\n".encode()
+            + bytes(tensor.flatten().view(torch.uint8).tolist())
+        )
+    safetensors.torch.save_file(
+        tensors, file, {"format": "pt2e_quant", "version": version, "model": text, "sha256": digest.hexdigest()}
+    )
 
 
 def node_of(description, kind):
@@ -89,10 +110,19 @@ def node_of(description, kind):
         (lambda file: safetensors.torch.save_file({"weight": torch.ones(1)}, file), "no model"),
         (lambda file: rewrite(file, lambda _: None, version="2"), "version 2.*Upgrade"),
         (lambda file: rewrite(file, lambda d: node_of(d, "call").update(op="builtins.print")), "not an allowed op"),
-        (lambda file: rewrite(file, lambda d: node_of(d, "call").update(op="aten.from_file.default")), "not an allowed op"),
-        (lambda file: rewrite(file, lambda d: node_of(d, "call").update(kwargs={"a=print(),b": 1})), "not a valid name"),
+        (
+            lambda file: rewrite(file, lambda d: node_of(d, "call").update(op="aten.from_file.default")),
+            "not an allowed op",
+        ),
+        (
+            lambda file: rewrite(file, lambda d: node_of(d, "call").update(kwargs={"a=print(),b": 1})),
+            "not a valid name",
+        ),
         (lambda file: rewrite(file, lambda d: node_of(d, "buffer").update(path='a"+print()+"')), "not a valid name"),
-        (lambda file: rewrite(file, lambda d: [entry.update(shape=[2**20, 2**20]) for entry in d["tensors"]]), "altered"),
+        (
+            lambda file: rewrite(file, lambda d: [entry.update(shape=[2**20, 2**20]) for entry in d["tensors"]]),
+            "altered",
+        ),
     ],
 )
 def test_a_bad_file_is_refused(file, damage, message):

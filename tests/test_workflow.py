@@ -7,12 +7,26 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Net, batches, calls, converted, float_layers, mlp, name_of, op_counts, prepared, run_python, small_resnet, sqnr, tensor_bytes
 from torch import nn
 
 import pt2e_quant as pq
 from pt2e_quant.config import PRESETS
 from pt2e_quant.quantizers import X86Quantizer
+from support import (
+    Net,
+    batches,
+    calls,
+    converted,
+    float_layers,
+    mlp,
+    name_of,
+    op_counts,
+    prepared,
+    run_python,
+    small_resnet,
+    sqnr,
+    tensor_bytes,
+)
 
 
 def test_a_convolutional_model_stays_in_bytes_from_its_input_to_its_head():
@@ -39,7 +53,11 @@ def test_every_preset_lowers_packed_and_to_what_was_converted(config):
 
 
 def test_a_tied_table_is_stored_once():
-    model = Net(lambda m, ids: F.linear(m.body(m.table(ids)), m.table.weight), table=nn.Embedding(2000, 64), body=nn.Linear(64, 64))
+    model = Net(
+        lambda m, ids: F.linear(m.body(m.table(ids)), m.table.weight),
+        table=nn.Embedding(2000, 64),
+        body=nn.Linear(64, 64),
+    )
     ids = torch.randint(2000, (2, 5))
     for config, bits in (("w4a8-dynamic", 8), ("w4", 8), (pq.preset("w4a8-dynamic", embedding_bits=4), 4)):
         lowered = pq.quantize(model, (ids,), config=config, strict=True)
@@ -57,7 +75,13 @@ def test_dynamic_sizes_through_every_step():
         return m.lstm(F.scaled_dot_product_attention(m.query(tokens), tokens, tokens))[0]
 
     net = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.MaxPool2d(2))
-    model = Net(forward, net=net, up=nn.ConvTranspose2d(8, 16, 3, 2, 1), query=nn.Linear(16, 16), lstm=nn.GRU(16, 8, batch_first=True))
+    model = Net(
+        forward,
+        net=net,
+        up=nn.ConvTranspose2d(8, 16, 3, 2, 1),
+        query=nn.Linear(16, 16),
+        lstm=nn.GRU(16, 8, batch_first=True),
+    )
     data = [(torch.randn(2 + i % 2, 3, 20 + i, 30 - i),) for i in range(6)]
     shapes = ((dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),),)
     lowered = pq.quantize(model, data[0], data, dynamic_shapes=shapes, strict=True)
@@ -74,7 +98,15 @@ def test_batches_may_be_tensors_lists_or_keywords():
 
 
 def test_only_calibrate_changes_its_argument_and_untouched_weights_are_shared():
-    model, data = Net(lambda m, x: m.norm(m.layer(x)) + m.count.add_(1), layer=nn.Linear(8, 8), norm=nn.LayerNorm(8), count=torch.zeros(())), batches(4, 8)
+    model, data = (
+        Net(
+            lambda m, x: m.norm(m.layer(x)) + m.count.add_(1),
+            layer=nn.Linear(8, 8),
+            norm=nn.LayerNorm(8),
+            count=torch.zeros(()),
+        ),
+        batches(4, 8),
+    )
     calibrated = pq.calibrate(prepared(model, data), data)
     state = copy.deepcopy(calibrated.state_dict())
     first, second = pq.convert_pt2e(calibrated), pq.convert_pt2e(calibrated, fold_quantize=False)
@@ -100,13 +132,18 @@ def test_modules_survive_copies_state_dicts_and_torch_export(tmp_path):
         torch.export.save(torch.export.export(module, data[0]), tmp_path / "model.pt2")
         restored = torch.export.load(tmp_path / "model.pt2")
         assert torch.equal(restored.module()(*data[0]), module(*data[0]))
-    assert torch.equal(pq.lower(restored, "x86", strict=True)(*data[0]), copy.deepcopy(pq.lower(result, "x86"))(*data[0]))
+    assert torch.equal(
+        pq.lower(restored, "x86", strict=True)(*data[0]), copy.deepcopy(pq.lower(result, "x86"))(*data[0])
+    )
 
 
 def test_a_decomposed_program_is_quantized_like_the_original():
     model, data = small_resnet(), batches(2, 3, 16, 16)
     program = torch.export.export(model, data[0]).run_decompositions()
-    assert sqnr(pq.quantize(program, data[0], data, strict=True)(*data[0]), pq.quantize(model, data[0], data)(*data[0])) > 60
+    assert (
+        sqnr(pq.quantize(program, data[0], data, strict=True)(*data[0]), pq.quantize(model, data[0], data)(*data[0]))
+        > 60
+    )
 
 
 def test_several_threads_may_call_one_model():
@@ -119,7 +156,10 @@ def test_several_threads_may_call_one_model():
 
 
 def test_a_deep_model_needs_no_recursion():
-    model, data = nn.Sequential(nn.Linear(4, 4), *(nn.ReLU() for _ in range(1100)), nn.Linear(4, 4)).eval(), batches(2, 4, count=1)
+    model, data = (
+        nn.Sequential(nn.Linear(4, 4), *(nn.ReLU() for _ in range(1100)), nn.Linear(4, 4)).eval(),
+        batches(2, 4, count=1),
+    )
     assert sqnr(pq.quantize(model, data[0], data)(*data[0]), model(*data[0])) > 25
 
 
@@ -139,7 +179,10 @@ ROWS = [(torch.ones(4, 32),)]
         (lambda: pq.quantize(mlp(), ROWS[0]), "needs calibration data"),
         (lambda: pq.quantize(mlp(), ROWS[0], []), "calibration data is empty"),
         (lambda: pq.quantize(mlp(), ROWS[0], [ROWS[0][0] * torch.nan]), "'0'.*NaN"),
-        (lambda: pq.quantize(mlp(), ROWS[0], [*ROWS, torch.ones(4, 31)]), r"Batch 1: Input 'input.*\[4, 31\].*\[4, 32\]"),
+        (
+            lambda: pq.quantize(mlp(), ROWS[0], [*ROWS, torch.ones(4, 31)]),
+            r"Batch 1: Input 'input.*\[4, 31\].*\[4, 32\]",
+        ),
         (lambda: pq.quantize(mlp(), ROWS[0], [ROWS[0][0].double()]), "is float64"),
         (lambda: pq.quantize(mlp(), ROWS[0], [(*ROWS[0], torch.zeros(4))]), "without labels"),
         (lambda: pq.quantize(mlp(), ROWS[0], ROWS[0][0]), "iterable of batches"),
@@ -147,8 +190,14 @@ ROWS = [(torch.ones(4, 32),)]
         (lambda: pq.quantize(mlp(), ROWS[0], ROWS, backend="arm"), "no backend 'arm'"),
         (lambda: pq.quantize(with_nan_weight(), ROWS[0], config="w4"), "weight of '2'.*NaN"),
         (lambda: pq.quantize(mlp(), ROWS[0], config=pq.preset("w4", group_size=24)), "'0'.*groups of 24"),
-        (lambda: pq.quantize(mlp(), ROWS[0], backend="xnnpack", config=pq.preset("w4a8-dynamic", group_size=64)), "'0'.*groups of 64"),
-        (lambda: pq.quantize(mlp(), ROWS[0], ROWS, config=X86Quantizer().set_module_name("2", None), strict=True), "'2'.*config is None"),
+        (
+            lambda: pq.quantize(mlp(), ROWS[0], backend="xnnpack", config=pq.preset("w4a8-dynamic", group_size=64)),
+            "'0'.*groups of 64",
+        ),
+        (
+            lambda: pq.quantize(mlp(), ROWS[0], ROWS, config=X86Quantizer().set_module_name("2", None), strict=True),
+            "'2'.*config is None",
+        ),
         (lambda: pq.quantize(mlp().append(nn.BatchNorm1d(16)), ROWS[0], ROWS), "training mode: '3'.*model.eval"),
         (lambda: pq.quantize(mlp().append(nn.Dropout()), ROWS[0], ROWS), "training mode: '3'"),
         (lambda: pq.prepare_pt2e(mlp(), X86Quantizer()), "torch.export.export"),

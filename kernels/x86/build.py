@@ -23,7 +23,15 @@ SHARED_LIBRARY = "kernels.so"
 
 _TORCH = Path(torch.__file__).parent
 _OLDEST_TORCH = "-DTORCH_TARGET_VERSION=0x020b000000000000"
-_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-strict-aliasing", "-Wno-psabi")
+_FLAGS = (
+    "-std=c++20",
+    "-O2",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffp-contract=fast",
+    "-fno-strict-aliasing",
+    "-Wno-psabi",
+)
 _AVX2 = ("-mavx2", "-mfma")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 # Each level's vector width, and the flags that turn its instructions on.

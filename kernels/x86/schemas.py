@@ -18,7 +18,6 @@ _PACKED = f"Tensor weight, Tensor limits, {_CHANNELS}, int inputs, int outputs"
 _WINDOW = "int[] kernel, int[] stride, int[] padding"
 
 
-
 def _grouped(name: str, tensor: str = "Tensor") -> str:
     """The arguments for a matrix of narrow weights, as `grouped.pack` makes them."""
     return (

@@ -19,7 +19,9 @@ from pt2e_quant.quantizers import x86 as fusions
 
 aten = torch.ops.aten
 
-_TAKE_IMAGES = ops.CONVOLUTION | ops.TRANSPOSED_CONVOLUTION | ops.MAX_POOL | ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL
+_TAKE_IMAGES = (
+    ops.CONVOLUTION | ops.TRANSPOSED_CONVOLUTION | ops.MAX_POOL | ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL
+)
 
 
 def lower_dequantizes(model: GraphModule) -> None:
@@ -38,7 +40,9 @@ def _pointwise(build: Builder, x: Node, fused: tuple[Node, ...], *, channels_las
 def _lower_pointwise(match: Match, build: Builder) -> Node:
     sources = [quantized.codes if (quantized := as_bytes(x)) else x for x in match.inputs]
     consumers = [consumer for user in match.output.users for consumer in user.users]
-    channels_last = any(map(is_channels_last, sources)) or any(op_of(consumer) in _TAKE_IMAGES for consumer in consumers)
+    channels_last = any(map(is_channels_last, sources)) or any(
+        op_of(consumer) in _TAKE_IMAGES for consumer in consumers
+    )
     return _pointwise(build, match.input, match.nodes, channels_last=channels_last and value(match.output).dim() > 2)
 
 
@@ -62,7 +66,9 @@ def _lower_average_pool(match: Match, build: Builder) -> Node:
         size = per_axis(given["output_size"], value(match.node).dim() - 2)
         y = build.call(x86.int8_adaptive_avg_pool.default, *x, size, *epilogue)
     else:
-        y = build.call(x86.int8_avg_pool.default, *x, *_window(match), given["ceil_mode"], given["count_include_pad"], *epilogue)
+        y = build.call(
+            x86.int8_avg_pool.default, *x, *_window(match), given["ceil_mode"], given["count_include_pad"], *epilogue
+        )
     return from_kernel(build, y, match.output, channels_last=True)
 
 

@@ -24,18 +24,26 @@ def _table(match: Match) -> Weights:
 def _lower(match: Match, build: Builder) -> Node:
     table, rows, inputs = _table(match), match.arguments["indices"], value(match.weight).shape[1]
     format, tied = table.format, _tied_layer(match)
-    plain_int8 = format.dtype == torch.int8 and format.bits == 8 and not table.group_size and not table.qparams.zero_point.any()
+    plain_int8 = (
+        format.dtype == torch.int8 and format.bits == 8 and not table.group_size and not table.qparams.zero_point.any()
+    )
     if plain_int8 and (tied is None or int8_products.takes(operand(tied), table, None)):
         # The scale comes first, because looking it up refuses an index that is out of range.
         scale = build.call(aten.embedding.default, build.constant(table.qparams.scale, f"{table.name}_scales"), rows)
         if tied is None:
             codes = build.call(aten.embedding.default, build.constant(table.codes, f"{table.name}_codes"), rows)
         else:
-            codes = build.inline(lambda w, r: grouped.gather_codes(w, r, inputs, format), int8_products.packed_matrix(build, table)[0], rows)
+            codes = build.inline(
+                lambda w, r: grouped.gather_codes(w, r, inputs, format),
+                int8_products.packed_matrix(build, table)[0],
+                rows,
+            )
         values = build.call(aten.mul.Tensor, codes, scale)
     else:
         packed = grouped_products.packed_matrix(build, table)
-        values = build.inline(lambda r, *w: grouped.gather(grouped.GroupedWeights(*w), r, inputs, format), rows, *packed)
+        values = build.inline(
+            lambda r, *w: grouped.gather(grouped.GroupedWeights(*w), r, inputs, format), rows, *packed
+        )
     return build.cast(values, value(match.output).dtype)
 
 

@@ -15,7 +15,7 @@ from pt2e_quant.lowering.x86.operands import operand_for
 from pt2e_quant.patterns import Pattern
 from pt2e_quant.qdq.read import read
 
-REQUANTIZE = patterns.QUANTIZE.where(lambda node: node.args[5] == torch.uint8)
+REQUANTIZE = patterns.QUANTIZE.where(lambda node: node.args[5] is torch.uint8)
 
 
 class Epilogue(NamedTuple):
@@ -49,6 +49,8 @@ def epilogue_for(build: Builder, value: Node, fused: Sequence[Node], *, channels
         elif output := read(node):
             epilogue = epilogue._replace(output_qparams=[output.scale, float(output.zero_point)])
             if (output.format.min, output.format.max) != (0, 255):
-                first, last = ((code - output.zero_point) * output.scale for code in (output.format.min, output.format.max))
+                first, last = (
+                    (code - output.zero_point) * output.scale for code in (output.format.min, output.format.max)
+                )
                 low, high = (min(max(bound, first), last) for bound in (low, high))
     return epilogue if (low, high) == (-math.inf, math.inf) else epilogue._replace(clamp=[low, high])

@@ -44,9 +44,9 @@ def packed_matrix(build: Builder, weights: Weights) -> GroupedWeights:
 
     packed: Any = GroupedWeights(*stored_once(build, weights, "grouped", pack))
     if not weights.bias.any():
-        return packed  # type: ignore[no-any-return]
+        return packed
     channels = grouped.with_bias(attribute(packed.channels), weights.bias)
-    return packed._replace(channels=build.constant(channels, f"{weights.name}_channels"))  # type: ignore[no-any-return]
+    return packed._replace(channels=build.constant(channels, f"{weights.name}_channels"))
 
 
 def _patches(build: Builder, x: Node, window: Window) -> Node:

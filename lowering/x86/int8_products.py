@@ -34,11 +34,18 @@ _Kernel = Callable[[Node, int, float, bool, Epilogue], Node]
 
 def takes(x: Node, weights: Weights, window: Window | None) -> bool:
     quantized, rank = dequantized(x), value(x).dim()
-    if quantized is None or weights.format.dtype != torch.int8 or weights.group_size or weights.qparams.zero_point.any():
+    if (
+        quantized is None
+        or weights.format.dtype != torch.int8
+        or weights.group_size
+        or weights.qparams.zero_point.any()
+    ):
         return False
     if quantized.dynamic:
         # Narrow weights have a kernel for this that keeps them packed.
-        return is_dynamic_int8(x, (1, *[-1] * (rank - 1)) if window else None) and (weights.format.bits == 8 or bool(window))
+        return is_dynamic_int8(x, (1, *[-1] * (rank - 1)) if window else None) and (
+            weights.format.bits == 8 or bool(window)
+        )
     return quantized.per_tensor and quantized.format.is_integer and quantized.format.bits <= 16
 
 

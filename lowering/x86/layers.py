@@ -55,7 +55,9 @@ def _lower(match: Match, build: Builder) -> Node:
 
 def _read(match: Match) -> tuple[Weights, Window | None]:
     given, axis = match.arguments, _output_axis(match)
-    weights = read_weights(match.weight, match.bias, layer_name(match.node), output_axis=axis, groups=given.get("groups", 1))
+    weights = read_weights(
+        match.weight, match.bias, layer_name(match.node), output_axis=axis, groups=given.get("groups", 1)
+    )
     if op_of(match.node) in ops.LINEAR:
         return weights, None
     if op_of(match.node) in ops.CONVOLUTION:

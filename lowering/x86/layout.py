@@ -5,7 +5,7 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.graph import aliasing
 from pt2e_quant.graph.builder import Builder, replace
-from pt2e_quant.graph.nodes import is_tensor, notes, op_of, operand, value
+from pt2e_quant.graph.nodes import arguments, is_tensor, notes, op_of, operand, value
 from pt2e_quant.kernels.x86 import schemas
 from pt2e_quant.torch_internals import is_always_contiguous
 
@@ -31,7 +31,7 @@ def from_kernel(build: Builder, y: Node, like: Node, *, channels_last: bool) -> 
 
 def is_channels_last(x: Node) -> bool:
     """Say whether a tensor is a view of one that has its channels last."""
-    return x.target is aten.permute.default and x.args[1] == _channels_to_front(value(x).dim())
+    return x.target is aten.permute.default and arguments(x)["dims"] == _channels_to_front(value(x).dim())
 
 
 def protect_strides(model: GraphModule) -> None:
@@ -52,13 +52,15 @@ def cancel_permutes(model: GraphModule) -> None:
     for node in model.graph.find_nodes(op="call_function", target=aten.permute.default):
         inner = operand(node)
         if inner.target is aten.permute.default:
-            order = [inner.args[1][axis] % value(node).dim() for axis in node.args[1]]  # type: ignore[index, union-attr, operator]
+            order = [arguments(inner)["dims"][axis] % value(node).dim() for axis in arguments(node)["dims"]]
             if order == sorted(order) and "tap" not in notes(node):
                 replace(node, operand(inner))
 
 
 def _needs_contiguous(node: Node) -> bool:
-    return node.op == "call_function" and is_tensor(node) and value(node).dim() > 1 and is_always_contiguous(value(node))
+    return (
+        node.op == "call_function" and is_tensor(node) and value(node).dim() > 1 and is_always_contiguous(value(node))
+    )
 
 
 def _channels_to_back(rank: int) -> list[int]:

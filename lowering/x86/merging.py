@@ -22,8 +22,15 @@ def merge_sibling_linears(model: GraphModule) -> None:
     for node in model.graph.find_nodes(op="call_function", target=x86.int8_linear.default):
         given, source = arguments(node), _source(operand(node))
         # A slice of bytes would have to be copied for the next kernel, and whole panels join without a gap.
-        if given["residual"] is None and not given["output_qparams"] and given["outputs"] % PANEL == 0 and not is_written(source):
-            options = [str(argument) for name, argument in given.items() if name not in ("input", "outputs", *_CHANNEL_AXES)]
+        if (
+            given["residual"] is None
+            and not given["output_qparams"]
+            and given["outputs"] % PANEL == 0
+            and not is_written(source)
+        ):
+            options = [
+                str(argument) for name, argument in given.items() if name not in ("input", "outputs", *_CHANNEL_AXES)
+            ]
             siblings[(source, *options)].append(node)
     for nodes in siblings.values():
         if len(nodes) > 1:
@@ -39,7 +46,9 @@ def _source(x: Node) -> Node:
 def _merge(nodes: list[Node]) -> None:
     build, each = Builder(nodes[0]), [arguments(node) for node in nodes]
     joined = {
-        name: build.constant(torch.cat([attribute(given[name]) for given in each], axis), f"{each[0][name].target}_merged")
+        name: build.constant(
+            torch.cat([attribute(given[name]) for given in each], axis), f"{each[0][name].target}_merged"
+        )
         for name, axis in _CHANNEL_AXES.items()
     }
     outputs = sum(given["outputs"] for given in each)

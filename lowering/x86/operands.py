@@ -27,7 +27,10 @@ def require_kernels(model: GraphModule) -> None:
     instruction_set()
     for node in model.graph.nodes:
         if is_tensor(node) and value(node).device.type != "cpu":
-            raise QuantizationError(f"The x86 backend runs on the CPU, but {describe(node)} is on {value(node).device}. Export the model on the CPU.")
+            raise QuantizationError(
+                f"The x86 backend runs on the CPU, but {describe(node)} is on {value(node).device}. "
+                "Export the model on the CPU."
+            )
 
 
 def make_bytes_unsigned(model: GraphModule) -> None:
@@ -38,7 +41,7 @@ def make_bytes_unsigned(model: GraphModule) -> None:
             node.meta["val"] = Builder(node).fake_like(value(node), torch.uint8)
             for each in (node, *node.users):
                 tensor, scale, *integers, _ = each.args
-                each.args = (tensor, scale, *(integer + 128 for integer in integers), torch.uint8)  # type: ignore[operator]
+                each.args = (tensor, scale, *(integer + 128 for integer in integers), torch.uint8)
 
 
 def as_bytes(node: Node) -> Quantized | None:
@@ -56,7 +59,10 @@ def operand_for(build: Builder, node: Node, *, channels_last: bool = False, cont
     if quantized.format.dtype == torch.int8:  # only constants are still signed
         shifted = build.call(aten.add.Tensor, build.cast(codes, torch.int16), 128)
         codes, zero_point = build.cast(shifted, torch.uint8), zero_point + 128
-    return Operand(to_kernel(build, codes, channels_last=channels_last) if contiguous else codes, [quantized.scale, float(zero_point)])
+    return Operand(
+        to_kernel(build, codes, channels_last=channels_last) if contiguous else codes,
+        [quantized.scale, float(zero_point)],
+    )
 
 
 def is_dynamic_int8(node: Node, block: tuple[int, ...] | None = None) -> bool:

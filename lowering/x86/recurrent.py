@@ -33,7 +33,7 @@ def _directions(match: Match) -> Iterator[_Direction]:
     count = len(given["params"]) // (1 + given["bidirectional"])
     for first in range(0, len(given["params"]), count):
         for_input, for_state, *rest = given["params"][first : first + count]
-        input_bias, state_bias, *projection = rest if given["has_biases"] else (None, None, *rest)
+        (input_bias, state_bias), projection = (rest[:2], rest[2:]) if given["has_biases"] else ((None, None), rest)
         yield _Direction(
             read_weights(for_input, input_bias, name),
             read_weights(for_state, state_bias, name),
@@ -45,7 +45,8 @@ def _check(match: Match) -> str | None:
     if match.arguments["num_layers"] > 1:
         return "its layers are stacked; prepare_pt2e splits them"
     refusals = (
-        layers.refusal(match.input, each.for_input) or grouped_products.refusal(each.for_state) for each in _directions(match)
+        layers.refusal(match.input, each.for_input) or grouped_products.refusal(each.for_state)
+        for each in _directions(match)
     )
     return next(filter(None, refusals), None)
 
@@ -57,10 +58,15 @@ def _lower(match: Match, build: Builder) -> list[Node]:
     sequences, finals = [], []
     for index, direction in enumerate(_directions(match)):
         from_input = layers.multiply(build, match.input, direction.for_input, None, Epilogue())
-        tensors = (build.permute(from_input, time_first), *(build.call(aten.select.int, state, 0, index) for state in initial))
+        tensors = (
+            build.permute(from_input, time_first),
+            *(build.call(aten.select.int, state, 0, index) for state in initial),
+        )
         from_input, first_output, *memory = (to_kernel(build, tensor, channels_last=False) for tensor in tensors)
         weights = grouped_products.packed_matrix(build, direction.for_state)
-        projection = grouped_products.packed_matrix(build, direction.projection) if direction.projection else _NO_PROJECTION
+        projection = (
+            grouped_products.packed_matrix(build, direction.projection) if direction.projection else _NO_PROJECTION
+        )
         arguments = (from_input, first_output, memory[0] if memory else None, op_name(match.node), bool(index))
         rows = build.call(x86.recurrent.default, *arguments, *weights, *projection)
         width = value(first_output).shape[1]

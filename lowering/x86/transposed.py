@@ -33,12 +33,14 @@ class Phases:
 
     def window(self) -> Window:
         ones, before = [1] * len(self.taps), [taps - 1 for taps in self.taps]
-        return Window(self.taps, ones, before + [pad + extra for pad, extra in zip(before, self.extra, strict=True)], ones)
+        return Window(
+            self.taps, ones, before + [pad + extra for pad, extra in zip(before, self.extra, strict=True)], ones
+        )
 
     def split(self, codes: Tensor, groups: int) -> Tensor:
         """Turn [inputs, outputs per group, *kernel] into [outputs × phases, inputs per group, *taps]."""
         dense = codes.new_zeros(*codes.shape[:2], *self.spans)
-        dense[(..., *(slice(None, None, spacing) for spacing in self.dilation))] = codes
+        dense[tuple(slice(None, None, spacing) for spacing in (1, 1, *self.dilation))] = codes
         sizes = list(zip(self.taps, self.stride, self.spans, strict=True))
         dense = F.pad(dense, [side for taps, stride, span in reversed(sizes) for side in (0, taps * stride - span)])
         cut = dense.view(groups, -1, codes.shape[1], *(n for taps, stride, _ in sizes for n in (taps, stride)))

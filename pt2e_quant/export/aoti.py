@@ -51,7 +51,9 @@ def load_aoti(path: files.PathLike) -> Callable[..., Any]:
     try:
         return Package(file)
     except RuntimeError as error:
-        raise QuantizationError(f"'{file}' is not a whole AOTInductor package for this machine. Export it again. ({error})") from error
+        raise QuantizationError(
+            f"'{file}' is not a whole AOTInductor package for this machine. Export it again. ({error})"
+        ) from error
 
 
 def _guard_of(program: ExportedProgram) -> InputGuard:

@@ -49,7 +49,9 @@ def export_onnx(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
         branches.hoist_constants(editable)
         program = trace(finish(editable), example_args, dynamic_shapes)
         program = program.run_decompositions({op: rule for op, rule in DECOMPOSITIONS.items() if op not in _TRANSLATED})
-        result = torch.onnx.export(program, opset_version=_OPSET, custom_translation_table=onnx_blocks.TRANSLATIONS, verbose=False)
+        result = torch.onnx.export(
+            program, opset_version=_OPSET, custom_translation_table=onnx_blocks.TRANSLATIONS, verbose=False
+        )
         assert result is not None
         onnx_blocks.pack_nibbles(result.model)
         onnx_blocks.save(result.model, temporary)
@@ -82,9 +84,19 @@ def _as_gemm(linear: Node) -> None:
     inputs = dequantized(x)
     if value(x).dim() != 2 and dequantized(weight) and not (inputs and inputs.per_tensor and inputs.format.bits <= 8):
         build = Builder(linear)
-        leading = [size if isinstance(size, int) else build.call(aten.sym_size.int, x, axis) for axis, size in enumerate(value(x).shape[:-1])]
+        leading = [
+            size if isinstance(size, int) else build.call(aten.sym_size.int, x, axis)
+            for axis, size in enumerate(value(x).shape[:-1])
+        ]
         rows = build.call(aten.reshape.default, x, [-1, value(x).shape[-1]])
-        replace(linear, build.call(aten.reshape.default, build.call(aten.linear.default, rows, weight, bias), [*leading, value(weight).shape[0]]))
+        replace(
+            linear,
+            build.call(
+                aten.reshape.default,
+                build.call(aten.linear.default, rows, weight, bias),
+                [*leading, value(weight).shape[0]],
+            ),
+        )
 
 
 def _unsigned(quantized: Quantized, first_user: Node) -> tuple[Any, Node]:
@@ -94,11 +106,15 @@ def _unsigned(quantized: Quantized, first_user: Node) -> tuple[Any, Node]:
     shift = 128 if format.dtype == torch.int8 else 0
     whole = as_format(torch.uint8 if shift else format.dtype)
     like = build.fake_like(value(first_user), torch.float32)
-    codec = static_codec(build, like, whole, quantized.block, QParams(scale.float(), zero_point + shift), quantized.codes.name)
+    codec = static_codec(
+        build, like, whole, quantized.block, QParams(scale.float(), zero_point + shift), quantized.codes.name
+    )
     if source is None and is_stored(quantized.codes):
         return codec, build.constant((quantized.int_repr().int() + shift).to(whole.dtype), quantized.codes.name)
     if source is None:
-        return codec, build.cast(build.call(aten.add.Tensor, build.cast(quantized.codes, torch.int32), shift), whole.dtype)
+        return codec, build.cast(
+            build.call(aten.add.Tensor, build.cast(quantized.codes, torch.int32), shift), whole.dtype
+        )
     x = build.cast(source, torch.float32)
     if format != as_format(format.dtype):
         low, high = (build.constant((code - zero_point) * scale.float(), "bound") for code in (format.min, format.max))

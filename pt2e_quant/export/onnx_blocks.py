@@ -15,9 +15,16 @@ _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, less room for the graph
 
 
 def _dequantize_groups(
-    codes: Any, scales: Any, zero_points: Any, quant_min: int, quant_max: int, dtype: int, group_size: int = 128, output_dtype: int = 1
+    codes: Any,
+    scales: Any,
+    zero_points: Any,
+    quant_min: int,
+    quant_max: int,
+    dtype: int,
+    group_size: int = 128,
+    output_dtype: int = 1,
 ) -> Any:
-    zeros = None if zero_points is None else op.Cast(zero_points, to=dtype)
+    zeros: Any = None if zero_points is None else op.Cast(zero_points, to=dtype)
     return op.DequantizeLinear(codes, scales, zeros, axis=1, block_size=group_size)
 
 
@@ -31,7 +38,11 @@ def pack_nibbles(model: ir.Model) -> None:
             continue
         codes, zeros = node.inputs[0], node.inputs[2] if len(node.inputs) > 2 else None
         stored = zeros.producer().inputs[0] if zeros is not None and zeros.producer() else zeros  # type: ignore[union-attr]
-        if codes is None or codes.const_value is None or (stored and (stored.const_value is None or stored.const_value.numpy().any())):
+        if (
+            codes is None
+            or codes.const_value is None
+            or (stored and (stored.const_value is None or stored.const_value.numpy().any()))
+        ):
             continue
         node.resize_inputs(2)
         values = codes.const_value.numpy()
@@ -41,9 +52,13 @@ def pack_nibbles(model: ir.Model) -> None:
 
 
 def save(model: ir.Model, path: Path) -> None:
-    size = sum(tensor.const_value.nbytes for tensor in model.graph.initializers.values() if tensor.const_value is not None)
+    size = sum(
+        tensor.const_value.nbytes for tensor in model.graph.initializers.values() if tensor.const_value is not None
+    )
     if size > _LARGEST_FILE:
-        raise QuantizationError(f"An ONNX file holds at most 2 GB, and this model has {size / 1e9:.1f}. Use export_aoti or save.")
+        raise QuantizationError(
+            f"An ONNX file holds at most 2 GB, and this model has {size / 1e9:.1f}. Use export_aoti or save."
+        )
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of the machine that exported
     ir.save(model, path)

@@ -32,7 +32,9 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"This needs {module.partition('.')[0]}. Install it with: pip install 'pt2e_quant[{extra}]'") from error
+        raise ImportError(
+            f"This needs {module.partition('.')[0]}. Install it with: pip install 'pt2e_quant[{extra}]'"
+        ) from error
 
 
 def require_not_lowered(model: GraphModule, destination: str) -> None:

@@ -37,8 +37,11 @@ def _problems(node: Node) -> Iterator[str]:
         for user in node.users:
             if op_of(user) in ops.LAYERS and node in ops.weights_of(user):
                 yield from _weight_problems(node, quantized, dequantized(user.args[0]))
-    if op in _KEEP_QPARAMS and (user := sole_user(node)) and op_of(user) in QUANTIZE:
-        ends = [read(user), *(dequantized(source) for source in node.all_input_nodes if op_of(source) in DEQUANTIZE)]
+    if op in _KEEP_QPARAMS and op_of(following := sole_user(node)) in QUANTIZE:
+        ends = [
+            read(following),
+            *(dequantized(source) for source in node.all_input_nodes if op_of(source) in DEQUANTIZE),
+        ]
         if len({(end.scale, end.zero_point) for end in ends if end and end.per_tensor}) > 1:
             yield "its inputs and its output must share one scale and zero point (use SharedQuantizationSpec)"
 

@@ -57,6 +57,8 @@ def mark_written(graph: Graph) -> None:
 def _annotated_arguments(node: Node, *, only_written: bool) -> list[Node]:
     if not isinstance(node.target, OpOverload):
         return []
-    names = [p.name for p in schema(node.target).arguments if p.alias_info and (p.alias_info.is_write or not only_written)]
+    names = [
+        p.name for p in schema(node.target).arguments if p.alias_info and (p.alias_info.is_write or not only_written)
+    ]
     leaves = pytree.tree_leaves([arguments(node)[name] for name in names]) if names else []
     return [leaf for leaf in leaves if isinstance(leaf, Node)]

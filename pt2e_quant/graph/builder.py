@@ -73,7 +73,9 @@ class Builder:
         module = self.graph.owning_module
         assert module is not None
         counts, stem = _name_counts.setdefault(self.graph, Counter()), re.sub(r"\W|^(?=\d)", "_", name)
-        while has_child(module, name := f"{stem}_{counts[stem]}" if counts[stem] else stem) or hasattr(type(module), name):
+        while has_child(module, name := f"{stem}_{counts[stem]}" if counts[stem] else stem) or hasattr(
+            type(module), name
+        ):
             counts[stem] += 1
         if isinstance(child, Tensor):
             module.register_buffer(name, child)

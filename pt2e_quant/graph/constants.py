@@ -19,7 +19,11 @@ def find_constants(graph: Graph) -> set[Node]:
             pure = isinstance(attribute(node), Tensor)
         else:
             tags = getattr(node.target, "tags", ())
-            pure = node.op == "call_function" and torch.Tag.nondeterministic_seeded not in tags and not regions.bodies(node)
+            pure = (
+                node.op == "call_function"
+                and torch.Tag.nondeterministic_seeded not in tags
+                and not regions.bodies(node)
+            )
         if pure and node not in written and all(source in constants for source in node.all_input_nodes):
             constants.add(node)
     return constants

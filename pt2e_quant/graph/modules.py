@@ -64,7 +64,11 @@ def set_tensor(module: nn.Module, path: str, tensor: Tensor) -> None:
     """Replace a parameter or buffer, without writing into the memory that it shares with other modules."""
     parent, _, name = path.rpartition(".")
     owner = module.get_submodule(parent)
-    setattr(owner, name, nn.Parameter(tensor, requires_grad=False) if isinstance(getattr(owner, name), nn.Parameter) else tensor)
+    setattr(
+        owner,
+        name,
+        nn.Parameter(tensor, requires_grad=False) if isinstance(getattr(owner, name), nn.Parameter) else tensor,
+    )
 
 
 def _copy(module: GraphModule, copies: dict[int, Any]) -> GraphModule:

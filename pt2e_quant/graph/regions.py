@@ -17,7 +17,16 @@ def bodies(node: Node) -> list[tuple[GraphModule, dict[Node, Any]]]:
         return []
     candidates = (attribute(argument) for argument in node.all_input_nodes if argument.op == "get_attr")
     return [
-        (body, dict(zip(reversed(body.graph.find_nodes(op="placeholder")), reversed(pytree.tree_leaves(node.args)), strict=False)))
+        (
+            body,
+            dict(
+                zip(
+                    reversed(body.graph.find_nodes(op="placeholder")),
+                    reversed(pytree.tree_leaves(node.args)),
+                    strict=False,
+                )
+            ),
+        )
         for body in candidates
         if isinstance(body, GraphModule)
     ]

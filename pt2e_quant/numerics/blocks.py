@@ -74,7 +74,9 @@ def split(x: Tensor, sizes: Sizes, fill: float = 0.0) -> Tensor:
     """View each axis as [blocks, size]. A short last block is padded with `fill`."""
     counts = grid(x.shape, sizes)
     extents = [length if size == -1 else size for length, size in zip(x.shape, sizes, strict=True)]
-    shortfalls = [count * size - length if size > 1 else 0 for length, size, count in zip(x.shape, sizes, counts, strict=True)]
+    shortfalls = [
+        count * size - length if size > 1 else 0 for length, size, count in zip(x.shape, sizes, counts, strict=True)
+    ]
     if any(shortfalls):
         x = F.pad(x, [side for shortfall in reversed(shortfalls) for side in (0, shortfall)], value=fill)
     return x.reshape([n for pair in zip(counts, extents, strict=True) for n in pair])

@@ -32,7 +32,9 @@ class GivenObserver(Observer):
 class DerivedObserver(Observer):
     """Stands for a derived spec until conversion. `sources` are the names of other observers of the model."""
 
-    def __init__(self, encoding: Encoding, sources: list[str], derive: Callable[[list[Any]], tuple[Tensor, Tensor]]) -> None:
+    def __init__(
+        self, encoding: Encoding, sources: list[str], derive: Callable[[list[Any]], tuple[Tensor, Tensor]]
+    ) -> None:
         super().__init__(encoding)
         self.sources, self.derive = sources, derive
 

@@ -55,7 +55,9 @@ class SignObserver(_FittingObserver):
     """For one bit: each weight becomes plus or minus its block's mean magnitude."""
 
     def fit(self, x: Tensor, sizes: tuple[int, ...], start: Tensor) -> Tensor:
-        total, count = (blocks.split(values, sizes).sum(blocks.inner_axes(x.dim())) for values in (x.abs(), torch.ones_like(x)))
+        total, count = (
+            blocks.split(values, sizes).sum(blocks.inner_axes(x.dim())) for values in (x.abs(), torch.ones_like(x))
+        )
         return (2 * total / count).clamp(min=affine.SMALLEST_SCALE).bfloat16().float()
 
     def qparams(self) -> QParams:

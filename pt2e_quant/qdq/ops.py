@@ -12,19 +12,30 @@ standard = torch.ops.quantized_decomposed
 own = torch.ops.pt2e_quant
 
 
-def choose_qparams(x: Tensor, format: str, low: float, high: float, block: list[int], symmetric: bool) -> tuple[Tensor, Tensor]:
+def choose_qparams(
+    x: Tensor, format: str, low: float, high: float, block: list[int], symmetric: bool
+) -> tuple[Tensor, Tensor]:
     scale, zero_point = affine.choose_qparams(
         *blocks.extremes(x, tuple(block)), as_format(format).with_range(low, high), symmetric=symmetric
     )
     return scale, zero_point
 
 
-def quantize(x: Tensor, scale: Tensor, zero_point: Tensor, format: str, low: float, high: float, block: list[int]) -> Tensor:
+def quantize(
+    x: Tensor, scale: Tensor, zero_point: Tensor, format: str, low: float, high: float, block: list[int]
+) -> Tensor:
     return affine.quantize(x, QParams(scale, zero_point), as_format(format).with_range(low, high), tuple(block))
 
 
 def dequantize(
-    codes: Tensor, scale: Tensor, zero_point: Tensor, format: str, low: float, high: float, block: list[int], dtype: torch.dtype
+    codes: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    format: str,
+    low: float,
+    high: float,
+    block: list[int],
+    dtype: torch.dtype,
 ) -> Tensor:
     return affine.dequantize(codes, QParams(scale, zero_point), as_format(format), tuple(block)).to(dtype)
 
@@ -33,9 +44,28 @@ for _function in (choose_qparams, quantize, dequantize):
     torch.library.custom_op(f"pt2e_quant::{_function.__name__}", _function, mutates_args=()).register_fake(_function)
 
 CHOOSE = frozenset(
-    {standard.choose_qparams, standard.choose_qparams_symmetric, standard.choose_qparams_per_token_asymmetric, own.choose_qparams}
+    {
+        standard.choose_qparams,
+        standard.choose_qparams_symmetric,
+        standard.choose_qparams_per_token_asymmetric,
+        own.choose_qparams,
+    }
 )
-QUANTIZE = frozenset({standard.quantize_per_tensor, standard.quantize_per_channel, standard.quantize_per_token, standard.quantize_per_channel_group, own.quantize})
+QUANTIZE = frozenset(
+    {
+        standard.quantize_per_tensor,
+        standard.quantize_per_channel,
+        standard.quantize_per_token,
+        standard.quantize_per_channel_group,
+        own.quantize,
+    }
+)
 DEQUANTIZE = frozenset(
-    {standard.dequantize_per_tensor, standard.dequantize_per_channel, standard.dequantize_per_token, standard.dequantize_per_channel_group, own.dequantize}
+    {
+        standard.dequantize_per_tensor,
+        standard.dequantize_per_channel,
+        standard.dequantize_per_token,
+        standard.dequantize_per_channel_group,
+        own.dequantize,
+    }
 )

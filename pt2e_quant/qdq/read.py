@@ -50,7 +50,9 @@ class Quantized:
     @property
     def symmetric(self) -> bool:
         if self.chooser is not None:
-            return op_of(self.chooser) is standard.choose_qparams_symmetric or bool(arguments(self.chooser).get("symmetric"))
+            return op_of(self.chooser) is standard.choose_qparams_symmetric or bool(
+                arguments(self.chooser).get("symmetric")
+            )
         return not self.qparams.zero_point.any()
 
     @property
@@ -61,7 +63,9 @@ class Quantized:
     def qparams(self) -> QParams:
         """The static parameters, each shaped as the grid of blocks."""
         grid = blocks.grid(value(self.codes).shape, self.block)
-        scale, zero_point = (evaluate(p) if isinstance(p, Node) else torch.tensor(p or 0) for p in (self._scale, self._zero_point))
+        scale, zero_point = (
+            evaluate(p) if isinstance(p, Node) else torch.tensor(p or 0) for p in (self._scale, self._zero_point)
+        )
         return QParams(scale.reshape(grid), zero_point.expand(scale.shape).reshape(grid))
 
     @property
@@ -96,7 +100,9 @@ def read(node: Any) -> Quantized | None:
         elif "group_size" in given:
             block = (1, given["group_size"])
         else:
-            block = blocks.resolve((1, -1) if op in (standard.quantize_per_token, standard.dequantize_per_token) else None, rank)
+            block = blocks.resolve(
+                (1, -1) if op in (standard.quantize_per_token, standard.dequantize_per_token) else None, rank
+            )
     return Quantized(node if op in QUANTIZE else tensor, format, block, scale, zero_point)
 
 

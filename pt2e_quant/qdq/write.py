@@ -30,14 +30,18 @@ class Codec:
     dtype_keywords: dict[str, torch.dtype] = field(default_factory=dict)
 
     def quantize(self, build: Builder, x: Node) -> Node:
-        return build.call_with_result(build.fake_like(self.like, self.format.dtype), self.quantize_op, x, *self.parameters)
+        return build.call_with_result(
+            build.fake_like(self.like, self.format.dtype), self.quantize_op, x, *self.parameters
+        )
 
     def dequantize(self, build: Builder, codes: Node) -> Node:
         arguments = (codes, *self.parameters, *self.dtype_arguments)
         return build.call_with_result(build.fake_like(self.like), self.dequantize_op, *arguments, **self.dtype_keywords)
 
 
-def static_codec(build: Builder, like: Tensor, format: Format, sizes: Sequence[int], qparams: QParams, name: str) -> Codec:
+def static_codec(
+    build: Builder, like: Tensor, format: Format, sizes: Sequence[int], qparams: QParams, name: str
+) -> Codec:
     """Store the parameters in the graph, and return the ops that use them."""
 
     def stored(shape: Sequence[int]) -> tuple[Node, Node]:

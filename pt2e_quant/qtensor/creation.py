@@ -36,9 +36,11 @@ def quantize_tensor(
     zero exact. With `float_offset`, as in tinygemm, the codes span only the values that are there.
     """
     if not isinstance(x, Tensor) or isinstance(x, QTensor) or not x.is_floating_point():
-        raise QuantizationError(f"quantize_tensor takes a plain float tensor, not {getattr(x, 'dtype', None)} {type(x).__name__}.")
+        raise QuantizationError(
+            f"quantize_tensor takes a plain float tensor, not {getattr(x, 'dtype', None)} {type(x).__name__}."
+        )
     chosen, checked = as_format(format), blocks.as_block(block)
-    if block is not None and ... not in block and len(block) != x.dim():  # type: ignore[comparison-overlap]
+    if block is not None and ... not in block and len(block) != x.dim():
         raise QuantizationError(f"The block {tuple(block)} needs one size for each of the tensor's {x.dim()} axes.")
     sizes = blocks.resolve(checked, x.dim())
     if scale is not None:
@@ -54,7 +56,9 @@ def quantize_tensor(
         if float_offset:
             qparams = affine.choose_offset_qparams(*blocks.extremes(x, sizes, with_zero=False), chosen)
         else:
-            qparams = affine.choose_qparams(*blocks.extremes(x, sizes), chosen, symmetric=symmetric, short_scale=short_scale)
+            qparams = affine.choose_qparams(
+                *blocks.extremes(x, sizes), chosen, symmetric=symmetric, short_scale=short_scale
+            )
     codes = affine.quantize_in_parts(x, qparams, chosen, sizes)
     return from_codes(codes, qparams, Description(chosen.name, tuple(x.shape), sizes), x.dtype)
 
@@ -90,7 +94,9 @@ def with_kernel_layouts(model: nn.Module) -> nn.Module:
     for weight in model.parameters():
         if isinstance(weight, QTensor) and stored(weight)[1].layout == layouts.FLAT:
             description = stored(weight)[1]._replace(shape=tuple(weight.shape), block=weight.block)
-            laid_out = products.for_kernels(weight.int_repr(), QParams(weight.q_scale(), weight.q_zero_point()), description)
+            laid_out = products.for_kernels(
+                weight.int_repr(), QParams(weight.q_scale(), weight.q_zero_point()), description
+            )
             copies[id(weight)] = nn.Parameter(QTensor(*laid_out, weight.dtype), requires_grad=False)
     return _copy_sharing_parameters(model, copies) if copies else model
 
@@ -105,7 +111,12 @@ def _quantized(weight: Tensor, spec: QuantizationSpec, activations: str | None, 
     sizes = blocks.resolve(spec.block, 2, weight=True)
     observer = (spec.observer or MinMaxObserver)(spec.encoding._replace(block=blocks.as_block(sizes)))
     observer.observe(weight)
-    qparams = QParams(*(blocks.for_each_row(values.reshape(blocks.grid(weight.shape, sizes)), sizes[0], len(weight)) for values in observer.qparams()))
+    qparams = QParams(
+        *(
+            blocks.for_each_row(values.reshape(blocks.grid(weight.shape, sizes)), sizes[0], len(weight))
+            for values in observer.qparams()
+        )
+    )
     description = Description(spec.format.name, tuple(weight.shape), (1, sizes[1]), activations=activations)
     try:
         codes = affine.quantize_in_parts(weight.detach(), qparams, spec.format, description.block)
@@ -114,12 +125,18 @@ def _quantized(weight: Tensor, spec: QuantizationSpec, activations: str | None, 
         raise QuantizationError(f"Cannot quantize '{name}': {error}") from None
 
 
-def _given_qparams(x: Tensor, format: Format, grid: tuple[int, ...], scale: Tensor | float, zero_point: Tensor | float | None) -> QParams:
+def _given_qparams(
+    x: Tensor, format: Format, grid: tuple[int, ...], scale: Tensor | float, zero_point: Tensor | float | None
+) -> QParams:
     def on_grid(values: Tensor | float, name: str) -> Tensor:
         tensor = torch.as_tensor(values, device=x.device)
         if tensor.numel() not in (1, torch.Size(grid).numel()):
-            raise QuantizationError(f"{name} has {tensor.numel()} values, but the tensor has {list(grid)} blocks. Give one for each.")
-        return (tensor.reshape(()).expand(grid) if tensor.numel() == 1 else tensor.reshape(grid)).clone(memory_format=torch.contiguous_format)
+            raise QuantizationError(
+                f"{name} has {tensor.numel()} values, but the tensor has {list(grid)} blocks. Give one for each."
+            )
+        return (tensor.reshape(()).expand(grid) if tensor.numel() == 1 else tensor.reshape(grid)).clone(
+            memory_format=torch.contiguous_format
+        )
 
     scales, zeros = on_grid(scale, "scale").float(), on_grid(0 if zero_point is None else zero_point, "zero_point")
     if not (scales.isfinite() & (scales > 0)).all():
@@ -135,4 +152,6 @@ def _given_qparams(x: Tensor, format: Format, grid: tuple[int, ...], scale: Tens
 
 def _require_finite(x: Tensor, subject: str) -> None:
     if x.numel() and not all(extreme.isfinite() for extreme in (x.min(), x.max())):
-        raise QuantizationError(f"{subject} holds NaN or infinite values, which no scale can represent. Replace them first.")
+        raise QuantizationError(
+            f"{subject} holds NaN or infinite values, which no scale can represent. Replace them first."
+        )

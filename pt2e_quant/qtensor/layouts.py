@@ -44,7 +44,10 @@ def store(codes: Tensor, qparams: QParams, description: Description) -> tuple[Pa
         packed = grouped.pack(codes, qparams, format, description.block)
         parts = {name: part for name, part in packed._asdict().items() if isinstance(part, Tensor)}
         return parts, description._replace(zero=packed.zero + format.lowest_code)
-    parts = {"packed": pack(codes, format), "scales": scale.bfloat16() if torch.equal(scale.bfloat16().float(), scale) else scale}
+    parts = {
+        "packed": pack(codes, format),
+        "scales": scale.bfloat16() if torch.equal(scale.bfloat16().float(), scale) else scale,
+    }
     if zero_point.is_floating_point():
         return parts | {"zero_points": zero_point.float()}, description
     if zero_point.numel() and (zero_point != zero_point.flatten()[0]).any():
@@ -71,7 +74,10 @@ def qparams_of(parts: Parts, description: Description) -> QParams:
         grid = blocks.grid(description.shape, description.block)
         scale = (parts["scales"][: grid[0]] if description.layout == X86_INT8 else parts["scales"]).float().view(grid)
     if zero_point is None:
-        return QParams(scale, torch.full_like(scale, description.zero, dtype=torch.int32 if description.zero.is_integer() else None))
+        return QParams(
+            scale,
+            torch.full_like(scale, description.zero, dtype=torch.int32 if description.zero.is_integer() else None),
+        )
     return QParams(scale, zero_point if zero_point.is_floating_point() else zero_point.int())
 
 

@@ -30,7 +30,11 @@ def for_kernels(codes: Tensor, qparams: affine.QParams, description: Description
             f"a multiple of {grouped.BLOCK} inputs."
         )
     int8 = description.activations == format.name == "int8" and block == (1, -1) and not qparams.zero_point.any()
-    return layouts.store(codes, qparams, description._replace(layout=layouts.X86_INT8 if int8 and packing.sums_fit(codes) else layouts.X86_GROUPED))
+    return layouts.store(
+        codes,
+        qparams,
+        description._replace(layout=layouts.X86_INT8 if int8 and packing.sums_fit(codes) else layouts.X86_GROUPED),
+    )
 
 
 def forget_kernel_form(parts: Parts) -> None:
@@ -54,11 +58,15 @@ def _addmm(bias: Tensor, rows: Tensor, matrix: Tensor, *, beta: float = 1, alpha
 @implements(aten.mm)
 def _mm(rows: Tensor, matrix: Tensor) -> Tensor:
     if isinstance(rows, QTensor) or not isinstance(matrix, QTensor):
-        raise NotImplementedError("QTensor implements aten.mm only as the weight of a linear layer. Call .dequantize() first.")
+        raise NotImplementedError(
+            "QTensor implements aten.mm only as the weight of a linear layer. Call .dequantize() first."
+        )
     if axes_of(matrix) == (0, 1):  # a linear layer's backward pass, which sums over the outputs and their scales
         return rows @ matrix.dequantize()
     if rows.dtype != matrix.dtype:
-        raise RuntimeError(f"The input is {rows.dtype}, but the QTensor stands for {matrix.dtype}. Cast one with .to().")
+        raise RuntimeError(
+            f"The input is {rows.dtype}, but the QTensor stands for {matrix.dtype}. Cast one with .to()."
+        )
     return _apply(rows.float().contiguous(), *stored(matrix)).to(rows.dtype)
 
 
@@ -73,19 +81,31 @@ def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
     format, (outputs, inputs) = description.format, description.shape
     if description.layout == layouts.FLAT:
         tensors = (parts["packed"], parts["scales"], parts.get("zero_points"))
-        result: Tensor = _apply_flat(x, *tensors, format.name, [outputs, inputs], list(description.block), description.zero, description.activations)
+        result: Tensor = _apply_flat(
+            x,
+            *tensors,
+            format.name,
+            [outputs, inputs],
+            list(description.block),
+            description.zero,
+            description.activations,
+        )
         return result
     if description.layout == layouts.X86_INT8:
         if not x.is_floating_point():
-            return F.embedding(x, parts["scales"][:outputs, None]) * grouped.gather_codes(parts["weight"], x, inputs, format)
-        return x86.int8_linear.default(x, 0, *parts.values(), torch.zeros_like(parts["scales"]), inputs, outputs, *NO_EPILOGUE)  # type: ignore[no-any-return]
+            return F.embedding(x, parts["scales"][:outputs, None]) * grouped.gather_codes(
+                parts["weight"], x, inputs, format
+            )
+        return x86.int8_linear.default(
+            x, 0, *parts.values(), torch.zeros_like(parts["scales"]), inputs, outputs, *NO_EPILOGUE
+        )
     packed = layouts.grouped_arguments(parts, description)
     if not x.is_floating_point():
         return grouped.gather(packed, x, inputs, format)
     in_integers = description.activations == "int8" and packed.multiplies_in_integers(format)
     if description.activations and not in_integers:
         x = _rounded_per_token(x, description.activations)
-    return x86.grouped_linear.default(x, in_integers, inputs, *packed, *NO_EPILOGUE)  # type: ignore[no-any-return]
+    return x86.grouped_linear.default(x, in_integers, inputs, *packed, *NO_EPILOGUE)
 
 
 def _rounded_per_token(rows: Tensor, format_name: str) -> Tensor:

@@ -35,7 +35,9 @@ class _Unpacked(NamedTuple):
         return _Unpacked(self.codes, qparams, (*self.block[:axis], size, *self.block[axis + 1 :]))
 
     def packed_like(self, x: QTensor) -> QTensor:
-        description = Description(x.format.name, tuple(self.codes.shape), self.block, activations=stored(x)[1].activations)
+        description = Description(
+            x.format.name, tuple(self.codes.shape), self.block, activations=stored(x)[1].activations
+        )
         return from_codes(self.codes, QParams(*(values.contiguous() for values in self.qparams)), description, x.dtype)
 
 
@@ -45,21 +47,36 @@ def _alias(x: QTensor) -> QTensor:
 
 
 @implements(aten.clone, aten._to_copy)
-def _copy(x: QTensor, *, dtype: torch.dtype | None = None, device: Any = None, memory_format: Any = None, **_: Any) -> QTensor:
+def _copy(
+    x: QTensor, *, dtype: torch.dtype | None = None, device: Any = None, memory_format: Any = None, **_: Any
+) -> QTensor:
     if dtype is not None and not dtype.is_floating_point:
-        raise NotImplementedError(f"A QTensor stands for floats, and cannot become {dtype}. Call .int_repr() or .dequantize().")
+        raise NotImplementedError(
+            f"A QTensor stands for floats, and cannot become {dtype}. Call .int_repr() or .dequantize()."
+        )
     if memory_format == torch.contiguous_format and list(axes_of(x)) != sorted(axes_of(x)):
         x = _Unpacked.of(x).packed_like(x)
     parts, description = stored(x)
-    return QTensor({name: part.to(device, copy=True) for name, part in parts.items()}, description, dtype or x.dtype, axes_of(x))
+    return QTensor(
+        {name: part.to(device, copy=True) for name, part in parts.items()}, description, dtype or x.dtype, axes_of(x)
+    )
 
 
 @implements(aten.copy_)
 def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not (isinstance(target, QTensor) and isinstance(source, QTensor)):
-        raise NotImplementedError("aten.copy_ needs a QTensor on both sides. Quantize both models, or load the state with assign=True.")
-    if (target.shape, target.format, target.block, axes_of(target)) != (source.shape, source.format, source.block, axes_of(source)):
-        raise QuantizationError(f"Cannot copy {source!r} into {target!r}. Quantize both alike, or load the state with assign=True.")
+        raise NotImplementedError(
+            "aten.copy_ needs a QTensor on both sides. Quantize both models, or load the state with assign=True."
+        )
+    if (target.shape, target.format, target.block, axes_of(target)) != (
+        source.shape,
+        source.format,
+        source.block,
+        axes_of(source),
+    ):
+        raise QuantizationError(
+            f"Cannot copy {source!r} into {target!r}. Quantize both alike, or load the state with assign=True."
+        )
     (old, kept), (new, description) = stored(target), stored(source)
     if description.layout != kept.layout:
         new, description = layouts.store(layouts.codes_of(new, description), layouts.qparams_of(new, description), kept)
@@ -98,7 +115,9 @@ def _sliced(x: _Unpacked, axis: int, part: slice) -> _Unpacked:
     size = math.gcd(size, start) if step == 1 else 1
     x = x.with_block(axis, size)
     last = -(-end // size) if end > start else 0
-    return _Unpacked(codes, QParams(*(aten.slice(values, axis, start // size, last, step) for values in x.qparams)), x.block)
+    return _Unpacked(
+        codes, QParams(*(aten.slice(values, axis, start // size, last, step) for values in x.qparams)), x.block
+    )
 
 
 @implements(aten.select)
@@ -113,7 +132,9 @@ def _select(x: QTensor, dim: int, index: int) -> QTensor:
 def _split(x: QTensor, sizes: int | Sequence[int], dim: int = 0) -> list[QTensor]:
     lengths = [part.shape[dim] for part in torch.empty(x.shape, device="meta").split(sizes, dim)]
     whole, ends = _Unpacked.of(x), accumulate(lengths)
-    return [_sliced(whole, dim % x.dim(), slice(end - n, end)).packed_like(x) for n, end in zip(lengths, ends, strict=True)]
+    return [
+        _sliced(whole, dim % x.dim(), slice(end - n, end)).packed_like(x) for n, end in zip(lengths, ends, strict=True)
+    ]
 
 
 @implements(aten.cat)
@@ -122,13 +143,18 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> QTensor:
     first, axis = quantized[0], dim % quantized[0].dim()
     kinds = {(x.format, x.block[:axis], x.block[axis + 1 :]) for x in quantized}
     if len(quantized) < len(tensors) or len(kinds) > 1:
-        raise QuantizationError("aten.cat needs QTensors of one format, with the same blocks along the other axes. Quantize them alike.")
+        raise QuantizationError(
+            "aten.cat needs QTensors of one format, with the same blocks along the other axes. Quantize them alike."
+        )
     parts = [_Unpacked.of(x) for x in quantized]
     codes = torch.cat([part.codes for part in parts], axis)
     if all(part.block[axis] == -1 and all(map(torch.equal, part.qparams, parts[0].qparams)) for part in parts):
         return parts[0]._replace(codes=codes).packed_like(first)
     # The largest block that has a boundary wherever one of the parts has.
-    size = math.gcd(*(x.shape[axis] for x in quantized[:-1]), *(x.block[axis] for x in quantized if x.block[axis] > 0)) or 1
+    size = (
+        math.gcd(*(x.shape[axis] for x in quantized[:-1]), *(x.block[axis] for x in quantized if x.block[axis] > 0))
+        or 1
+    )
     parts = [part.with_block(axis, size) for part in parts]
     qparams = QParams(*(torch.cat(values, axis) for values in zip(*(part.qparams for part in parts), strict=True)))
     return _Unpacked(codes, qparams, parts[0].block).packed_like(first)

@@ -45,12 +45,16 @@ class QTensor(Tensor):
     _axes: tuple[int, ...]  # a transpose only reorders these
 
     @staticmethod
-    def __new__(cls: Any, parts: Parts, description: Description, dtype: torch.dtype, axes: tuple[int, ...] | None = None) -> Any:
+    def __new__(
+        cls: Any, parts: Parts, description: Description, dtype: torch.dtype, axes: tuple[int, ...] | None = None
+    ) -> Any:
         stored = torch.empty(description.shape, device="meta")
         like = stored if axes is None else stored.permute(axes)
         return make_wrapper_tensor(cls, like.shape, like.stride(), dtype, next(iter(parts.values())).device)
 
-    def __init__(self, parts: Parts, description: Description, dtype: torch.dtype, axes: tuple[int, ...] | None = None) -> None:
+    def __init__(
+        self, parts: Parts, description: Description, dtype: torch.dtype, axes: tuple[int, ...] | None = None
+    ) -> None:
         self._part_names, self._description = tuple(parts), tuple(description)
         self._axes = tuple(range(len(description.shape))) if axes is None else axes
         for name, part in parts.items():
@@ -123,7 +127,9 @@ class QTensor(Tensor):
 def stored(tensor: QTensor) -> tuple[Parts, Description]:
     description = Description(*tensor._description)
     if description.layout not in (layouts.FLAT, layouts.X86_GROUPED, layouts.X86_INT8):
-        raise QuantizationError(f"This QTensor has the layout {description.layout!r}, which is newer than this release. Upgrade pt2e_quant.")
+        raise QuantizationError(
+            f"This QTensor has the layout {description.layout!r}, which is newer than this release. Upgrade pt2e_quant."
+        )
     return {name: getattr(tensor, name) for name in tensor._part_names}, description
 
 

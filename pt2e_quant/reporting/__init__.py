@@ -38,12 +38,16 @@ def report(model: Program, reference: nn.Module | None = None, batches: Iterable
         raise QuantizationError("Measuring errors needs both the float model and batches. Pass both, or neither.")
     module = opened(model)
     if any(map(observer_nodes, graphs(module))):
-        raise QuantizationError("report takes a converted or lowered model, but this one has observers. Call convert_pt2e first.")
+        raise QuantizationError(
+            "report takes a converted or lowered model, but this one has observers. Call convert_pt2e first."
+        )
     describe = describe_unlowered if LOWERED in module.meta else describe_layer
     layers = [*module.meta.get(LOWERED, ()), *(describe(node) for node in all_nodes(module) if is_layer(node))]
     layers.sort(key=lambda layer: layer.position)
     if reference is None or batches is None:
         return Report(tuple(layers))
     own, accumulated, overall = measure_errors(module, reference, batches, {layer.origin for layer in layers})
-    measured = (replace(each, own_sqnr=own.get(each.origin), accumulated_sqnr=accumulated.get(each.origin)) for each in layers)
+    measured = (
+        replace(each, own_sqnr=own.get(each.origin), accumulated_sqnr=accumulated.get(each.origin)) for each in layers
+    )
     return Report(tuple(measured), overall)

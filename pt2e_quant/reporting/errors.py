@@ -46,7 +46,9 @@ class Noise:
 class _Probe(nn.Module):
     """Shows a node's value to `visit` as the float model has it: dequantized, and with the same axes."""
 
-    def __init__(self, visit: Visit, origin: str, axes: list[int] | None = None, qparams: list[float] | None = None) -> None:
+    def __init__(
+        self, visit: Visit, origin: str, axes: list[int] | None = None, qparams: list[float] | None = None
+    ) -> None:
         super().__init__()
         self.visit, self.origin, self.axes, self.qparams = visit, origin, axes, qparams
 
@@ -59,7 +61,9 @@ class _Probe(nn.Module):
         wanted = self.visit(self.origin, values)
         if wanted is not values and wanted.shape == values.shape:
             if self.qparams:
-                wanted = ((wanted / scale).round() + zero_point).clamp(torch.iinfo(view.dtype).min, torch.iinfo(view.dtype).max)
+                wanted = ((wanted / scale).round() + zero_point).clamp(
+                    torch.iinfo(view.dtype).min, torch.iinfo(view.dtype).max
+                )
             view.copy_(wanted)
         return result
 
@@ -88,9 +92,13 @@ def measure_errors(
 
         return visit
 
-    floats = normalize(reference if isinstance(reference, torch.export.ExportedProgram) else export_like(reference, model))
+    floats = normalize(
+        reference if isinstance(reference, torch.export.ExportedProgram) else export_like(reference, model)
+    )
     if missing := set(origins) - {None} - {notes(node).get("origin") for node in all_nodes(floats)}:
-        raise QuantizationError(f"The reference has no {min(map(str, missing))}. Pass the float model that was quantized.")
+        raise QuantizationError(
+            f"The reference has no {min(map(str, missing))}. Pass the float model that was quantized."
+        )
     floats = _probed(floats, origins, keep)
     restarting = _probed(editable_copy(model), origins, comparing(own, restart=True))
     running = _probed(editable_copy(model), origins, comparing(accumulated, restart=False))
@@ -104,7 +112,11 @@ def measure_errors(
         for actual, exact in zip(pytree.tree_leaves(outputs), pytree.tree_leaves(wanted), strict=True):
             if isinstance(exact, Tensor) and exact.is_floating_point():
                 overall.add(actual, exact)
-    return {k: noise.sqnr for k, noise in own.items()}, {k: noise.sqnr for k, noise in accumulated.items()}, overall.sqnr
+    return (
+        {k: noise.sqnr for k, noise in own.items()},
+        {k: noise.sqnr for k, noise in accumulated.items()},
+        overall.sqnr,
+    )
 
 
 def _probed(model: GraphModule, origins: Collection[str | None], visit: Visit) -> GraphModule:

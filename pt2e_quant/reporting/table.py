@@ -30,12 +30,15 @@ def render(layers: Sequence[Layer], integer_share: float, sqnr: float | None) ->
     for name in columns:
         table.add_column(name, justify="right" if name in numbers else "left", no_wrap=True)
     for layer in layers:
-        table.add_row(*(Text(cell(layer)) for cell in columns.values()))  # Text keeps brackets in names from being markup
+        table.add_row(
+            *(Text(cell(layer)) for cell in columns.values())
+        )  # Text keeps brackets in names from being markup
     output = io.StringIO()
     Console(file=output, width=10_000, color_system=None, force_jupyter=False).print(table)
     summary = (
         f"{sum(layer.reason is None for layer in layers)} of {len(layers)} layers are quantized, with "
-        f"{sum(layer.bytes for layer in layers):,} bytes of weights. {integer_share:.1%} of multiply-adds run in integers."
+        f"{sum(layer.bytes for layer in layers):,} bytes of weights. "
+        f"{integer_share:.1%} of multiply-adds run in integers."
     )
     lines = [line.rstrip() for line in output.getvalue().splitlines()]
     return "\n".join([*lines, "", summary + ("" if sqnr is None else f" The outputs have {sqnr:.1f} dB.")])

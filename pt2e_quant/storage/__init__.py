@@ -28,7 +28,9 @@ def save(converted: Program, path: files.PathLike) -> None:
     model = editable_copy(converted)
     require_not_lowered(model, "a saved file")
     if any(map(observer_nodes, graphs(model))):
-        raise QuantizationError("save takes a converted model, but this one still has observers. Call convert_pt2e first.")
+        raise QuantizationError(
+            "save takes a converted model, but this one still has observers. Call convert_pt2e first."
+        )
     tensors = TensorWriter(model)
     description = json.dumps({"graph": encode_module(model, tensors.add), "tensors": tensors.entries})
     digest = _checksum(str(VERSION), description, tensors.stored.keys(), tensors.stored.__getitem__)
@@ -44,14 +46,27 @@ def load(path: files.PathLike) -> GraphModule:
         with safetensors.safe_open(file, "pt") as opened:
             metadata = opened.metadata() or {}
             _check_version(metadata)
-            if _checksum(metadata["version"], metadata["model"], opened.keys(), opened.get_tensor) != metadata["sha256"]:
-                raise QuantizationError("its checksum does not match, so it was altered or damaged. Save or copy it again")
+            if (
+                _checksum(metadata["version"], metadata["model"], opened.keys(), opened.get_tensor)
+                != metadata["sha256"]
+            ):
+                raise QuantizationError(
+                    "its checksum does not match, so it was altered or damaged. Save or copy it again"
+                )
             description = json.loads(metadata["model"])
             tensors = TensorReader(description["tensors"], opened.get_tensor, file.stat().st_size)
             return decode_module(description["graph"], tensors.read)
     except QuantizationError as error:
         raise QuantizationError(f"Cannot load '{file}': {str(error).rstrip('.')}.") from None
-    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, SyntaxError) as error:
+    except (
+        safetensors.SafetensorError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+        SyntaxError,
+    ) as error:
         raise QuantizationError(
             f"Cannot load '{file}': it is truncated, damaged, or not a file that pt2e_quant.save wrote ({error!r}). "
             "Save or copy it again."
@@ -63,7 +78,8 @@ def _check_version(metadata: dict[str, str]) -> None:
         raise QuantizationError("it holds tensors, but no model. Pass a file that pt2e_quant.save wrote")
     if int(metadata["version"]) > VERSION:
         raise QuantizationError(
-            f"it has format version {metadata['version']}, which is newer than this release's {VERSION}. Upgrade pt2e_quant"
+            f"it has format version {metadata['version']}, which is newer than this release's {VERSION}. "
+            "Upgrade pt2e_quant"
         )
 
 

@@ -22,25 +22,71 @@ _CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan")
 _NAMESPACES = ("aten", "quantized_decomposed", "pt2e_quant", "torchvision")
 # Private ops skip checks, so only those that export emits are allowed.
 _PRIVATE = frozenset(
-    """_assert_scalar _assert_async _assert_tensor_metadata _to_copy _softmax _log_softmax _safe_softmax _weight_norm
-    _local_scalar_dense _native_batch_norm_legit _native_batch_norm_legit_no_training _adaptive_avg_pool2d
-    _adaptive_avg_pool3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d _fft_r2c _fft_c2r _fft_c2c _unique2 _is_all_true _is_any_true
-    _cdist_forward _embedding_bag _pack_padded_sequence _pad_packed_sequence""".split()
+    [
+        "_assert_scalar",
+        "_assert_async",
+        "_assert_tensor_metadata",
+        "_to_copy",
+        "_softmax",
+        "_log_softmax",
+        "_safe_softmax",
+        "_weight_norm",
+        "_local_scalar_dense",
+        "_native_batch_norm_legit",
+        "_native_batch_norm_legit_no_training",
+        "_adaptive_avg_pool2d",
+        "_adaptive_avg_pool3d",
+        "_upsample_bilinear2d_aa",
+        "_upsample_bicubic2d_aa",
+        "_upsample_nearest_exact1d",
+        "_upsample_nearest_exact2d",
+        "_upsample_nearest_exact3d",
+        "_fft_r2c",
+        "_fft_c2r",
+        "_fft_c2c",
+        "_unique2",
+        "_is_all_true",
+        "_is_any_true",
+        "_cdist_forward",
+        "_embedding_bag",
+        "_pack_padded_sequence",
+        "_pad_packed_sequence",
+    ]
 )
 # A string argument may only choose among an op's modes. That rules out the ops that take a file's name.
-_TEXT_ARGUMENTS = frozenset("approximate assert_msg equation format indexing mode norm ord p pad_mode padding reduce rounding_mode side".split())
+_TEXT_ARGUMENTS = frozenset(
+    [
+        "approximate",
+        "assert_msg",
+        "equation",
+        "format",
+        "indexing",
+        "mode",
+        "norm",
+        "ord",
+        "p",
+        "pad_mode",
+        "padding",
+        "reduce",
+        "rounding_mode",
+        "side",
+    ]
+)
 _RAW_MEMORY = frozenset({"set", "set_", "set_data", "resize_", "resize_as_", "record_stream"})
 
 
 def name_of(target: Any) -> str:
     """Return the name under which an op is saved."""
     name = next((name for name, function in _FUNCTIONS.items() if function is target), None)
-    name = name or (str(target) if isinstance(target, OpOverload) else f"higher_order.{getattr(target, '__name__', target)}")
+    name = name or (
+        str(target) if isinstance(target, OpOverload) else f"higher_order.{getattr(target, '__name__', target)}"
+    )
     try:
         op_named(name)
     except QuantizationError:
-        raise QuantizationError(f"The graph calls {target}, which a saved file may not. Use export_aoti or torch.export.save.") from None
+        raise QuantizationError(
+            f"The graph calls {target}, which a saved file may not. Use export_aoti or torch.export.save."
+        ) from None
     return name
 
 
@@ -56,7 +102,9 @@ def op_named(name: str) -> Any:
             raise QuantizationError(f"it calls {name}. Import torchvision before loading it")
         if isinstance(op, OpOverload) and _only_computes(op, parts[0]):
             return op
-    raise QuantizationError(f"it calls {name!r}, which is not an allowed op. Load only files that pt2e_quant.save wrote")
+    raise QuantizationError(
+        f"it calls {name!r}, which is not an allowed op. Load only files that pt2e_quant.save wrote"
+    )
 
 
 def _only_computes(op: OpOverload, name: str) -> bool:

@@ -27,7 +27,11 @@ def encode_module(module: GraphModule, add_tensor: Callable[[Tensor], int]) -> d
     encoded: dict[str, Any] = {"nodes": [_encode_node(node, index.__getitem__, add_tensor) for node in nodes]}
     if signature := call_signature(module.graph):
         names, inputs, outputs = signature
-        encoded["signature"] = {"names": names, "inputs": encode_structure(inputs), "outputs": encode_structure(outputs)}
+        encoded["signature"] = {
+            "names": names,
+            "inputs": encode_structure(inputs),
+            "outputs": encode_structure(outputs),
+        }
     return encoded
 
 
@@ -58,7 +62,9 @@ def decode_module(encoded: dict[str, Any], read_tensor: Callable[[int], Tensor])
         inputs = decode_structure(signature["inputs"])
         for keyword_name in inputs.child(1).context:
             _identifier(keyword_name)
-        set_call_signature(graph, list(map(_identifier, signature["names"])), inputs, decode_structure(signature["outputs"]))
+        set_call_signature(
+            graph, list(map(_identifier, signature["names"])), inputs, decode_structure(signature["outputs"])
+        )
     return GraphModule(children, graph).eval()
 
 
@@ -70,7 +76,10 @@ def _encode_node(node: Node, index_of: Callable[[Node], int], add_tensor: Callab
         child, entry["path"] = attribute(node), _path(str(node.target))
         if isinstance(child, GraphModule):
             return entry | {"kind": "graph", "graph": encode_module(child, add_tensor)}
-        return entry | {"kind": "parameter" if isinstance(child, nn.Parameter) else "buffer", "tensor": add_tensor(child)}
+        return entry | {
+            "kind": "parameter" if isinstance(child, nn.Parameter) else "buffer",
+            "tensor": add_tensor(child),
+        }
     entry["args"] = encode_value(list(node.args), index_of)
     if node.op == "output":
         return entry | {"kind": "output"}

@@ -48,6 +48,8 @@ def _leave_notes(module: GraphModule, graph_path: str) -> None:
     for position, node in enumerate(module.graph.nodes):
         note(node, origin=f"{graph_path}.{node.name}".lstrip("."), position=position)
         # Export drops the modules of a branch's nodes, but a layer's weight tells which one it came from.
-        path, _, leaf = str(notes(weights[0]).get("source", "") if (weights := weights_of(node)) else "").rpartition(".")
+        path, _, leaf = str(notes(weights[0]).get("source", "") if (weights := weights_of(node)) else "").rpartition(
+            "."
+        )
         if graph_path and leaf == "weight" and (kind := _MODULE_TYPES.get(op_of(node))):
             node.meta["nn_module_stack"] = {**node.meta.get("nn_module_stack", {}), path: (path, kind)}

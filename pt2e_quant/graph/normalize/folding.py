@@ -90,7 +90,9 @@ def _read_affine(layer: Node, node: Node, constants: set[Node]) -> Affine | None
     if op in (aten.sub, aten.div) and node.args[0] is not layer:
         return None
     other = node.args[node.args[0] is layer]
-    other = torch.as_tensor(evaluate(other) if isinstance(other, Node) else other, dtype=torch.float64, device=result.device)
+    other = torch.as_tensor(
+        evaluate(other) if isinstance(other, Node) else other, dtype=torch.float64, device=result.device
+    )
     shape = [1] * (result.dim() - other.dim()) + list(other.shape)
     if len(shape) != result.dim() or shape[axis] != other.numel() or other.numel() not in (1, result.shape[axis]):
         return None
@@ -99,12 +101,11 @@ def _read_affine(layer: Node, node: Node, constants: set[Node]) -> Affine | None
 
 
 def _batch_norm_affine(given: dict[str, Any]) -> Affine:
-    gain, shift, mean, variance = (
-        default if given[name] is None else evaluate(given[name]).double()
-        for name, default in (("weight", 1.0), ("bias", 0.0), ("running_mean", None), ("running_var", None))
-    )
-    factor = gain / torch.sqrt(variance + given["eps"])
-    return factor, shift - mean * factor
+    def values(name: str, default: float = 0.0) -> Tensor:
+        return torch.tensor(default) if given[name] is None else evaluate(given[name]).double()
+
+    factor = values("weight", 1.0) / torch.sqrt(values("running_var") + given["eps"])
+    return factor, values("bias") - values("running_mean") * factor
 
 
 def _absorb(layer: Node, factor: Tensor | None, shift: Tensor | None) -> bool:

@@ -43,7 +43,9 @@ def _convolution(node: Node, build: Builder) -> None:
     if unbatched := value(x).dim() == len(kernel) + 1:
         x = build.call(aten.unsqueeze.default, x, 0)
     if isinstance(given["padding"], str):
-        totals = [spacing * (size - 1) * (given["padding"] == "same") for size, spacing in zip(kernel, dilation, strict=True)]
+        totals = [
+            spacing * (size - 1) * (given["padding"] == "same") for size, spacing in zip(kernel, dilation, strict=True)
+        ]
         padding = [total // 2 for total in totals]
         if any(total % 2 for total in totals):
             x = build.call(aten.pad.default, x, [side for total in reversed(totals) for side in (0, total % 2)])
@@ -101,7 +103,9 @@ def _split(node: Node, build: Builder) -> None:
     x, axis = operand(node), arguments(node)["dim"]
     parts = node.meta["val"]
     lengths = [1 if op_of(node) is aten.unbind else part.shape[axis] for part in parts]
-    if all(isinstance(length, int) for length in lengths) and all(user.target is operator.getitem for user in node.users):
+    if all(isinstance(length, int) for length in lengths) and all(
+        user.target is operator.getitem for user in node.users
+    ):
         starts = list(accumulate(lengths, initial=0))
         for item in list(node.users):
             index: Any = item.args[1]
@@ -117,5 +121,7 @@ _REWRITES: dict[Any, Callable[[Node, Builder], None]] = {
     aten.linear: _linear,
     aten.mean: _global_mean,
     aten._native_batch_norm_legit_no_training: _first_result(_batch_norm),
-    aten.max_pool2d_with_indices: _first_result(lambda n, build: build.call(aten.max_pool2d.default, *n.args, **n.kwargs)),
+    aten.max_pool2d_with_indices: _first_result(
+        lambda n, build: build.call(aten.max_pool2d.default, *n.args, **n.kwargs)
+    ),
 }
