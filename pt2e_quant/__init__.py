@@ -22,6 +22,7 @@ from pt2e_quant.observers import (
 from pt2e_quant.qtensor import QTensor, implements, quantize_tensor, quantize_weights
 from pt2e_quant.quantizer import ComposableQuantizer, Quantizer
 from pt2e_quant.reporting import report
+from pt2e_quant.reporting.timing import profile
 from pt2e_quant.specs import (
     DerivedQuantizationSpec,
     FixedQParamsQuantizationSpec,
@@ -65,6 +66,7 @@ __all__ = [
     "prepare_pt2e",
     "preset",
     "product_of_scales",
+    "profile",
     "quantize",
     "quantize_tensor",
     "quantize_weights",

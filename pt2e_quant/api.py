@@ -12,7 +12,7 @@ from pt2e_quant.annotation import parts_of
 from pt2e_quant.backend import Backend, lower_with
 from pt2e_quant.calibration import Batch, calibrate
 from pt2e_quant.config import QuantizationConfig
-from pt2e_quant.convert import convert_pt2e
+from pt2e_quant.convert import convert_opened, convert_pt2e
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.tracing import trace
 from pt2e_quant.graph.modules import Program, opened
@@ -43,7 +43,7 @@ def lower(converted: Program, backend: str | Backend, *, strict: bool = False) -
         raise QuantizationError(
             "This backend has no lowering rules. For XNNPACK, pass the converted model to export_executorch."
         )
-    return lower_with(converted, chosen, strict=strict)
+    return lower_with(opened(converted), chosen, strict=strict)
 
 
 def quantize(
@@ -72,10 +72,9 @@ def quantize(
             "This config needs calibration data. Pass some typical batches as `calibration`, or use a preset that "
             "needs none, such as 'w8a8-dynamic'."
         )
-    converted = convert_pt2e(prepared)
-    del prepared
     if chosen.rules:
-        return lower_with(converted, chosen, strict=strict)
+        return lower_with(convert_opened(prepared), chosen, strict=strict)
+    converted = convert_pt2e(prepared)
     if strict:
         layers.require_none_in_float(
             [op for op in layers.compute_ops(opened(converted)) if not layers.is_quantized(op)]

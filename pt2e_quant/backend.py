@@ -10,7 +10,7 @@ from pt2e_quant import layers
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import aliasing, branches, ops
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.modules import Program, finish, opened
+from pt2e_quant.graph.modules import drop_unused, finish
 from pt2e_quant.graph.nodes import all_nodes, describe, graphs, is_tensor, value
 from pt2e_quant.graph.normalize import spelling
 from pt2e_quant.patterns import Match, Pattern
@@ -52,8 +52,8 @@ class Backend:
         return self.quantizer() if callable(self.quantizer) else copy.deepcopy(self.quantizer)
 
 
-def lower_with(converted: Program, backend: Backend, *, strict: bool) -> GraphModule:
-    model = opened(converted)
+def lower_with(model: GraphModule, backend: Backend, *, strict: bool) -> GraphModule:
+    """Lower an opened copy of a converted model, which is used up."""
     if LOWERED in model.meta or any(map(observer_nodes, graphs(model))) or not any(map(dequantized, all_nodes(model))):
         raise QuantizationError("lower takes a quantize/dequantize graph. Pass it the result of convert_pt2e.")
     recorder = Recorder()
@@ -65,7 +65,7 @@ def lower_with(converted: Program, backend: Backend, *, strict: bool) -> GraphMo
         aliasing.mark_written(inner.graph)
         _apply_rules(inner, backend.rules, recorder)
         for run in backend.after:
-            inner.graph.eliminate_dead_code()
+            drop_unused(inner)
             run(inner)
     if strict:
         layers.require_none_in_float(layers.compute_ops(model))

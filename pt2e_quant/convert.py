@@ -23,6 +23,13 @@ def convert_pt2e(prepared: GraphModule, *, fold_quantize: bool = True) -> GraphM
 
     Weights become integers. With `fold_quantize=False` they stay float, behind a quantize op.
     """
+    model = convert_opened(prepared, fold_quantize=fold_quantize)
+    branches.hoist_constants(model)
+    return finish(model)
+
+
+def convert_opened(prepared: GraphModule, *, fold_quantize: bool = True) -> GraphModule:
+    """Convert, and leave the result open for editing."""
     if not isinstance(prepared, GraphModule) or not any(map(observer_nodes, graphs(prepared))):
         raise QuantizationError("convert_pt2e takes a model with observers. Pass it the result of prepare_pt2e.")
     model = editable_copy(prepared)
@@ -32,7 +39,6 @@ def convert_pt2e(prepared: GraphModule, *, fold_quantize: bool = True) -> GraphM
         observers = settle_scales(inner)
         for node in observer_nodes(inner):
             _replace_observer(node, observers[str(node.target)], fold_quantize)
-    branches.hoist_constants(model)
     return finish(model)
 
 

@@ -72,8 +72,8 @@ class Recorder:
     def record(self, match: Match, added: list[Node], result: Node) -> None:
         if not is_layer(match.node):
             return
-        calls = [str(op_of(node)) for node in added if isinstance(node.target, OpOverload)]
-        kernels = [name for name in calls if not name.startswith("aten.")] or [
+        products = [node for node in added if isinstance(node.target, OpOverload) and node.target.namespace != "aten"]
+        kernels = [str(op_of(node)) for node in products] or [
             "a lookup of codes" if op_of(match.node) is torch.ops.aten.embedding else "ATen ops"
         ]
         last_float = [node for node in match.nodes if op_of(node) not in QUANTIZE][-1]
@@ -84,6 +84,8 @@ class Recorder:
         assert isinstance(tapped, Node)
         note(tapped, tap={"origin": origin, "axes": axes, "qparams": output and [output.scale, output.zero_point]})
         kernel = " and ".join(dict.fromkeys(kernels))
+        for node in products:
+            note(node, multiply_adds=layers.multiply_adds(match.node) // len(products))
         self.records.append(replace(describe_layer(match.node), kernel=kernel, origin=origin))
 
 

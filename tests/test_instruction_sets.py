@@ -10,7 +10,8 @@ import pytest
 from pt2e_quant.kernels.x86 import build, instruction_set
 from support import run_python
 
-LEVELS = ["portable", "avx2", "avx512"] if platform.machine() == "x86_64" else ["portable"]
+LEVELS = ["portable", "avx2", "avx_vnni", "avx512", "avx512_vnni"] if platform.machine() == "x86_64" else ["portable"]
+NEEDS = {"avx_vnni": {"avx_vnni"}, "avx512": {"avx512bw", "avx512dq", "avx512vl"}, "avx512_vnni": {"avx512_vnni"}}
 RUN = """
 import sys, pytest, warnings
 from pt2e_quant.kernels.x86 import instruction_set
@@ -33,7 +34,7 @@ def test_level(level):
     if level == instruction_set():
         pytest.skip("test_kernels.py runs at this level")
     environment = os.environ | {"PT2E_QUANT_ISA": level}
-    if LEVELS.index(level) > LEVELS.index(instruction_set()):
+    if level not in ("portable", "avx2") and not NEEDS[level] <= set(Path("/proc/cpuinfo").read_text().split()):
         if instruction_set() == "portable" or not has_simde():
             pytest.skip("emulation needs AVX2 and SIMDe (libsimde-dev)")
         environment["PT2E_QUANT_CXXFLAGS"] = "-DPQ_EMULATE"

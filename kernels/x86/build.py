@@ -36,7 +36,12 @@ _AVX2 = ("-mavx2", "-mfma")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 # Each level's vector width, and the flags that turn its instructions on.
 _PORTABLE = {"portable": (128, ())}
-_X86_LEVELS = {"avx2": (256, _AVX2), "avx512": (512, _AVX512)}
+_X86_LEVELS = {
+    "avx2": (256, _AVX2),
+    "avx512": (512, _AVX512),
+    "avx_vnni": (256, (*_AVX2, "-mavxvnni")),
+    "avx512_vnni": (512, (*_AVX512, "-mavx512vnni")),
+}
 
 
 def build() -> Path:
@@ -87,6 +92,7 @@ def _compile(scratch: Path, flags: Sequence[str], static_name: str) -> Path:
     for level, (bits, instructions) in levels.items():
         enabled = _AVX2 if instructions and "-DPQ_EMULATE" in flags else instructions
         units[level] = [SOURCES / "micro/table.cpp", f"-DPQ_LEVEL={level}", f"-DPQ_BITS={bits}", *enabled]
+        units[level] += ["-DPQ_VNNI"] * level.endswith("vnni")
     units |= {path.stem: [path, "-O3"] for path in (SOURCES / "dispatch.cpp", *SOURCES.glob("drivers/*.cpp"))}
 
     objects = {name: scratch / f"{name}.o" for name in units}

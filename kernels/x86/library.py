@@ -13,21 +13,32 @@ _loading = threading.Lock()
 
 def instruction_set() -> str:
     """Name the level that the kernels run at, such as "avx2". The first call builds and loads them."""
+    level: str = _library().pt2e_quant_instruction_set().decode()
+    return level
+
+
+def byte_multiply_ceiling() -> float:
+    """Measure the GMAC/s of the plain byte multiply, on registers alone and with all of torch's threads."""
+    measure = _library().pt2e_quant_byte_multiply_rate
+    measure.restype = ctypes.c_double
+    return float(max(measure() for _ in range(5)) / 1e9)
+
+
+def _library() -> ctypes.CDLL:
     with _loading:
         return _load()
 
 
 @functools.cache
-def _load() -> str:
+def _load() -> ctypes.CDLL:
     library = ctypes.CDLL(str(build.build() / build.SHARED_LIBRARY))
     library.pt2e_quant_register_ops.restype = library.pt2e_quant_instruction_set.restype = ctypes.c_char_p
     if error := library.pt2e_quant_register_ops():
         raise QuantizationError(error.decode())
-    level: str = library.pt2e_quant_instruction_set().decode()
-    if level == "portable":
+    if library.pt2e_quant_instruction_set() == b"portable":
         warnings.warn(
             "pt2e_quant is running its portable kernels, because this CPU lacks AVX2 or PT2E_QUANT_ISA rules it out. "
             "Results are the same, but the model may be slower than in float.",
             stacklevel=1,
         )
-    return level
+    return library

@@ -1,10 +1,13 @@
 """Lays int8 weights out for the kernels. The layout is the same on every CPU; microkernels.h describes it."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from pt2e_quant.numerics.affine import ELEMENTS_AT_ONCE
 
 PANEL = 16
 CHUNK = 16
@@ -28,13 +31,24 @@ def sums_fit(codes: Tensor) -> bool:
 
 def pack(codes: Tensor, groups: int = 1) -> PackedWeights:
     """Pack int8 weights of shape [outputs, inputs per group, *kernel]."""
-    rows = codes.movedim(1, -1).reshape(groups, len(codes) // groups, -1)
-    rows = F.pad(rows, (0, -rows.shape[2] % CHUNK, 0, -rows.shape[1] % PANEL))
-    panels, chunks = rows.shape[1] // PANEL, rows.shape[2] // CHUNK
-    steps = rows.view(groups, panels, PANEL, chunks, 4, 4).permute(0, 1, 3, 4, 2, 5)
-    weight = steps.reshape(groups, panels, chunks, PANEL * CHUNK).contiguous()
-    limits = torch.cat([_limits(part) for part in weight.view(-1, PANEL * CHUNK).split(8192)])
-    return PackedWeights(weight, limits.view(groups, panels, chunks, 4), rows.sum(2, dtype=torch.int32).flatten())
+    outputs, depth = len(codes) // groups, codes[0].numel()
+    shape = (groups, -(-outputs // PANEL), -(-depth // CHUNK))
+    weight, limits = torch.empty(*shape, PANEL * CHUNK, dtype=torch.int8), torch.empty(*shape, 4, dtype=torch.uint8)
+    sums = torch.zeros(groups, shape[1] * PANEL, dtype=torch.int32)
+    for panels, some in in_parts(outputs, groups * depth):
+        rows = codes.unflatten(0, (groups, -1))[:, some].movedim(2, -1).flatten(2)
+        sums[:, some] = rows.sum(2)
+        steps = F.pad(rows, (0, -depth % CHUNK, 0, -rows.shape[1] % PANEL)).reshape(groups, -1, PANEL, shape[2], 4, 4)
+        weight[:, panels] = steps.permute(0, 1, 3, 4, 2, 5).flatten(3)
+        limits[:, panels] = _limits(weight[:, panels].reshape(-1, PANEL * CHUNK)).view(groups, -1, shape[2], 4)
+    return PackedWeights(weight, limits, sums.flatten())
+
+
+def in_parts(outputs: int, inputs: int) -> Iterator[tuple[slice, slice]]:
+    """Cut a matrix into a few panels at a time, so that packing needs little memory. Yields (panels, rows)."""
+    count = max(1, ELEMENTS_AT_ONCE // (inputs * PANEL))
+    for first in range(0, -(-outputs // PANEL), count):
+        yield slice(first, first + count), slice(first * PANEL, min((first + count) * PANEL, outputs))
 
 
 def pad_channels(values: Tensor, groups: int = 1) -> Tensor:

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from pt2e_quant.backend import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import layer_name, op_of
+from pt2e_quant.graph.nodes import layer_name, op_of, sole_user
 from pt2e_quant.kernels.x86 import packing
+from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.weights import Weights, by_output, read_weights
 from pt2e_quant.lowering.x86 import grouped_products, int8_products
 from pt2e_quant.lowering.x86.epilogue import Epilogue, epilogue_for, requantizing
@@ -76,8 +78,19 @@ def _output_axis(match: Match) -> int:
     return int(op_of(match.node) in ops.TRANSPOSED_CONVOLUTION)
 
 
+def _is_gate(activation: Node) -> bool:
+    """In a gated unit, leaving the activation to the product after it lets the two linear layers merge."""
+    product = sole_user(activation)
+    if op_of(activation) not in ops.CURVES or product is None or op_of(product) is not torch.ops.aten.mul:
+        return False
+    # The other layer may be lowered by now, or not yet.
+    others = [factor for factor in product.all_input_nodes if factor is not activation]
+    return any(op_of(other) in (torch.ops.aten.linear, x86.int8_linear, x86.grouped_linear) for other in others)
+
+
 def _pattern(kinds: frozenset[Any], steps: slice) -> Pattern:
-    return requantizing(Pattern(LAYER.first.where(lambda node: op_of(node) in kinds), LAYER.then[steps]))
+    then = tuple(step.where(lambda node: not _is_gate(node)) for step in LAYER.then[steps])
+    return requantizing(Pattern(LAYER.first.where(lambda node: op_of(node) in kinds), then))
 
 
 RULES = (

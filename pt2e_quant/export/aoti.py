@@ -2,10 +2,13 @@
 
 import os
 import platform
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import torch
 from torch import nn
@@ -42,7 +45,8 @@ def export_aoti(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
         kernels = [op for op in targets if getattr(op, "namespace", None) == schemas.NAMESPACE]
         options = {"aot_inductor.metadata": {GUARD_KEY: _guard_of(program).dumps()}, **_portability()}
         with _linking_kernels(kernels) as linking, torch.no_grad():
-            compile_package(program, str(temporary), options | linking)
+            compile_package(program, str(compiled := temporary.with_stem("compiled")), options | linking)
+        _compress(compiled, temporary)
 
 
 def load_aoti(path: files.PathLike) -> Callable[..., Any]:
@@ -56,6 +60,16 @@ def load_aoti(path: files.PathLike) -> Callable[..., Any]:
         ) from error
 
 
+def _compress(package: Path, target: Path) -> None:
+    """Drop the generated sources, and deflate the rest: an empty KV cache, for one, is stored in full."""
+    with ZipFile(package) as source, ZipFile(target, "w", ZIP_DEFLATED, compresslevel=1) as result:
+        for member in source.infolist():
+            if not member.filename.endswith(".cpp"):
+                large = member.file_size > 2**30
+                with source.open(member) as reader, result.open(member.filename, "w", force_zip64=large) as writer:
+                    shutil.copyfileobj(reader, writer, 2**20)
+
+
 def _guard_of(program: ExportedProgram) -> InputGuard:
     placeholders = program.graph.find_nodes(op="placeholder")
     specs = program.graph_signature.input_specs
@@ -66,7 +80,8 @@ def _guard_of(program: ExportedProgram) -> InputGuard:
 def _portability() -> dict[str, Any]:
     """Compile the float code between kernels for AVX2, not for this very CPU. The kernels choose at run time."""
     has_avx2 = platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT"
-    return {"cpp.dynamic_threads": True} | ({"cpp.march": "x86-64-v3", "cpp.simdlen": 256} if has_avx2 else {})
+    # With this count, Inductor leaves the number of threads to run time, and still keeps small loops on one.
+    return {"cpp.threads": os.cpu_count()} | ({"cpp.march": "x86-64-v3", "cpp.simdlen": 256} if has_avx2 else {})
 
 
 @contextmanager

@@ -55,6 +55,15 @@ def finish(module: GraphModule) -> GraphModule:
     return _assemble(children, module.graph, module.meta)
 
 
+def drop_unused(module: GraphModule) -> None:
+    """Remove dead nodes and free their buffers at once, so that a large model's next step can reuse the memory."""
+    module.graph.eliminate_dead_code()
+    read = {str(node.target) for node in module.graph.find_nodes(op="get_attr")}
+    for name, _ in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+        if name not in read:
+            delattr(module, name)
+
+
 def written_buffers(module: GraphModule) -> list[str]:
     written = aliasing.written(module.graph)
     return list(dict.fromkeys(str(node.target) for node in module.graph.find_nodes(op="get_attr") if node in written))

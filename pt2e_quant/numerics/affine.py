@@ -10,7 +10,7 @@ from pt2e_quant.numerics.blocks import Sizes
 from pt2e_quant.numerics.formats import Format
 
 SMALLEST_SCALE = 2.0**-100  # its reciprocal, and its product with another scale, stay finite
-_ELEMENTS_AT_ONCE = 2**21
+ELEMENTS_AT_ONCE = 2**17  # of a weight: larger temporaries leave the cache, and fragment the heap
 
 
 class QParams(NamedTuple):
@@ -70,10 +70,10 @@ def dequantize(codes: Tensor, qparams: QParams, format: Format, sizes: Sizes) ->
 
 def quantize_in_parts(x: Tensor, qparams: QParams, format: Format, sizes: Sizes) -> Tensor:
     """Quantize a large tensor a few rows at a time, so that no float copy of it is made."""
-    if x.numel() <= _ELEMENTS_AT_ONCE:
+    if x.numel() <= ELEMENTS_AT_ONCE:
         return quantize(x, qparams, format, sizes)
     block_rows = max(sizes[0], 1)
-    count = max(1, _ELEMENTS_AT_ONCE // (x[0].numel() * block_rows))
+    count = max(1, ELEMENTS_AT_ONCE // (x[0].numel() * block_rows))
     codes = torch.empty(x.shape, dtype=format.dtype, device=x.device)
     for first in range(0, blocks.grid([len(x)], (block_rows,))[0], count):
         rows = slice(first * block_rows, (first + count) * block_rows)

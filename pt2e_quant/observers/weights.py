@@ -8,8 +8,6 @@ from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.observers.min_max import MinMaxObserver
 from pt2e_quant.specs import EncodedSpec, Encoding
 
-_ELEMENTS_AT_ONCE = 2**17  # the search stays in the cache
-
 
 class _FittingObserver(MinMaxObserver):
     scale: Tensor
@@ -21,7 +19,7 @@ class _FittingObserver(MinMaxObserver):
     def update(self, x: Tensor) -> None:
         super().update(x)
         sizes = blocks.resolve(self.encoding.block, x.dim(), weight=True)
-        rows = max(1, _ELEMENTS_AT_ONCE // x[0].numel()) if sizes[0] == 1 else len(x)
+        rows = max(1, affine.ELEMENTS_AT_ONCE // x[0].numel()) if sizes[0] == 1 else len(x)
         starts = super().qparams().scale.reshape(blocks.grid(x.shape, sizes)).split(rows)
         fitted = [self.fit(part.float(), sizes, start) for part, start in zip(x.split(rows), starts, strict=True)]
         self.scale = torch.maximum(self.scale, torch.cat(fitted))

@@ -128,7 +128,7 @@ def stored(tensor: QTensor) -> tuple[Parts, Description]:
     description = Description(*tensor._description)
     if description.layout not in (layouts.FLAT, layouts.X86_GROUPED, layouts.X86_INT8):
         raise QuantizationError(
-            f"This QTensor has the layout {description.layout!r}, which is newer than this release. Upgrade pt2e_quant."
+            f"This QTensor has the layout {description.layout!r} from a newer release. Upgrade pt2e_quant."
         )
     return {name: getattr(tensor, name) for name in tensor._part_names}, description
 

@@ -1,7 +1,8 @@
 """A report as text."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -26,22 +27,26 @@ def render(layers: Sequence[Layer], integer_share: float, sqnr: float | None) ->
         numbers["own dB"] = lambda layer: _decibels(layer.own_sqnr)
         numbers["accumulated dB"] = lambda layer: _decibels(layer.accumulated_sqnr)
     columns = text | numbers | {"runs on": _runs_on}
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for name in columns:
-        table.add_column(name, justify="right" if name in numbers else "left", no_wrap=True)
-    for layer in layers:
-        table.add_row(
-            *(Text(cell(layer)) for cell in columns.values())
-        )  # Text keeps brackets in names from being markup
-    output = io.StringIO()
-    Console(file=output, width=10_000, color_system=None, force_jupyter=False).print(table)
     summary = (
         f"{sum(layer.reason is None for layer in layers)} of {len(layers)} layers are quantized, with "
         f"{sum(layer.bytes for layer in layers):,} bytes of weights. "
         f"{integer_share:.1%} of multiply-adds run in integers."
     )
-    lines = [line.rstrip() for line in output.getvalue().splitlines()]
-    return "\n".join([*lines, "", summary + ("" if sqnr is None else f" The outputs have {sqnr:.1f} dB.")])
+    outputs = "" if sqnr is None else f" The outputs have {sqnr:.1f} dB."
+    return f"{render_columns(layers, columns, numeric=numbers)}\n\n{summary}{outputs}"
+
+
+def render_columns(
+    rows: Sequence[Any], columns: Mapping[str, Callable[[Any], str]], *, numeric: Collection[str]
+) -> str:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in columns:
+        table.add_column(name, justify="right" if name in numeric else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(cell(row)) for cell in columns.values()))  # Text keeps brackets from being markup
+    output = io.StringIO()
+    Console(file=output, width=10_000, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
 def _runs_on(layer: Layer) -> str:

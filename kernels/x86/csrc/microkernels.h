@@ -141,6 +141,8 @@ struct Microkernels {
   // tile[r][n] = sum over k of (rows[r][k] - zero_points[r]) * weight[n][k], where weight_sums[n] sums weight[n]
   void (*multiply)(Rows rows, const uint8_t* peaks, const int32_t* zero_points, const Panels& panels,
                    const int32_t* weight_sums, Prefetch next, Tile& tile);
+  // Runs the plain byte multiply without touching memory, and returns the number of multiply-adds.
+  int64_t (*multiply_registers)(int64_t rounds);
   // tile[p][c] = sum over t of (tap t of pixel p, channel c, - zero_point) * weights[t * weight_stride + c]
   void (*depthwise)(const Windows& windows, int channels, const int8_t* weights, int64_t weight_stride,
                     const int32_t* weight_sums, int32_t zero_point, Tile& tile);

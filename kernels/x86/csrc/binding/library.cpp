@@ -1,4 +1,6 @@
 // The library's entry points, and the drivers' threads.
+#include <chrono>
+
 #include "between_layers.h"
 #include "grouped.h"
 #include "layers.h"
@@ -47,3 +49,11 @@ PQ_EXPORT const char* pt2e_quant_register_ops() {
 }
 
 PQ_EXPORT const char* pt2e_quant_instruction_set() { return pq::microkernels().name; }
+
+// In multiply-adds a second.
+PQ_EXPORT double pt2e_quant_byte_multiply_rate() {
+  std::atomic<int64_t> done = 0;
+  const auto start = std::chrono::steady_clock::now();
+  pq::run_on_threads(pq::thread_count(), [&](int) { done += pq::microkernels().multiply_registers(2'000'000); });
+  return done / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}

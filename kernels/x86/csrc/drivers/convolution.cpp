@@ -1,48 +1,11 @@
 // Convolution and linear layers as one matrix product: each output pixel's window is a row.
-#include <cstring>
-
-#include "pixel.h"
+#include "windows.h"
 
 namespace pq {
 namespace {
 
 constexpr int64_t kBlockRows = 256;
 constexpr int64_t kBlockBytes = 128 << 10;  // rows and weights of this size each stay in the L2 cache
-
-// Copies one group's channels of the windows of `count` output pixels to rows.
-void gather_windows(const Activations& input, const Geometry& g, int64_t groups, int64_t group, int64_t first,
-                    int64_t count, uint8_t* rows, int64_t stride) {
-  const int64_t channels = g.channels / groups, line = g.kernel[2] * channels;
-  const bool adjacent_taps = groups == 1 && g.dilation[2] == 1;
-  Pixel pixel(first, g.output);
-  for (int64_t r = 0; r < count; ++r, pixel.advance(g.output)) {
-    const int padding = input.zero_point_of(pixel.image);
-    const int64_t left = pixel.source(g, 2);
-    const bool whole_lines = adjacent_taps && left >= 0 && left + g.kernel[2] <= g.input[2];
-    uint8_t* target = rows + r * stride;
-    for (int64_t i = 0; i < g.kernel[0]; ++i) {
-      for (int64_t j = 0; j < g.kernel[1]; ++j, target += line) {
-        const int64_t depth = pixel.source(g, 0, i), height = pixel.source(g, 1, j);
-        if (!inside(depth, g.input[0]) || !inside(height, g.input[1])) {
-          std::memset(target, padding, line);
-          continue;
-        }
-        const uint8_t* source = input.data + row_start(g, pixel.image, depth, height) + group * channels;
-        if (whole_lines) {
-          std::memcpy(target, source + left * channels, line);
-          continue;
-        }
-        for (int64_t k = 0, width = left; k < g.kernel[2]; ++k, width += g.dilation[2]) {
-          if (inside(width, g.input[2])) {
-            std::memcpy(target + k * channels, source + width * g.channels, channels);
-          } else {
-            std::memset(target + k * channels, padding, channels);
-          }
-        }
-      }
-    }
-  }
-}
 
 // How the product is cut into tasks. A task is a block of rows times a span of one group's panels.
 struct Tiling {
@@ -108,9 +71,7 @@ class Worker {
     } else {
       // An odd number of cache lines spreads a tile's rows over the cache's sets.
       const int64_t bytes = w_.chunks * kChunk, stride = bytes % 256 == 0 ? bytes + 64 : bytes;
-      uint8_t* rows = gathered.reserve(count * stride);
-      // Stale bytes at the end of a row would meet zero weights, but would raise its peak.
-      for (int r = 0; r < count; ++r) std::memset(rows + r * stride + bytes - kChunk, 0, kChunk);
+      uint8_t* rows = gathered.reserve(count * stride + kChunk);
       gather_windows(input_, g_, w_.groups, group_, first_row_, count, rows, stride);
       rows_ = {rows, stride, count};
     }

@@ -51,6 +51,7 @@ struct ChunkProduct {
   I32 weights[kSteps][Vectors];
 
   PQ_INLINE ChunkProduct(const int8_t* chunk, int64_t vector_stride) {
+    asm volatile("" : "+r"(chunk));  // each way of summing loads for itself; sharing the loads makes GCC spill them
     PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
       PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
         weights[step][v] = load<I32>(chunk + step * kStepBytes + v * vector_stride);
@@ -83,7 +84,7 @@ struct ChunkProduct {
         I16 narrow[Vectors] = {};
         PQ_UNROLL for (int step = first; step < first + Steps; ++step) {
           const I32 activations = broadcast(row + 4 * step);
-          PQ_UNROLL for (int v = 0; v < Vectors; ++v) narrow[v] += multiply_bytes(activations, weights[step][v]);
+          PQ_UNROLL for (int v = 0; v < Vectors; ++v) pin(narrow[v] += multiply_bytes(activations, weights[step][v]));
         }
         PQ_UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = add(sums[v], multiply_words(narrow[v], ones));
       }
@@ -101,12 +102,44 @@ struct ChunkProduct {
         const U16 bytes = U16(broadcast(row + 4 * step));
         const I16 activations = I16(Odd ? bytes >> 8 : bytes & 255);
         PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[v] = add(sums[v], multiply_words(activations, I16(weights[step][v])));
+          pin(sums[v] = add(sums[v], multiply_words(activations, I16(weights[step][v]))));
         }
       }
     });
   }
 };
+
+#if defined(PQ_VNNI)
+
+// VNNI sums in 32 bits and cannot saturate, so the sums of Count rows simply stay in registers.
+template <int Vectors, int Count = kBytes == 64 ? 8 : 6>
+void multiply_vectors(Rows rows, const uint8_t*, const int8_t* weights, const Limits*, int64_t chunks, Prefetch next,
+                      int32_t* tile) {
+  const int64_t vector_stride = Vectors > kPerPanel ? chunks * kChunkBytes : kBytes;
+  for (; rows.count >= Count; rows.count -= Count, rows.data += Count * rows.stride, tile += Count * kTileColumns) {
+    I32 sums[Count][Vectors];
+    PQ_UNROLL for (int r = 0; r < Count; ++r) {
+      PQ_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load<I32>(tile + r * kTileColumns + v * kLanes);
+    }
+    for (int64_t step = 0; step < chunks * kSteps; ++step) {
+      __builtin_prefetch(next.data + step / kSteps * next.step, 0, 2);
+      I32 columns[Vectors];
+      PQ_UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = load<I32>(weights + step * kStepBytes + v * vector_stride);
+      PQ_UNROLL for (int r = 0; r < Count; ++r) {
+        const I32 activations = broadcast(rows.data + r * rows.stride + 4 * step);
+        PQ_UNROLL for (int v = 0; v < Vectors; ++v) pin(sums[r][v] = add_byte_products(sums[r][v], activations, columns[v]));
+      }
+    }
+    PQ_UNROLL for (int r = 0; r < Count; ++r) {
+      PQ_UNROLL for (int v = 0; v < Vectors; ++v) store(tile + r * kTileColumns + v * kLanes, sums[r][v]);
+    }
+  }
+  if constexpr (Count > 1) {
+    multiply_vectors<Vectors, (Count > 4 ? 4 : Count - 1)>(rows, nullptr, weights, nullptr, chunks, next, tile);
+  }
+}
+
+#else
 
 // Adds the product with Vectors vectors of output channels, which span one panel or two.
 template <int Vectors>
@@ -120,26 +153,32 @@ void multiply_vectors(Rows rows, const uint8_t* peaks, const int8_t* weights, co
     const auto within = [&](uint8_t Limits::*limit) {
       return peak <= limits[chunk].*limit && (!kTwoPanels || peak <= limits[chunks + chunk].*limit);
     };
-    ChunkProduct<Vectors> product(weights, vector_stride);
+    const auto product = [&]() __attribute__((always_inline)) { return ChunkProduct<Vectors>(weights, vector_stride); };
     if (__builtin_expect(within(&Limits::four_steps), true)) {
-      product.template with_bytes<4>(rows, tile);
+      product().template with_bytes<4>(rows, tile);
     } else if (within(&Limits::two_steps)) {
-      product.template with_bytes<2>(rows, tile);
+      product().template with_bytes<2>(rows, tile);
     } else if (within(&Limits::one_step)) {
-      product.template with_bytes<1>(rows, tile);
+      product().template with_bytes<1>(rows, tile);
     } else {
-      product.template with_words<false>(rows, tile);
-      ChunkProduct<Vectors>(weights, vector_stride).template with_words<true>(rows, tile);
+      product().template with_words<false>(rows, tile);
+      product().template with_words<true>(rows, tile);
     }
   }
 }
 
+#endif
+
 void multiply(Rows rows, const uint8_t* peaks, const int32_t* zero_points, const Panels& panels,
               const int32_t* weight_sums, Prefetch next, Tile& tile) {
-  for (int r = 0; r < rows.count; ++r) {
-    const I32 minus_zero_point = splat(-zero_points[r]);
-    for (int column = 0; column < panels.count * kPanel; column += kLanes) {
-      store(&tile.sums[r][column], minus_zero_point * load<I32>(weight_sums + column));
+  for (int column = 0; column < panels.count * kPanel; column += kPanel) {
+    I32 starts[kPerPanel] = {};
+    for (int r = 0, zero_point = 0; r < rows.count; ++r) {
+      if (zero_points[r] != zero_point) {
+        zero_point = zero_points[r];
+        PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) starts[v] = load<I32>(weight_sums + column + v * kLanes) * -zero_point;
+      }
+      PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) store(&tile.sums[r][column + v * kLanes], starts[v]);
     }
   }
   for (int panel = 0; panel < panels.count;) {
@@ -151,6 +190,19 @@ void multiply(Rows rows, const uint8_t* peaks, const int32_t* zero_points, const
            {next.data + first_chunk * next.step, next.step * taken}, &tile.sums[0][panel * kPanel]);
     panel += taken;
   }
+}
+
+int64_t multiply_registers(int64_t rounds) {
+  constexpr int kSums = 10;
+  I32 sums[kSums] = {}, a = splat(int32_t(rounds));
+  for (int64_t round = 0; round < rounds; ++round) {
+    PQ_UNROLL for (I32& sum : sums) {
+      asm volatile("" : "+" PQ_VECTOR_OPERAND(a));  // or the compiler would multiply once
+      pin(sum = add_byte_products(sum, a, a));
+    }
+  }
+  PQ_UNROLL for (I32& sum : sums) asm volatile("" : "+" PQ_VECTOR_OPERAND(sum));
+  return rounds * kSums * kBytes;
 }
 
 }  // namespace

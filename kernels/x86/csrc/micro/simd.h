@@ -18,6 +18,11 @@ namespace pq {
 // Every level compiles these headers. Internal linkage keeps the linker from mixing their code.
 namespace {
 
+#if defined(PQ_VNNI)
+constexpr bool kVnni = true;
+#else
+constexpr bool kVnni = false;
+#endif
 constexpr int kBytes = PQ_BITS / 8;
 constexpr int kLanes = kBytes / 4;
 constexpr int kPerPanel = kPanel / kLanes;  // vectors of 32-bit lanes in a panel
@@ -93,6 +98,17 @@ PQ_INLINE I16 interleave_high(I16 a, I16 b) { return I16{a[4], b[4], a[5], b[5],
 
 #endif
 
+// Adds groups of four unsigned bytes times signed bytes. Only with VNNI is that safe for all of them.
+PQ_INLINE I32 add_byte_products(I32 sums, I32 a, I32 b) {
+#if defined(PQ_VNNI) && PQ_BITS == 256 && !defined(PQ_EMULATE)
+  return I32(_mm256_dpbusd_avx_epi32(Register(sums), Register(a), Register(b)));
+#elif defined(PQ_VNNI)
+  return I32(PQ_OP(dpbusd_epi32)(Register(sums), Register(a), Register(b)));
+#else
+  return add(sums, multiply_words(multiply_bytes(a, b), I16{} + 1));
+#endif
+}
+
 #if PQ_BITS == 512 && !defined(PQ_EMULATE)
 
 PQ_INLINE I32 round_to_int(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
@@ -162,6 +178,12 @@ PQ_INLINE auto sum_lanes(Vector vector) {
 
 // Four bytes in every 32-bit lane.
 PQ_INLINE I32 broadcast(const void* p) { return splat(load<int32_t>(p)); }
+
+#if PQ_BITS > 128 && !defined(PQ_EMULATE)
+#define PQ_VECTOR_OPERAND "v"
+#else
+#define PQ_VECTOR_OPERAND "m"
+#endif
 
 // Keeps a value in a register, and keeps the compiler from reordering the sums around it.
 template <class Vector>

@@ -1,10 +1,11 @@
 // Compiled once per level: PQ_LEVEL names it, and PQ_BITS is its vector width.
+// A level with PQ_VNNI holds only the byte products, and takes the rest from the level of its width.
 #include "dense.h"
 #include "epilogue.h"
 #include "gemm.h"
 #include "grouped.h"
 #include "quantize.h"
-#include "windows.h"
+#include "per_channel.h"
 
 #define PQ_STRINGIFY(name) #name
 #define PQ_NAME(level) PQ_STRINGIFY(level)
@@ -13,8 +14,14 @@ namespace pq {
 
 extern const Microkernels PQ_LEVEL = {
     .name = PQ_NAME(PQ_LEVEL),
+#if defined(PQ_VNNI)
+    .multiply = multiply,
+    .multiply_registers = multiply_registers,
+    .multiply_grouped = multiply_grouped,
+#else
     .find_peaks = find_peaks,
     .multiply = multiply,
+    .multiply_registers = multiply_registers,
     .depthwise = depthwise,
     .finish = finish,
     .unpack = unpack,
@@ -30,6 +37,7 @@ extern const Microkernels PQ_LEVEL = {
     .quantize_row = quantize_row,
     .max_taps = max_taps,
     .sum_taps = sum_taps,
+#endif
 };
 
 }  // namespace pq

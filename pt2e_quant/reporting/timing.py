@@ -1,0 +1,100 @@
+"""Where a lowered model spends its time."""
+
+import inspect
+import statistics
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+
+from pt2e_quant.calibration import Batch, Call
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.graph.modules import editable_copy
+from pt2e_quant.graph.nodes import layer_name, notes, op_name
+from pt2e_quant.kernels.x86.library import byte_multiply_ceiling
+from pt2e_quant.layers import multiply_adds
+from pt2e_quant.records import LOWERED
+from pt2e_quant.reporting.table import render_columns
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    op: str
+    milliseconds: float
+    multiply_adds: int
+
+    @property
+    def gmacs(self) -> float:
+        """Billions of multiply-adds a second."""
+        return self.multiply_adds / self.milliseconds / 1e6
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """Prints as a table, with the slowest op first."""
+
+    timings: tuple[Timing, ...]  # in the order of the graph
+    ceiling: float  # GMAC/s of the plain byte multiply, on registers alone
+
+    @property
+    def milliseconds(self) -> float:
+        return sum(timing.milliseconds for timing in self.timings)
+
+    def __repr__(self) -> str:
+        columns = {
+            "layer": lambda t: t.name,
+            "op": lambda t: t.op,
+            "ms": lambda t: f"{t.milliseconds:.3f}",
+            "of time": lambda t: f"{t.milliseconds / self.milliseconds:.1%}",
+            "GMAC/s": lambda t: f"{t.gmacs:.0f}" if t.multiply_adds else "",
+            "of ceiling": lambda t: f"{t.gmacs / self.ceiling:.0%}" if t.multiply_adds else "",
+        }
+        slowest_first = sorted(self.timings, key=lambda timing: -timing.milliseconds)
+        table = render_columns(slowest_first, columns, numeric=list(columns)[2:])
+        return (
+            f"{table}\n\n{self.milliseconds:.2f} ms in all. The byte multiply's ceiling is {self.ceiling:.0f} GMAC/s."
+        )
+
+
+class _Stopwatch(Interpreter):
+    def __init__(self, model: GraphModule) -> None:
+        super().__init__(model)
+        self.seconds: dict[Node, list[float]] = defaultdict(list)
+
+    def run_node(self, node: Node) -> Any:
+        if not callable(node.target):
+            return super().run_node(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        start = time.perf_counter()
+        result = node.target(*args, **kwargs)
+        self.seconds[node].append(time.perf_counter() - start)
+        return result
+
+
+def profile(lowered: GraphModule, example_args: Batch, *, runs: int = 20) -> Profile:
+    """Time each op of a model that is lowered for x86, as the median of whole, eager runs.
+
+    Multiply-adds are counted at the sizes that the model was exported with. In a package, the float ops
+    between kernels are fused, and take less time than here.
+    """
+    if LOWERED not in getattr(lowered, "meta", ()) or runs < 1:
+        raise QuantizationError("profile takes the result of lower or quantize, and at least one run.")
+    stopwatch, call = _Stopwatch(editable_copy(lowered)), Call.of(example_args)
+    arguments = inspect.signature(lowered.forward).bind(*call.args, **call.kwargs).args
+    with torch.no_grad():
+        for _ in range(runs + 1):
+            stopwatch.run(*arguments)
+    timings = (
+        Timing(
+            layer_name(node),
+            op_name(node),
+            1e3 * statistics.median(seconds[1:]),
+            notes(node).get("multiply_adds") or multiply_adds(node),
+        )
+        for node, seconds in stopwatch.seconds.items()
+    )
+    return Profile(tuple(timings), byte_multiply_ceiling())
