@@ -39,3 +39,17 @@ def test_level(level):
             pytest.skip("emulation needs AVX2 and SIMDe (libsimde-dev)")
         environment["PT2E_QUANT_CXXFLAGS"] = "-DPQ_EMULATE"
     run_python(RUN, level, Path(__file__).with_name("test_kernels.py"), env=environment)
+
+
+def test_under_the_address_and_undefined_behaviour_sanitizers():
+    def library(name):
+        return subprocess.check_output([*build.compiler(), f"-print-file-name={name}"], text=True).strip()
+
+    if not Path(library("libasan.so")).is_file():
+        pytest.skip("the compiler has no libasan")
+    environment = os.environ | {
+        "PT2E_QUANT_CXXFLAGS": "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",  # the second lets it see exceptions
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    run_python(RUN, instruction_set(), Path(__file__).with_name("test_kernels.py"), env=environment)

@@ -154,9 +154,42 @@ def test_convolution_sums_are_exact(
         *unit_channels(channels[1], fewer),
         *channels,
         *window,
+        None,
         *NO_EPILOGUE,
     )
     assert torch.equal(result.double(), convolve(x.int() - zero_point, weight, window, groups))
+
+
+@given(
+    st.integers(14, 23),
+    st.integers(14, 23),
+    st.sampled_from([32, 96]),
+    st.integers(1, 80),
+    kinds,
+    kinds,
+    zero_points,
+    threads,
+    seeds,
+)
+def test_winograd_sums_are_exact(
+    height, width, inputs, outputs, input_kind, weight_kind, zero_point, thread_count, seed
+):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    x, weight = (
+        values(input_kind, (2, height, width, inputs), 0, 255),
+        values(weight_kind, (outputs, inputs, 3, 3), -128, 127),
+    )
+    window, packed = (
+        ([3, 3], [1, 1], torch.randint(3, (4,)).tolist(), [1, 1]),
+        (*packing.pack(weight), *unit_channels(outputs)),
+    )
+    result = x86.int8_conv(x, zero_point, *packed, inputs, outputs, *window, packing.winograd_key(weight), *NO_EPILOGUE)
+    assert torch.equal(result, convolve(x.int() - zero_point, weight, window, 1).float())
+
+
+def test_winograd_is_not_offered_where_it_would_overflow():
+    assert packing.winograd_key(torch.full((1, 96, 3, 3), -128, dtype=torch.int8)) is not None
+    assert packing.winograd_key(torch.full((1, 128, 3, 3), -128, dtype=torch.int8)) is None
 
 
 @given(windows(), st.integers(1, 100), kinds, kinds, zero_points, threads, seeds)

@@ -26,8 +26,8 @@ class Output(nn.Module):
         return self.call(self.model, *((first,) if second is None else (first, second)))
 
 
-def pictures(step):
-    return (torch.randn(2 + step % 2, 3, 64 + 32 * (step % 2), 96 + 32 * (step % 3)),)
+def pictures(step, least=64):
+    return (torch.randn(2 + step % 2, 3, least + 32 * (step % 2), 96 + 32 * (step % 3)),)
 
 
 def squares(step):
@@ -61,7 +61,7 @@ def detection():
     )
     anchors = torchvision.models.detection.anchor_utils.AnchorGenerator(((32,), (64,), (128,)), ((1.0,),) * 3)
     model = torchvision.models.detection.RetinaNet(backbone, 3, anchor_generator=anchors)
-    return Output(model, lambda m, x: m.head(list(m.backbone(x).values()))), pictures
+    return Output(model, lambda m, x: m.head(list(m.backbone(x).values()))), lambda step: pictures(step, 96)
 
 
 TEXT = ("input_ids", "attention_mask")

@@ -1,5 +1,6 @@
 """Lays int8 weights out for the kernels. The layout is the same on every CPU; microkernels.h describes it."""
 
+import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -27,6 +28,19 @@ def sums_fit(codes: Tensor) -> bool:
     """Say whether each output's sum fits in 32 bits on every uint8 input."""
     rows = codes.flatten(1)
     return rows.shape[1] * 128 * 255 < 2**31 or int(rows.short().abs().sum(1).max()) * 255 < 2**31
+
+
+def winograd_key(codes: Tensor) -> Tensor | None:
+    """Return a digest that names 3x3 weights, if Winograd's method is exact for them: each sum must stay below 2^25."""
+    rows = codes.flatten(1).short()
+    if (
+        codes.shape[2:] != (3, 3)
+        or 255 * max(int((sign * rows).clamp(min=0).sum(1).max()) for sign in (1, -1)) >= 2**25
+    ):
+        return None
+    return torch.frombuffer(
+        bytearray(hashlib.sha256(codes.contiguous().numpy()).digest()[:16]), dtype=torch.int64
+    ).clone()
 
 
 def pack(codes: Tensor, groups: int = 1) -> PackedWeights:

@@ -28,7 +28,7 @@ def _grouped(name: str, tensor: str = "Tensor") -> str:
 
 ARGUMENTS = {
     "int8_linear": f"{_INPUT}, {_PACKED}, {_EPILOGUE}",
-    "int8_conv": f"{_INPUT}, {_PACKED}, {_WINDOW}, int[] dilation, {_EPILOGUE}",
+    "int8_conv": f"{_INPUT}, {_PACKED}, {_WINDOW}, int[] dilation, Tensor? winograd_key, {_EPILOGUE}",
     "int8_depthwise_conv": f"{_INPUT}, Tensor weight, {_CHANNELS}, int inputs, {_WINDOW}, int[] dilation, {_EPILOGUE}",
     "int8_pointwise": f"Tensor input, float[] input_qparams, {_EPILOGUE}",
     "int8_max_pool": f"Tensor input, {_WINDOW}, int[] dilation, bool ceil_mode",

@@ -79,6 +79,7 @@ def packed_matrix(build: Builder, weights: Weights) -> list[Node]:
 def _kernel(build: Builder, weights: Weights, window: Window | None) -> _Kernel:
     inputs, outputs = weights.codes.shape[1] * weights.groups, len(weights.codes)
     pad: Callable[[Tensor], Tensor] = packing.pad_channels
+    key: list[Node | None] = []
     if window is None:
         op, sizes, packed = x86.int8_linear, [inputs, outputs], packed_matrix(build, weights)
     elif inputs == outputs == weights.groups > 1:
@@ -88,10 +89,11 @@ def _kernel(build: Builder, weights: Weights, window: Window | None) -> _Kernel:
         codes, groups = packing.merge_groups(weights.codes, weights.groups)
         op, sizes, pad = x86.int8_conv, [inputs, outputs], partial(packing.pad_channels, groups=groups)
         packed = stored_once(build, weights, f"{groups} groups", lambda: packing.pack(codes, groups))
+        key = stored_once(build, weights, "winograd", lambda: [packing.winograd_key(codes)])
 
     def call(x: Node, zero_point: int, scale: float, with_bias: bool, epilogue: Epilogue) -> Node:
         scales = build.constant(pad(weights.qparams.scale.flatten() * scale), f"{weights.name}_scales")
         bias = build.constant(pad(weights.bias if with_bias else torch.zeros(outputs)), f"{weights.name}_bias")
-        return build.call(op.default, x, zero_point, *packed, scales, bias, *sizes, *(window or ()), *epilogue)
+        return build.call(op.default, x, zero_point, *packed, scales, bias, *sizes, *(window or ()), *key, *epilogue)
 
     return call

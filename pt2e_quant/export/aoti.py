@@ -44,7 +44,7 @@ def export_aoti(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
             program = program.run_decompositions(DECOMPOSITIONS)
         kernels = [op for op in targets if getattr(op, "namespace", None) == schemas.NAMESPACE]
         options = {"aot_inductor.metadata": {GUARD_KEY: _guard_of(program).dumps()}, **_portability()}
-        with _linking_kernels(kernels) as linking, torch.no_grad():
+        with _linking_kernels(kernels) as linking, _all_threads(), torch.no_grad():
             compile_package(program, str(compiled := temporary.with_stem("compiled")), options | linking)
         _compress(compiled, temporary)
 
@@ -80,8 +80,18 @@ def _guard_of(program: ExportedProgram) -> InputGuard:
 def _portability() -> dict[str, Any]:
     """Compile the float code between kernels for AVX2, not for this very CPU. The kernels choose at run time."""
     has_avx2 = platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT"
-    # With this count, Inductor leaves the number of threads to run time, and still keeps small loops on one.
-    return {"cpp.threads": os.cpu_count()} | ({"cpp.march": "x86-64-v3", "cpp.simdlen": 256} if has_avx2 else {})
+    return {"cpp.march": "x86-64-v3", "cpp.simdlen": 256} if has_avx2 else {}
+
+
+@contextmanager
+def _all_threads() -> Iterator[None]:
+    """Only if it sees every core in use does Inductor leave the number of threads to run time."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(os.cpu_count() or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextmanager

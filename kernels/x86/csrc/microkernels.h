@@ -146,6 +146,11 @@ struct Microkernels {
   // tile[p][c] = sum over t of (tap t of pixel p, channel c, - zero_point) * weights[t * weight_stride + c]
   void (*depthwise)(const Windows& windows, int channels, const int8_t* weights, int64_t weight_stride,
                     const int32_t* weight_sums, int32_t zero_point, Tile& tile);
+  // Transforms 6x6 pixels to output[point * point_stride + channel]. Null where Winograd does not pay.
+  void (*winograd_input)(const uint8_t* const* pixels, int64_t channels, int16_t* output, int64_t point_stride);
+  // Transforms 36 points back to the sums of four rows of four pixels, a tile for each row.
+  void (*winograd_output)(const int32_t* products, int64_t point_stride, int columns, const int32_t* weight_sums,
+                          int32_t zero_point, Tile* rows);
   // Scales a tile, applies the epilogue and writes the region.
   void (*finish)(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, Region region);
 

@@ -45,12 +45,18 @@ inline Tensor int8_linear(const Tensor& input, int64_t zero_point, const Tensor&
 
 inline Tensor int8_conv(const Tensor& input, int64_t zero_point, const Tensor& weight, const Tensor& limits,
                         const Tensor& weight_sums, const Tensor& scales, const Tensor& bias, int64_t inputs,
-                        int64_t outputs, Ints kernel, Ints stride, Ints padding, Ints dilation, PQ_EPILOGUE_PARAMETERS) {
+                        int64_t outputs, Ints kernel, Ints stride, Ints padding, Ints dilation,
+                        const std::optional<Tensor>& winograd_key, PQ_EPILOGUE_PARAMETERS) {
   const Geometry g = window_of(input, kernel, stride, padding, dilation);
   require(g.channels == inputs, "input must end in ", inputs, " channels, not be ", shape_of(input));
   const PackedWeights weights = packed_weights(weight, limits, weight_sums, scales, bias, outputs, g);
   const Output output(output_shape(g, kernel.size(), outputs), PQ_EPILOGUE);
-  if (!output.empty()) convolution(activations_of(input, zero_point, g), g, weights, output.epilogue);
+  if (output.empty()) return output.tensor;
+  const Activations pixels = activations_of(input, zero_point, g);
+  const int64_t* key = winograd_key ? data_of<int64_t>(*winograd_key, "winograd_key", {2}) : nullptr;
+  if (!key || !winograd_convolution(pixels, g, weights, {key[0], key[1]}, output.epilogue)) {
+    convolution(pixels, g, weights, output.epilogue);
+  }
   return output.tensor;
 }
 

@@ -48,6 +48,12 @@ Activations quantize_images(const float* input, int64_t images, int64_t size);
 void convolution(const Activations& input, const Geometry& geometry, const PackedWeights& weights,
                  const Epilogue& epilogue);
 
+using WeightKey = std::array<int64_t, 2>;  // a digest of the weights
+
+// Returns false, having done nothing, if the convolution is not of a kind and size that gains from it.
+bool winograd_convolution(const Activations& input, const Geometry& geometry, const PackedWeights& weights,
+                          const WeightKey& key, const Epilogue& epilogue);
+
 // `weights` is [tap][channel], with the channels padded to a multiple of kTileColumns.
 void depthwise_convolution(const Activations& input, const Geometry& geometry, const int8_t* weights,
                            const Channels& channels, const Epilogue& epilogue);

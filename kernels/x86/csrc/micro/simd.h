@@ -65,7 +65,11 @@ PQ_INLINE I32 add(I32 a, I32 b) { return I32(U32(a) + U32(b)); }
 #if PQ_BITS == 512
 using Register = __m512i;
 using FloatRegister = __m512;
+#if defined(PQ_EMULATE)
+#define PQ_OP(name) simde_mm512_##name  // SIMDe 0.7's alias for madd_epi16 is broken
+#else
 #define PQ_OP(name) _mm512_##name
+#endif
 #else
 using Register = __m256i;
 using FloatRegister = __m256;

@@ -5,6 +5,7 @@
 #include "gemm.h"
 #include "grouped.h"
 #include "quantize.h"
+#include "winograd.h"
 #include "per_channel.h"
 
 #define PQ_STRINGIFY(name) #name
@@ -23,6 +24,8 @@ extern const Microkernels PQ_LEVEL = {
     .multiply = multiply,
     .multiply_registers = multiply_registers,
     .depthwise = depthwise,
+    .winograd_input = winograd_input,
+    .winograd_output = winograd_output,
     .finish = finish,
     .unpack = unpack,
     .center_row = center_row,

@@ -1,0 +1,162 @@
+// 3x3 convolution by Winograd's F(4x4, 3x3), with a quarter of the multiplies and still exact.
+//
+// The weights' transform is scaled to integers that fit 16 bits, so the result is 576 = 9 * 64 times the sum,
+// modulo 2^32. Nine has an inverse modulo 2^32, which leaves 64 times the sum. That is exact for sums below 2^25,
+// which packing proves from the weights before it gives a layer a key.
+#include <chrono>
+#include <map>
+#include <mutex>
+
+#include "pixel.h"
+
+namespace pq {
+namespace {
+
+constexpr int kPoints = 36;
+constexpr int64_t kBlockPatches = 12;  // a patch is 4x4 outputs
+
+using Transformed = std::vector<int16_t>;  // [panel][point][input channel / 2][16 output channels][2]
+
+Transformed transform_weights(const PackedWeights& w, int64_t channels) {
+  constexpr int kRows[6][3] = {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}, {0, 0, 6}};
+  const int64_t panels = ceil_div(w.outputs_per_group, kPanel);
+  Transformed transformed(panels * kPoints * channels * kPanel);
+  for (int64_t panel = 0; panel < panels; ++panel) {
+    for (int64_t c = 0; c < channels; ++c) {
+      int halfway[6][3][kPanel] = {};
+      for (int tap = 0; tap < 9; ++tap) {
+        const int64_t k = tap * channels + c;
+        const int8_t* weights = w.data + panel * w.chunks * kChunkBytes + k / 4 * 4 * kPanel + k % 4;
+        for (int y = 0; y < 6; ++y) {
+          for (int n = 0; n < kPanel; ++n) halfway[y][tap % 3][n] += kRows[y][tap / 3] * weights[4 * n];
+        }
+      }
+      for (int point = 0; point < kPoints; ++point) {
+        const auto& [left, middle, right] = halfway[point / 6];
+        const int* row = kRows[point % 6];
+        int16_t* target = &transformed[((panel * kPoints + point) * channels + c / 2 * 2) * kPanel + c % 2];
+        for (int n = 0; n < kPanel; ++n) target[2 * n] = row[0] * left[n] + row[1] * middle[n] + row[2] * right[n];
+      }
+    }
+  }
+  return transformed;
+}
+
+// Transformed weights are eight times as large as stored ones, so they are derived at a layer's first call.
+// Nothing tells us when a model is gone: entries that have been idle make room for new ones.
+class Cache {
+ public:
+  // Returns null if there is no room.
+  std::shared_ptr<const Transformed> find(const WeightKey& digest, const PackedWeights& w, int64_t channels) {
+    const std::lock_guard lock(mutex_);
+    const auto now = std::chrono::steady_clock::now();
+    const std::array key{digest[0], digest[1], channels, w.outputs_per_group};
+    if (!entries_.contains(key)) {
+      std::erase_if(entries_, [&](const auto& entry) { return now - entry.second.used > kIdle; });
+      size_t words = kPoints * channels * w.outputs_per_group;
+      for (const auto& [_, entry] : entries_) words += entry.weights->size();
+      if (2 * words > kBytes) return nullptr;
+      entries_[key].weights = std::make_shared<Transformed>(transform_weights(w, channels));
+    }
+    entries_[key].used = now;
+    return entries_[key].weights;
+  }
+
+ private:
+  static constexpr size_t kBytes = 512 << 20;
+  static constexpr std::chrono::seconds kIdle{120};
+  struct Entry {
+    std::shared_ptr<const Transformed> weights;
+    std::chrono::steady_clock::time_point used;
+  };
+  std::mutex mutex_;
+  std::map<std::array<int64_t, 4>, Entry> entries_;
+};
+
+struct Worker {
+  const Activations& input;
+  const Geometry& g;
+  const PackedWeights& w;
+  const Transformed& weights;
+  const Epilogue& epilogue;
+  const Extent patches;
+  const int64_t blocks, spans;
+  const Microkernels& micro = microkernels();
+
+  int64_t loaded = -1, first = 0, count = 0, input_stride = 0;
+  int16_t* inputs = nullptr;  // [point][patch][channel]
+
+  void operator()(int64_t task) {
+    thread_local Scratch<int32_t> scratch;
+    if (task / spans != loaded) transform_block(task / spans);
+    const int64_t column = task % spans * kTileColumns, pairs = g.channels / 2;
+    const int columns = std::min<int64_t>(kTileColumns, w.outputs_per_group - column);
+    const int64_t stride = count * kTileColumns + kPanel;  // an odd number of cache lines
+    int32_t* const products = scratch.reserve(kPoints * stride);
+    const int16_t* panel = weights.data() + column * kPoints * g.channels;
+    for (int c = 0; c < columns; c += kPanel) {
+      for (int point = 0; point < kPoints; ++point, panel += g.channels * kPanel) {
+        micro.multiply_pairs({inputs + point * input_stride, pairs}, count, {panel, kPanel}, pairs, products + point * stride + c, kTileColumns);
+      }
+    }
+    Pixel patch(first, patches);
+    for (int64_t i = 0; i < count; ++i, patch.advance(patches)) finish(patch, products + i * kTileColumns, stride, column, columns);
+  }
+
+  void transform_block(int64_t block) {
+    thread_local Scratch<int16_t> scratch;
+    thread_local Scratch<uint8_t> padding_scratch;
+    loaded = block, first = block * kBlockPatches;
+    count = block + 1 < blocks ? kBlockPatches : g.batch * volume(patches) - first;
+    input_stride = (count * g.channels / 32 | 1) * 32;
+    inputs = scratch.reserve(kPoints * input_stride);
+    uint8_t* const padding = padding_scratch.reserve(g.channels);
+    Pixel patch(first, patches);
+    for (int64_t i = 0; i < count; ++i, patch.advance(patches)) {
+      std::fill_n(padding, g.channels, input.zero_point_of(patch.image));
+      const uint8_t* pixels[kPoints];
+      for (int y = 0; y < 6; ++y) {
+        const int64_t height = 4 * patch.at[1] + y - g.padding[1], left = 4 * patch.at[2] - g.padding[2];
+        const int64_t start = row_start(g, patch.image, 0, height) + left * g.channels;
+        for (int x = 0; x < 6; ++x) {
+          pixels[6 * y + x] = inside(height, g.input[1]) && inside(left + x, g.input[2]) ? input.data + start + x * g.channels : padding;
+        }
+      }
+      micro.winograd_input(pixels, g.channels, inputs + i * g.channels, input_stride);
+    }
+  }
+
+  void finish(const Pixel& patch, const int32_t* products, int64_t stride, int64_t column, int columns) const {
+    Tile rows[4];
+    micro.winograd_output(products, stride, round_up(columns, kPanel), w.channels.weight_sums + column, input.zero_point_of(patch.image), rows);
+    float scales[4];
+    if (input.per_image) std::fill_n(scales, 4, input.per_image[patch.image].scale);
+    const Scaling scaling{w.channels.scales + column, w.channels.bias + column, input.per_image ? scales : nullptr};
+    const int64_t top = 4 * patch.at[1], left = 4 * patch.at[2];
+    for (int64_t y = top; y < std::min(top + 4, g.output[1]); ++y) {
+      const int64_t pixel = (patch.image * g.output[1] + y) * g.output[2] + left;
+      micro.finish(rows[y - top], scaling, epilogue, {pixel, column, int(std::min<int64_t>(4, g.output[2] - left)), columns});
+    }
+  }
+};
+
+}  // namespace
+
+bool winograd_convolution(const Activations& input, const Geometry& g, const PackedWeights& w, const WeightKey& key,
+                          const Epilogue& epilogue) {
+  const Extent patches{1, ceil_div(g.output[1], 4), ceil_div(g.output[2], 4)}, ones{1, 1, 1};
+  const int64_t count = g.batch * volume(patches), matrix = g.channels * w.outputs_per_group;
+  const bool applies = g.kernel == Extent{1, 3, 3} && g.stride == ones && g.dilation == ones && g.input[0] == 1 &&
+                       g.output[0] == 1 && w.groups == 1 && g.channels % 32 == 0;
+  // Patches must be mostly full, and enough of them must share each read of the larger weights.
+  const bool pays = 16 * volume(patches) <= 1.5 * volume(g.output) && count >= (matrix <= 128 * 128 ? 12 : 48);
+  if (!applies || !pays || !microkernels().winograd_input) return false;
+  static Cache cache;
+  const std::shared_ptr<const Transformed> weights = cache.find(key, w, g.channels);
+  if (!weights) return false;
+  const int64_t blocks = count / kBlockPatches, spans = ceil_div(w.outputs_per_group, kTileColumns);
+  run_tasks(blocks * spans, threads_for(count * matrix * 2), Worker{input, g, w, *weights, epilogue, patches, blocks, spans});
+  return true;
+}
+
+}  // namespace pq
