@@ -41,7 +41,7 @@ class Observer(nn.Module):
         return x
 
     def observe(self, x: Tensor) -> None:
-        self.calls += 1
+        self.calls = self.calls + 1  # not in place, which an inference tensor would refuse
         if x.numel() and not self.encoding.dynamic:
             self.update(x.detach())
 

@@ -51,7 +51,7 @@ class _CountingObserver(MinMaxObserver):
         start = max(_bin_of(peak) + 1 - _BINS, 0)
         earlier = _window(self.counts, start - int(self.first_bin)).to(counts.device)
         self.counts = earlier + _window(counts, start - first_bin)
-        self.first_bin.fill_(start)
+        self.first_bin = self.first_bin.new_tensor(start)
 
     def _distribution(self) -> tuple[Tensor, Tensor]:
         """Return the bins' edges as ascending magnitudes, and the counts, both in float64."""

@@ -32,7 +32,7 @@ class MinMaxObserver(Observer):
 
     def merge(self, other: "MinMaxObserver") -> None:
         """Take in what another observer has seen."""
-        self.calls += other.calls
+        self.calls = self.calls + other.calls
         self._include(other.low, other.high)
 
     def range(self) -> tuple[Tensor, Tensor]:

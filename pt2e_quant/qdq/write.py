@@ -36,7 +36,7 @@ class Codec:
 
     def dequantize(self, build: Builder, codes: Node) -> Node:
         arguments = (codes, *self.parameters, *self.dtype_arguments)
-        return build.call_with_result(build.fake_like(self.like), self.dequantize_op, *arguments, **self.dtype_keywords)
+        return build.call_with_result(self.like, self.dequantize_op, *arguments, **self.dtype_keywords)
 
 
 def static_codec(
