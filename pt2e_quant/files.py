@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
+
 from pt2e_quant.errors import QuantizationError
 
 PathLike = str | os.PathLike[str]
@@ -21,6 +23,11 @@ def writing(path: PathLike, suffix: str = "") -> Iterator[Path]:
         temporary = Path(folder, f"model{suffix}")
         yield temporary
         temporary.replace(target)
+
+
+def cache_folder() -> Path:
+    """Return where built kernels and tuned tiles are kept."""
+    return Path(os.environ.get("PT2E_QUANT_CACHE") or platformdirs.user_cache_dir("pt2e_quant"))
 
 
 def existing(path: PathLike) -> Path:

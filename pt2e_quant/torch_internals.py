@@ -13,7 +13,7 @@ from torch.fx import Graph
 from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
 from torch.utils import _pytree as pytree
 
-__all__ = ["OpOverload", "pytree"]
+__all__ = ["OpOverload", "is_fake", "pytree"]
 
 TORCH_GUARD = "_guards_fn"  # the submodule with which ExportedProgram.module() checks its inputs
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default

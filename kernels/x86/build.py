@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import platformdirs
 import torch
 from filelock import FileLock
 
+from pt2e_quant import files
 from pt2e_quant.errors import KernelBuildError
 from pt2e_quant.kernels.x86 import entry_points
 
@@ -51,7 +51,7 @@ def build() -> Path:
     instructions above AVX2.
     """
     flags = (*_FLAGS, *shlex.split(os.environ.get("PT2E_QUANT_CXXFLAGS", "")))
-    cache = Path(os.environ.get("PT2E_QUANT_CACHE") or platformdirs.user_cache_dir("pt2e_quant"))
+    cache = files.cache_folder()
     folder = cache / f"x86-{_fingerprint(flags)}"
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,37 @@
+"""Loads the ops, and names the arguments that they share."""
+
+import importlib
+from typing import Any, NamedTuple
+
+import torch
+
+from pt2e_quant.errors import QuantizationError
+
+NAMESPACE = "pt2e_quant_cuda"
+EPILOGUE_SCHEMA = (
+    "Tensor? bias, Tensor? residual, str activation, float slope, float? low, float? high, Tensor? requantize"
+)
+
+
+class Epilogue(NamedTuple):
+    """The last arguments of every product, in the order in which they are applied. A graph has nodes for tensors."""
+
+    bias: Any = None  # [outputs]
+    residual: Any = None  # floats, shaped as the result
+    activation: str = "none"  # an ATen op's name, or "gelu_tanh"
+    slope: float = 0.0  # of leaky_relu
+    low: float | None = None
+    high: float | None = None
+    requantize: Any = None  # from `packing.rounding`. With it, the result is int8.
+
+
+def load() -> Any:
+    """Define the ops, and return their namespace."""
+    try:
+        importlib.import_module("triton")
+    except ImportError as error:
+        raise QuantizationError(
+            "The CUDA backend needs Triton. Install it with: pip install 'pt2e_quant[cuda]'"
+        ) from error
+    importlib.import_module("pt2e_quant.kernels.cuda.ops")
+    return getattr(torch.ops, NAMESPACE)

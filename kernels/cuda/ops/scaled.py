@@ -1,0 +1,85 @@
+"""A linear layer with int8 or fp8 activations and weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.kernels.cuda import launching, tiles
+from pt2e_quant.kernels.cuda.device.scaled import scaled_linear_kernel
+from pt2e_quant.kernels.cuda.launching import example, wrap_triton
+from pt2e_quant.kernels.cuda.library import EPILOGUE_SCHEMA, Epilogue
+from pt2e_quant.kernels.cuda.packing import FP8_BLOCK, LONGEST_INT8_SUM
+from pt2e_quant.kernels.cuda.tiles import Tiles
+
+
+def scaled_linear(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_sums: Tensor | None,
+    dtype: torch.dtype,
+    *fused: Any,
+) -> Tensor:
+    """Multiply [..., inputs] by [outputs, inputs].
+
+    `x_scale` has one row, or one for each of x's. `weight_scale` has one row, or one for each output, or one for
+    each 128. Either has one column or, for fp8, one for each 128 inputs. `x_zero` needs `weight_sums`.
+    """
+    operands = (x, x_scale, x_zero, weight, weight_scale, weight_sums)
+    out, epilogue = _result(*operands, dtype, *fused), Epilogue(*fused)
+    rows, (outputs, inputs), fp8 = launching.rows_of(x), map(int, weight.shape), x.is_floating_point()
+    _check(x, x_scale, weight, weight_scale)
+    # One scale for all counts as one for a run of outputs that holds every tile whole.
+    per_scale = 2**30 if len(weight_scale) == 1 else 1 if len(weight_scale) == outputs else FP8_BLOCK
+
+    def run(t: Tiles) -> None:
+        wrap_triton(scaled_linear_kernel)[((rows + t.rows - 1) // t.rows * cdiv(outputs, t.outputs),)](
+            *launching.contiguous(*operands), **launching.epilogue_arguments(out, epilogue),
+            M=rows, N=outputs, K=inputs, FP8=fp8, PER_ROW=example(launching.rows_of(x_scale)) > 1,
+            OUTPUTS_PER_SCALE=per_scale, X_GROUPS=int(x_scale.shape[-1]), WEIGHT_GROUPS=int(weight_scale.shape[1]),
+            BLOCK_M=t.rows, BLOCK_N=t.outputs, BLOCK_K=t.depth, num_warps=t.warps, num_stages=t.stages,
+        )  # fmt: skip
+
+    with launching.running_on(*operands, *fused, fp8=fp8) as card:
+        if example(out.numel()):
+            launching.run_tuned(run, tiles.for_bytes(example(rows), outputs, inputs, fp8, card), card, x, weight)
+    return out
+
+
+def _check(x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor) -> None:
+    outputs, inputs = weight.shape
+    if x.dtype != weight.dtype or x.shape[-1] != inputs:
+        raise QuantizationError(
+            f"The weight takes {inputs} inputs of {weight.dtype}, but got {x.shape[-1]} of {x.dtype}."
+        )
+    if x.dtype == torch.int8 and inputs > LONGEST_INT8_SUM:
+        raise QuantizationError(f"A sum of {inputs} int8 products could overflow 32 bits. Use a weight-only preset.")
+    columns = (1, (inputs + FP8_BLOCK - 1) // FP8_BLOCK) if x.is_floating_point() else (1,)
+    if not (
+        example(launching.rows_of(x_scale)) in (1, example(launching.rows_of(x)))
+        and len(weight_scale) in (1, outputs, (outputs + FP8_BLOCK - 1) // FP8_BLOCK)
+        and x_scale.shape[-1] in columns
+        and weight_scale.shape[1] in columns
+    ):
+        raise QuantizationError(
+            f"Scales of {list(x_scale.shape)} and {list(weight_scale.shape)} do not fit {list(x.shape)} and "
+            f"{list(weight.shape)}. Scale per tensor, per row or, for fp8, per block of {FP8_BLOCK}."
+        )
+
+
+def _result(x: Tensor, x_scale: Tensor, x_zero: Tensor | None, weight: Tensor, *rest: Any) -> Tensor:
+    _, _, dtype, *fused = rest
+    return launching.new_result(x, [*x.shape[:-1], len(weight)], dtype, Epilogue(*fused))
+
+
+launching.define(
+    scaled_linear,
+    "(Tensor x, Tensor x_scale, Tensor? x_zero, Tensor weight, Tensor weight_scale, Tensor? weight_sums, "
+    f"ScalarType dtype, {EPILOGUE_SCHEMA}) -> Tensor",
+    _result,
+)

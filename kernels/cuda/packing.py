@@ -1,0 +1,128 @@
+"""Lays weights out as the kernels load them. These are plain torch functions, which run on any device.
+
+Narrow weights are [steps, padded outputs, 16 × bits] bytes, so a tile's step of 128 inputs is one contiguous piece.
+A code is cut into planes of 4, 2 and 1 bits, low bits first, and a line holds its planes one after another. A step
+is four runs of 32 inputs. A plane is 16 words: word i has input 2i of each run in its low half, and input 2i + 1 in
+its high half. So one shift and one mask give two neighbouring codes, each where a 16-bit float has its mantissa.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.numerics.formats import Format
+from pt2e_quant.numerics.packing import from_unsigned, to_unsigned
+
+RUN = 32  # inputs that always share a scale
+STEP = 4 * RUN
+PANEL = 128  # outputs are padded to whole panels, so that no load of weights needs a mask
+FP8_BLOCK = 128
+LONGEST_INT8_SUM = 2**31 // (255 * 128)
+_PLANES = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1), 8: (4, 4)}
+_CODES_AT_ONCE = 2**24
+
+
+class NarrowWeights(NamedTuple):
+    """narrow_linear's arguments for a matrix. A weight is (code - zero) × group scale × channel scale."""
+
+    weight: Tensor
+    channel_scales: Tensor  # [outputs]
+    group_scales: Tensor | None  # [groups, padded outputs], at most 1, which suits fp16 whatever the weights' size
+    group_zeros: Tensor | None  # likewise: uint8, or float32 for offsets
+    group_size: int  # 0 if a channel is one group
+    mantissa_bits: int  # -1 for integers
+    zero: float  # of all groups, if there is no group_zeros. Zeros count from the lowest code.
+
+
+def can_pack(format: Format, block: tuple[int, ...], inputs: int) -> bool:
+    return format.bits <= 8 and len(block) == 2 and (not 0 < block[1] < inputs or block[1] % RUN == 0)
+
+
+def pack_narrow(codes: Tensor, qparams: QParams, format: Format, block: tuple[int, ...]) -> NarrowWeights:
+    outputs, inputs = codes.shape
+    scale, zeros = (blocks.for_each_row(values, block[0], outputs) for values in qparams)
+    rows_at_once = max(1, _CODES_AT_ONCE // inputs)
+    lines = torch.cat([_lines(to_unsigned(rows, format), format.bits) for rows in codes.split(rows_at_once)])
+    weight = F.pad(lines, (0, 0, 0, 0, 0, -outputs % PANEL)).transpose(0, 1).contiguous()
+
+    channel_scales, group_scales = scale[:, 0].float().contiguous(), None
+    if scale.shape[1] > 1:
+        exponent = torch.frexp(scale.float().amax(1)).exponent
+        channel_scales = ((exponent + 127) << 23).view(torch.float32)  # a power of two divides exactly
+        relative = scale / channel_scales[:, None]
+        group_scales = _by_group(relative.bfloat16() if torch.equal(relative.bfloat16().float(), relative) else relative)
+
+    zeros = zeros - format.lowest_code
+    uniform = bool((zeros == zeros[0, 0]).all()) and 0 <= zeros[0, 0] < 2**format.bits
+    whole = not zeros.is_floating_point() and bool(((zeros >= 0) & (zeros < 2**format.bits)).all())
+    return NarrowWeights(
+        weight,
+        channel_scales,
+        group_scales,
+        None if uniform else _by_group(zeros.to(torch.uint8 if whole else torch.float32)),
+        block[1] if scale.shape[1] > 1 else 0,
+        -1 if format.mantissa_bits is None else format.mantissa_bits,
+        float(zeros[0, 0]) if uniform else 0.0,
+    )
+
+
+def gather_codes(weight: Tensor, rows: Tensor, inputs: int, format: Format) -> Tensor:
+    """Return [rows, inputs] codes of narrow weights, for a vector of row numbers."""
+    lines, planes, position = weight.index_select(1, rows).transpose(0, 1), [], 0
+    for width in _PLANES[format.bits]:
+        shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=weight.device)
+        fields = (lines[..., 16 * position : 16 * (position + width), None] >> shifts) & (2**width - 1)
+        planes.append(fields.flatten(2) << position)
+        position += width
+    unsigned = sum(planes[1:], planes[0]).unflatten(2, (RUN, -1)).transpose(2, 3).flatten(1)
+    return from_unsigned(unsigned[:, :inputs].contiguous(), format)
+
+
+def gather_qparams(packed: NarrowWeights, rows: Tensor, format: Format) -> QParams:
+    """Return [rows, groups] parameters of narrow weights."""
+    scale = F.embedding(rows, packed.channel_scales[:, None])  # this refuses a row that is only padding
+    if packed.group_scales is not None:
+        scale = scale * packed.group_scales.index_select(1, rows).T
+    if packed.group_zeros is None:
+        zeros = torch.full_like(scale, packed.zero, dtype=torch.int32 if packed.zero.is_integer() else None)
+    else:
+        zeros = packed.group_zeros.index_select(1, rows).T
+    return QParams(scale, (zeros if zeros.is_floating_point() else zeros.int()) + format.lowest_code)
+
+
+def gather(packed: NarrowWeights, indices: Tensor, inputs: int, format: Format) -> Tensor:
+    """Look rows of narrow weights up, as an embedding does, and return their float32 values."""
+    rows = indices.flatten()
+    qparams = gather_qparams(packed, rows, format)
+    codes = gather_codes(packed.weight, rows, inputs, format)
+    return affine.dequantize(codes, qparams, format, (1, packed.group_size or -1)).reshape(*indices.shape, inputs)
+
+
+def weight_sums(codes: Tensor) -> Tensor:
+    """Return the sum of each output's int8 codes, with which a kernel takes the input's zero point out."""
+    rows_at_once = max(1, _CODES_AT_ONCE // codes[0].numel())
+    return torch.cat([rows.flatten(1).sum(1, dtype=torch.int32) for rows in codes.split(rows_at_once)])
+
+
+def rounding(scale: float, zero_point: int, format: Format, device: torch.device) -> Tensor:
+    """Describe a static quantization. As a tensor, it does not make each layer a kernel of its own to compile."""
+    return torch.tensor([1 / scale, zero_point, format.min, format.max], dtype=torch.float32, device=device)
+
+
+def _lines(unsigned: Tensor, bits: int) -> Tensor:
+    """Turn [outputs, inputs] into [outputs, steps, 16 × bits]."""
+    padded = F.pad(unsigned, (0, -unsigned.shape[1] % STEP))
+    fields, planes = padded.unflatten(1, (-1, STEP // RUN, RUN)).transpose(2, 3).flatten(2), []
+    for width in _PLANES[bits]:
+        shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=unsigned.device)
+        planes.append(((fields & (2**width - 1)).unflatten(2, (-1, len(shifts))) << shifts).sum(3, dtype=torch.uint8))
+        fields = fields >> width
+    return torch.cat(planes, 2)
+
+
+def _by_group(values: Tensor) -> Tensor:
+    return F.pad(values.T, (0, -len(values) % PANEL)).contiguous()

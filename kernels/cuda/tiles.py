@@ -1,0 +1,88 @@
+"""Tile sizes by shape. The same shape on the same card always gets the same tiles, and so the same sums."""
+
+from typing import NamedTuple
+
+from pt2e_quant.kernels.cuda.cards import Card
+from pt2e_quant.kernels.cuda.packing import FP8_BLOCK, STEP
+
+MOST_ROWS_TO_SPLIT = 64
+_MOST_SPLITS = 16
+
+
+class Tiles(NamedTuple):
+    rows: int
+    outputs: int
+    depth: int  # inputs to a step
+    warps: int
+    stages: int  # steps whose loads are in flight
+    splits: int = 1  # programs that share a tile's sum
+
+
+def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, card: Card) -> list[Tiles]:
+    """Return the table's choice, and then what else is worth timing. A tile of one row is the vector kernel's."""
+    if rows <= MOST_ROWS_TO_SPLIT:
+        # Memory is the limit, so sums are split until each multiprocessor has several programs' loads in flight.
+        heights = [1, 16] if rows == 1 else [_power_of_two(rows, 16, MOST_ROWS_TO_SPLIT)]
+        choices = [
+            Tiles(height, width, STEP, warps, 4, _splits(_ceil(outputs, width), inputs, programs * card.multiprocessors))
+            for height in heights
+            for width, warps in ((64, 4), (128, 8))
+            for programs in (4, 2, 1)
+        ]
+    else:
+        # Weights are decoded once for each tile of rows, so tiles are as tall as still fills the card.
+        choices = [Tiles(128, 128, STEP, 8, 4), Tiles(128, 64, STEP, 4, 3), Tiles(64, 64, STEP, 4, 4)]
+        if card.capability[0] == 9 and itemsize == 2:
+            choices.insert(0, Tiles(256, 128, STEP, 8, 3))
+        choices = _filling_first(choices[2:] if itemsize == 4 else choices, rows, outputs, card)
+    # Each output's line also brings up to four scales and four offsets.
+    return [_fitted(t, t.rows * STEP * itemsize + t.outputs * (16 * bits + 32), card) for t in dict.fromkeys(choices)]
+
+
+def for_bytes(rows: int, outputs: int, inputs: int, fp8: bool, card: Card) -> list[Tiles]:
+    """The same for int8 and fp8 products. fp8 has a second accumulator, and no room for the widest tile."""
+    depth = FP8_BLOCK if inputs % 16 == 0 or fp8 else 32  # unaligned rows are loaded a byte to a register
+    if rows <= 64 or inputs % 16:
+        height = _power_of_two(rows, 16, 32 if inputs % 16 else 64)
+        choices = [Tiles(height, 32, depth, 4, 6), Tiles(height, 64, depth, 4, 5)]
+    else:
+        choices = [Tiles(128, 128, depth, 8, 4), Tiles(64, 128, depth, 4, 4), Tiles(64, 64, depth, 4, 4)]
+        if card.capability[0] == 9 and not fp8:
+            choices.insert(0, Tiles(128, 256, depth, 8, 4))
+        choices = _filling_first(choices, rows, outputs, card)
+    return [_fitted(t, (t.rows + t.outputs) * (t.depth + 4), card) for t in choices]
+
+
+def for_convolution(pixels: int, outputs: int, channels: int, card: Card) -> list[Tiles]:
+    """The same for one group of a convolution."""
+    width, depth = _power_of_two(outputs, 16, 128), 64 if channels % 16 == 0 else 32
+    choices = [Tiles(128, width, depth, 8, 4), Tiles(64, min(width, 64), depth, 4, 4)]
+    return _filling_first(choices[1:] if channels % 16 else choices, pixels, outputs, card)
+
+
+def _filling_first(choices: list[Tiles], rows: int, outputs: int, card: Card) -> list[Tiles]:
+    """Put first the largest tile that is not mostly empty and gives three multiprocessors in four a program."""
+    filling = (
+        t
+        for t in choices
+        if t.rows < 2 * rows and 4 * _ceil(rows, t.rows) * _ceil(outputs, t.outputs) >= 3 * card.multiprocessors
+    )
+    return list(dict.fromkeys([next(filling, choices[-1]), *choices]))
+
+
+def _splits(tiles: int, inputs: int, programs: int) -> int:
+    steps = _ceil(inputs, STEP)
+    wanted = max(1, min(programs // tiles, steps // 4, _MOST_SPLITS))  # fewer steps would not fill the pipeline
+    return _ceil(steps, _ceil(steps, wanted))  # so that none is empty
+
+
+def _fitted(tiles: Tiles, stage_bytes: int, card: Card) -> Tiles:
+    return tiles._replace(stages=max(1, min(tiles.stages, card.shared_bytes // stage_bytes)))
+
+
+def _power_of_two(size: int, least: int, most: int) -> int:
+    return min(max(1 << (size - 1).bit_length(), least), most)
+
+
+def _ceil(size: int, part: int) -> int:
+    return -(-size // part)
