@@ -29,6 +29,11 @@ class Weights(NamedTuple):
     def block(self) -> tuple[int, int]:
         return 1, self.group_size or -1
 
+    @property
+    def is_plain_int8(self) -> bool:
+        """Whether a weight is its code times its output's scale."""
+        return self.format.name == "int8" and not self.group_size and not self.qparams.zero_point.any()
+
 
 def by_output(weight: Quantized, output_axis: int = 0) -> bool:
     """Say whether each output has its own scales, and only a matrix has more than one."""
@@ -45,7 +50,7 @@ def read_weights(weight: Node, bias: Node | None, name: str, *, output_axis: int
     outputs = rows * groups if output_axis else rows  # a transposed convolution's groups share their scales
     scale, zero_point = (
         blocks.for_each_row(values.movedim(output_axis, 0).flatten(1), size, rows).repeat(outputs // rows, 1)
-        for values in quantized.qparams
+        for values in (each.to(codes.device) for each in quantized.qparams)  # a single scale is read onto the CPU
     )
     return Weights(
         codes,

@@ -16,12 +16,12 @@ from pt2e_quant.convert import convert_opened, convert_pt2e
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.tracing import trace
 from pt2e_quant.graph.modules import Program, opened
-from pt2e_quant.lowering import x86
+from pt2e_quant.lowering import cuda, x86
 from pt2e_quant.prepare import needs_calibration, prepare
 from pt2e_quant.quantizers import XNNPACKQuantizer
 from pt2e_quant.quantizers.torchao_adapter import adapt
 
-_BACKENDS = {"x86": x86.BACKEND, "xnnpack": Backend(XNNPACKQuantizer)}
+_BACKENDS = {"x86": x86.BACKEND, "cuda": cuda.BACKEND, "xnnpack": Backend(XNNPACKQuantizer)}
 _DEFAULT_CONFIG = "w8a8"
 
 

@@ -1,6 +1,7 @@
 """What each backend wants quantized."""
 
+from pt2e_quant.quantizers.cuda import CUDAQuantizer
 from pt2e_quant.quantizers.x86 import X86Quantizer
 from pt2e_quant.quantizers.xnnpack import XNNPACKQuantizer
 
-__all__ = ["X86Quantizer", "XNNPACKQuantizer"]
+__all__ = ["CUDAQuantizer", "X86Quantizer", "XNNPACKQuantizer"]

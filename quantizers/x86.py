@@ -11,22 +11,16 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant import patterns
 from pt2e_quant.config import INT8_WEIGHTS, QuantizationConfig
-from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import ops
-from pt2e_quant.graph.nodes import arguments, describe, is_float, is_written, op_of, operand, same_shape, value
+from pt2e_quant.graph.nodes import arguments, is_float, is_written, op_of, operand, value
 from pt2e_quant.numerics import blocks
 from pt2e_quant.patterns import Match, Pattern, Step, annotate_node
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import flow
+from pt2e_quant.quantizers.layers import CURVE, EMBEDDING, EPILOGUE, LAYER, RECURRENT, RESIDUAL, in_runnable_groups
 from pt2e_quant.specs import QuantizationSpec
 
 aten = torch.ops.aten
-
-
-def _is_residual(add: Node) -> bool:
-    a, b = operand(add), operand(add, 1)
-    same_kind = value(a).dtype == value(b).dtype and same_shape(a, b)
-    return a is not b and same_kind
 
 
 def _is_batched(pool: Node) -> bool:
@@ -41,12 +35,6 @@ def _pads_with_own_values(pad: Node) -> bool:
 
 
 # These patterns say what the kernels fuse. The lowering uses them too.
-RESIDUAL = patterns.ADD.where(_is_residual)
-CURVE = Step(ops.CURVES)
-EPILOGUE = (RESIDUAL, CURVE, patterns.CLAMP)
-LAYER = patterns.layer(ops.LAYERS, then=EPILOGUE)
-RECURRENT = Pattern(patterns.layer(ops.RECURRENT).first.where(lambda node: "batch_first" in arguments(node)))
-EMBEDDING = patterns.layer({aten.embedding})
 MATMUL = Pattern(
     Step(
         ops.MATMUL, lambda node: all(is_float(factor) and value(factor).dim() >= 2 for factor in node.all_input_nodes)
@@ -62,7 +50,6 @@ CAT = patterns.cat()
 PAD = Step({aten.pad, aten.constant_pad_nd}, _pads_with_own_values)
 MOVEMENT = Pattern(Step(ops.MOVEMENT | {aten.upsample_nearest2d, aten.pixel_shuffle, aten.pixel_unshuffle}) | PAD)
 
-_GROUP_MULTIPLE = 32
 _SHORTEST_SUM = 8  # shorter products are mostly geometry, where rounding costs much and gains nothing
 _REQUANTIZING = (SUM, ACTIVATION, AVERAGE_POOL)
 _MOVING = (MAX_POOL, CAT, MOVEMENT)
@@ -87,7 +74,7 @@ class X86Quantizer(Quantizer):
         tables = {}
         for match in EMBEDDING.find(model):
             if (config := self.config_for(match)) and config.embedding:
-                match.annotate(weight=_runnable(config.embedding, match))
+                match.annotate(weight=in_runnable_groups(config.embedding, match))
                 tables[match.weight] = config.embedding
         kernels = []
         for match in (*LAYER.find(model), *RECURRENT.find(model)):
@@ -109,7 +96,7 @@ class X86Quantizer(Quantizer):
                 inputs = replace(inputs, block=(1, ...)) if inputs.format.is_integer else None  # per image
             if inputs is None and match.arguments["groups"] > 1:
                 return self.decline(match, "a grouped convolution needs int8 activations")
-        return match.annotate(input=inputs, weight=_runnable(weights, match), bias=config.bias)
+        return match.annotate(input=inputs, weight=in_runnable_groups(weights, match), bias=config.bias)
 
     def _annotate_product(self, match: Match, spec: QuantizationSpec | None) -> bool:
         factors = [operand(match.node, index) for index in range(2 if op_of(match.node) in ops.MATMUL else 3)]
@@ -177,13 +164,3 @@ def _splits_features(node: Node) -> bool:
     if op_of(node) not in ops.SLICES:
         return False
     return op_of(node) is aten.select or arguments(node)["dim"] % value(node).dim() == value(node).dim() - 1
-
-
-def _runnable(spec: QuantizationSpec, match: Match) -> QuantizationSpec:
-    group = spec.block[-1] if spec.block else -1
-    if isinstance(group, int) and 1 < group < value(match.weight).shape[1] and group % _GROUP_MULTIPLE:
-        raise QuantizationError(
-            f"The x86 kernels cannot run {describe(match.node)} in groups of {group}. "
-            f"Choose a group_size that is a multiple of {_GROUP_MULTIPLE}."
-        )
-    return spec

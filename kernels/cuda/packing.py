@@ -54,7 +54,9 @@ def pack_narrow(codes: Tensor, qparams: QParams, format: Format, block: tuple[in
         exponent = torch.frexp(scale.float().amax(1)).exponent
         channel_scales = ((exponent + 127) << 23).view(torch.float32)  # a power of two divides exactly
         relative = scale / channel_scales[:, None]
-        group_scales = _by_group(relative.bfloat16() if torch.equal(relative.bfloat16().float(), relative) else relative)
+        group_scales = _by_group(
+            relative.bfloat16() if torch.equal(relative.bfloat16().float(), relative) else relative
+        )
 
     zeros = zeros - format.lowest_code
     uniform = bool((zeros == zeros[0, 0]).all()) and 0 <= zeros[0, 0] < 2**format.bits

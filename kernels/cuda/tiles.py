@@ -24,7 +24,9 @@ def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, c
         # Memory is the limit, so sums are split until each multiprocessor has several programs' loads in flight.
         heights = [1, 16] if rows == 1 else [_power_of_two(rows, 16, MOST_ROWS_TO_SPLIT)]
         choices = [
-            Tiles(height, width, STEP, warps, 4, _splits(_ceil(outputs, width), inputs, programs * card.multiprocessors))
+            Tiles(
+                height, width, STEP, warps, 4, _splits(_ceil(outputs, width), inputs, programs * card.multiprocessors)
+            )
             for height in heights
             for width, warps in ((64, 4), (128, 8))
             for programs in (4, 2, 1)

@@ -1,7 +1,8 @@
 """The x86 backend."""
 
 from pt2e_quant.backend import Backend
-from pt2e_quant.lowering.x86 import attention, between_layers, embedding, layers, layout, merging, operands, recurrent
+from pt2e_quant.lowering import layout
+from pt2e_quant.lowering.x86 import attention, between_layers, embedding, layers, merging, operands, recurrent
 from pt2e_quant.quantizers import X86Quantizer
 
 BACKEND = Backend(

@@ -10,8 +10,8 @@ from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import is_written, op_of, operand, same_shape, value, write_between
 from pt2e_quant.kernels.x86.ops import x86
+from pt2e_quant.lowering.layout import from_kernel
 from pt2e_quant.lowering.x86.epilogue import epilogue_for, requantizing
-from pt2e_quant.lowering.x86.layout import from_kernel
 from pt2e_quant.lowering.x86.operands import as_bytes, operand_for
 from pt2e_quant.patterns import Match
 from pt2e_quant.quantizers.x86 import ATTENTION, MATMUL

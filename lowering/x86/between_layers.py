@@ -10,8 +10,8 @@ from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.nodes import is_stored, op_of, per_axis, value
 from pt2e_quant.kernels.x86.ops import x86
+from pt2e_quant.lowering.layout import from_kernel, is_channels_last
 from pt2e_quant.lowering.x86.epilogue import REQUANTIZE, Epilogue, epilogue_for, requantizing
-from pt2e_quant.lowering.x86.layout import from_kernel, is_channels_last
 from pt2e_quant.lowering.x86.operands import as_bytes, operand_for
 from pt2e_quant.patterns import Match, Pattern
 from pt2e_quant.qdq.read import read

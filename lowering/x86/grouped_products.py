@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from pt2e_quant.graph.builder import Builder
@@ -11,13 +10,10 @@ from pt2e_quant.kernels.x86 import grouped
 from pt2e_quant.kernels.x86.grouped import GroupedWeights
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.weights import Weights, stored_once
+from pt2e_quant.lowering.windows import Window, patches
 from pt2e_quant.lowering.x86.epilogue import Epilogue
-from pt2e_quant.lowering.x86.int8_products import Window
-from pt2e_quant.lowering.x86.layout import to_kernel
-from pt2e_quant.lowering.x86.operands import is_dynamic_int8
+from pt2e_quant.lowering.x86.operands import is_dynamic_int8, to_kernel
 from pt2e_quant.qdq.read import dequantized
-
-aten = torch.ops.aten
 
 
 def refusal(weights: Weights) -> str | None:
@@ -32,7 +28,7 @@ def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, e
     in_integers = window is None and is_dynamic_int8(x) and packed.multiplies_in_integers(weights.format)
     if quantized is not None and in_integers:
         x = operand(quantized.codes)
-    rows = to_kernel(build, _patches(build, x, window) if window else x, channels_last=False)
+    rows = to_kernel(build, patches(build, x, window) if window else x, channels_last=False)
     return build.call(x86.grouped_linear.default, rows, in_integers, weights.codes[0].numel(), *packed, *epilogue)
 
 
@@ -47,16 +43,3 @@ def packed_matrix(build: Builder, weights: Weights) -> GroupedWeights:
         return packed
     channels = grouped.with_bias(attribute(packed.channels), weights.bias)
     return packed._replace(channels=build.constant(channels, f"{weights.name}_channels"))
-
-
-def _patches(build: Builder, x: Node, window: Window) -> Node:
-    """Turn [batch, channels, *sizes] into [batch, *output sizes, channels × taps]."""
-    count = len(window.kernel)
-    x = build.permute(x, [0, *range(2, count + 2), 1])
-    if any(window.padding):
-        sides = [side for axis in reversed(range(count)) for side in window.padding[axis::count]]
-        x = build.call(aten.constant_pad_nd.default, x, [0, 0, *sides])
-    for axis, (size, stride, dilation) in enumerate(zip(window.kernel, window.stride, window.dilation, strict=True), 1):
-        x = build.call(aten.unfold.default, x, axis, (size - 1) * dilation + 1, stride)
-        x = build.call(aten.slice.Tensor, x, -1, None, None, dilation)
-    return build.call(aten.flatten.using_ints, x, count + 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,19 +12,12 @@ from pt2e_quant.graph.nodes import operand, value
 from pt2e_quant.kernels.x86 import packing
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.weights import Weights, stored_once
+from pt2e_quant.lowering.windows import Window
 from pt2e_quant.lowering.x86.epilogue import Epilogue
-from pt2e_quant.lowering.x86.layout import to_kernel
-from pt2e_quant.lowering.x86.operands import as_bytes, is_dynamic_int8, operand_for
+from pt2e_quant.lowering.x86.operands import as_bytes, is_dynamic_int8, operand_for, to_kernel
 from pt2e_quant.qdq.read import dequantized
 
 aten = torch.ops.aten
-
-
-class Window(NamedTuple):
-    kernel: list[int]
-    stride: list[int]
-    padding: list[int]  # before each axis, then after each
-    dilation: list[int]
 
 
 # Adds a kernel call for (input, its zero point, its scale, whether to add the bias, epilogue).

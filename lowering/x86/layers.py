@@ -8,19 +8,18 @@ from torch.fx import Node
 from pt2e_quant.backend import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import layer_name, op_of, sole_user
+from pt2e_quant.graph.nodes import op_of, sole_user
 from pt2e_quant.kernels.x86 import packing
 from pt2e_quant.kernels.x86.ops import x86
-from pt2e_quant.lowering.weights import Weights, by_output, read_weights
+from pt2e_quant.lowering.layers import output_axis, read_layer, scales_refusal
+from pt2e_quant.lowering.layout import from_kernel
+from pt2e_quant.lowering.transposed import Phases
+from pt2e_quant.lowering.weights import Weights
+from pt2e_quant.lowering.windows import Window
 from pt2e_quant.lowering.x86 import grouped_products, int8_products
 from pt2e_quant.lowering.x86.epilogue import Epilogue, epilogue_for, requantizing
-from pt2e_quant.lowering.x86.int8_products import Window
-from pt2e_quant.lowering.x86.layout import from_kernel
-from pt2e_quant.lowering.x86.transposed import Phases
-from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.patterns import Match, Pattern
-from pt2e_quant.qdq.read import dequantized
-from pt2e_quant.quantizers.x86 import LAYER
+from pt2e_quant.quantizers.layers import LAYER
 
 
 def refusal(x: Node, weights: Weights, window: Window | None = None) -> str | None:
@@ -37,45 +36,16 @@ def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, e
 
 
 def _check(match: Match) -> str | None:
-    weight = dequantized(match.weight)
-    assert weight is not None
-    if not by_output(weight, _output_axis(match)):
-        return f"its weight is {weight.encoding}, but not along its outputs"
-    if _output_axis(match) and not weight.symmetric:
-        return "a transposed convolution needs symmetric weights"
-    return refusal(match.input, *_read(match))
+    return scales_refusal(match) or refusal(match.input, *read_layer(match))
 
 
 def _lower(match: Match, build: Builder) -> Node:
-    weights, window = _read(match)
+    weights, window = read_layer(match)
     epilogue = epilogue_for(build, match.node, match.nodes[1:], channels_last=window is not None)
     y = multiply(build, match.input, weights, window, epilogue)
-    if _output_axis(match):
+    if output_axis(match):
         y = Phases(match).interleave(build, y)
     return from_kernel(build, y, match.output, channels_last=window is not None)
-
-
-def _read(match: Match) -> tuple[Weights, Window | None]:
-    given, axis = match.arguments, _output_axis(match)
-    weights = read_weights(
-        match.weight, match.bias, layer_name(match.node), output_axis=axis, groups=given.get("groups", 1)
-    )
-    if op_of(match.node) in ops.LINEAR:
-        return weights, None
-    if op_of(match.node) in ops.CONVOLUTION:
-        return weights, Window(list(weights.codes.shape[2:]), given["stride"], given["padding"] * 2, given["dilation"])
-    phases = Phases(match)
-    split = weights._replace(
-        codes=phases.split(weights.codes, weights.groups),
-        qparams=QParams(*map(phases.repeat, weights.qparams)),
-        bias=phases.repeat(weights.bias),
-        packed_forms={},  # they depend on the stride
-    )
-    return split, phases.window()
-
-
-def _output_axis(match: Match) -> int:
-    return int(op_of(match.node) in ops.TRANSPOSED_CONVOLUTION)
 
 
 def _is_gate(activation: Node) -> bool:

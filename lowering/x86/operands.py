@@ -8,8 +8,8 @@ from torch.fx import GraphModule, Node
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import describe, is_stored, is_tensor, operand, value
-from pt2e_quant.kernels.x86 import instruction_set
-from pt2e_quant.lowering.x86.layout import to_kernel
+from pt2e_quant.kernels.x86 import instruction_set, schemas
+from pt2e_quant.lowering.layout import with_channels_last
 from pt2e_quant.numerics.formats import FORMATS
 from pt2e_quant.qdq.ops import standard
 from pt2e_quant.qdq.read import Quantized, dequantized
@@ -49,6 +49,15 @@ def as_bytes(node: Node) -> Quantized | None:
     quantized = dequantized(node)
     is_byte = quantized is not None and quantized.per_tensor and quantized.format.dtype in (torch.uint8, torch.int8)
     return quantized if is_byte and quantized is not None and quantized.format.is_integer else None
+
+
+def to_kernel(build: Builder, x: Node, *, channels_last: bool) -> Node:
+    """Lay a tensor out for a kernel, as float32 or as the codes that it holds."""
+    if channels_last:
+        x = with_channels_last(build, x)
+    if value(x).is_floating_point():
+        x = build.cast(x, torch.float32)
+    return x if getattr(x.target, "namespace", None) == schemas.NAMESPACE else build.call(aten.contiguous.default, x)
 
 
 def operand_for(build: Builder, node: Node, *, channels_last: bool = False, contiguous: bool = True) -> Operand:

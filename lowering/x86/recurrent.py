@@ -13,9 +13,9 @@ from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.weights import Weights, read_weights
 from pt2e_quant.lowering.x86 import grouped_products, layers
 from pt2e_quant.lowering.x86.epilogue import Epilogue
-from pt2e_quant.lowering.x86.layout import to_kernel
+from pt2e_quant.lowering.x86.operands import to_kernel
 from pt2e_quant.patterns import Match
-from pt2e_quant.quantizers.x86 import RECURRENT
+from pt2e_quant.quantizers.layers import RECURRENT
 
 aten = torch.ops.aten
 

@@ -66,7 +66,7 @@ class Quantized:
         scale, zero_point = (
             evaluate(p) if isinstance(p, Node) else torch.tensor(p or 0) for p in (self._scale, self._zero_point)
         )
-        return QParams(scale.reshape(grid), zero_point.expand(scale.shape).reshape(grid))
+        return QParams(scale.reshape(grid), zero_point.to(scale.device).expand(scale.shape).reshape(grid))
 
     @property
     def scale(self) -> Any:

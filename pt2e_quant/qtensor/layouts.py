@@ -1,10 +1,12 @@
 """The ways in which a QTensor stores its codes and parameters. Their names are part of the saved state."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pt2e_quant.kernels.cuda import packing as cuda_packing
+from pt2e_quant.kernels.cuda.packing import NarrowWeights
 from pt2e_quant.kernels.x86 import grouped, packing
 from pt2e_quant.kernels.x86.grouped import GroupedWeights
 from pt2e_quant.numerics import blocks
@@ -16,6 +18,10 @@ from pt2e_quant.numerics.packing import pack, unpack
 FLAT = "flat-v1"  # one stream of bits, for any shape and block
 X86_GROUPED = "x86-grouped-v1"  # as grouped_linear reads a matrix
 X86_INT8 = "x86-int8-v1"  # as int8_linear does
+CUDA_NARROW = "cuda-narrow-v1"  # as narrow_linear does
+CUDA_BYTES = "cuda-bytes-v1"  # as scaled_linear does
+CUDA = (CUDA_NARROW, CUDA_BYTES)
+ALL = (FLAT, X86_GROUPED, X86_INT8, *CUDA)
 
 Parts = dict[str, Tensor]
 _ROWS_AT_ONCE = 1024
@@ -40,8 +46,12 @@ def store(codes: Tensor, qparams: QParams, description: Description) -> tuple[Pa
     format, (scale, zero_point) = description.format, qparams
     if description.layout == X86_INT8:
         return packing.pack(codes)._asdict() | {"scales": packing.pad_channels(scale.flatten())}, description
-    if description.layout == X86_GROUPED:
-        packed = grouped.pack(codes, qparams, format, description.block)
+    if description.layout == CUDA_BYTES:
+        sums = {"weight_sums": cuda_packing.weight_sums(codes)} if format.is_integer else {}
+        return {"weight": codes.contiguous(), "scales": scale.contiguous(), **sums}, description._replace(zero=0.0)
+    if description.layout in (X86_GROUPED, CUDA_NARROW):
+        pack_matrix: Any = grouped.pack if description.layout == X86_GROUPED else cuda_packing.pack_narrow
+        packed = pack_matrix(codes, qparams, format, description.block)
         parts = {name: part for name, part in packed._asdict().items() if isinstance(part, Tensor)}
         return parts, description._replace(zero=packed.zero + format.lowest_code)
     parts = {
@@ -59,11 +69,17 @@ def codes_of(parts: Parts, description: Description) -> Tensor:
     if description.layout == FLAT:
         return unpack(parts["packed"], description.format, description.shape)
     weight, (outputs, inputs) = parts["weight"], description.shape
+    if description.layout == CUDA_BYTES:
+        return weight.clone()
+    gather = cuda_packing.gather_codes if description.layout == CUDA_NARROW else grouped.gather_codes
     rows = torch.arange(outputs, device=weight.device).split(_ROWS_AT_ONCE)
-    return torch.cat([grouped.gather_codes(weight, some, inputs, description.format) for some in rows])
+    return torch.cat([gather(weight, some, inputs, description.format) for some in rows])
 
 
 def qparams_of(parts: Parts, description: Description) -> QParams:
+    if description.layout == CUDA_NARROW:
+        rows = torch.arange(description.shape[0], device=parts["weight"].device)
+        return cuda_packing.gather_qparams(narrow_arguments(parts, description), rows, description.format)
     zero_point = parts.get("zero_points")
     if description.layout == X86_GROUPED:
         rows = torch.arange(description.shape[0], device=parts["weight"].device)
@@ -90,6 +106,19 @@ def grouped_arguments(parts: Parts, description: Description) -> GroupedWeights:
         parts["channels"],
         outputs,
         size if 0 < size < inputs else -(-inputs // grouped.BLOCK) * grouped.BLOCK,
+        -1 if format.mantissa_bits is None else format.mantissa_bits,
+        description.zero - format.lowest_code,
+    )
+
+
+def narrow_arguments(parts: Parts, description: Description) -> NarrowWeights:
+    format = description.format
+    return NarrowWeights(
+        parts["weight"],
+        parts["channel_scales"],
+        parts.get("group_scales"),
+        parts.get("group_zeros"),
+        description.block[1] if "group_scales" in parts else 0,
         -1 if format.mantissa_bits is None else format.mantissa_bits,
         description.zero - format.lowest_code,
     )

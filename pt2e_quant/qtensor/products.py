@@ -12,7 +12,7 @@ from pt2e_quant.kernels.x86 import grouped, packing
 from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
 from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.formats import as_format
-from pt2e_quant.qtensor import layouts
+from pt2e_quant.qtensor import gpu, layouts
 from pt2e_quant.qtensor.layouts import Description, Parts
 from pt2e_quant.qtensor.tensor import QTensor, axes_of, implements, stored
 
@@ -22,19 +22,30 @@ _kernel_forms = WeakTensorKeyDictionary()  # of flat weights, by their packed co
 
 
 def for_kernels(codes: Tensor, qparams: affine.QParams, description: Description) -> tuple[Parts, Description]:
-    """Store a matrix in the layout that its kernel reads."""
+    """Store a matrix in the layout that its kernel reads, on the device that the codes are on."""
     format, block = description.format, description.block
     if not grouped.can_pack(format, block, description.shape[-1]):
         raise QuantizationError(
             f"No kernel takes {format} weights in blocks of {block}. Use a matrix of at most 8 bits, in groups of "
             f"a multiple of {grouped.BLOCK} inputs."
         )
+    if gpu.serves(codes.device):
+        return layouts.store(codes, qparams, description._replace(layout=gpu.layout_for(qparams, description)))
     int8 = description.activations == format.name == "int8" and block == (1, -1) and not qparams.zero_point.any()
     return layouts.store(
         codes,
         qparams,
         description._replace(layout=layouts.X86_INT8 if int8 and packing.sums_fit(codes) else layouts.X86_GROUPED),
     )
+
+
+def moved(parts: Parts, description: Description, device: torch.device) -> tuple[Parts, Description]:
+    """Copy parts to a device. Between the CPU and a GPU, they are laid out anew for the kernels there."""
+    copies = {name: part.to(device, copy=True) for name, part in parts.items()}
+    stays = device.type == "meta" or description.layout == layouts.FLAT
+    if stays or gpu.serves(device) == (description.layout in layouts.CUDA):
+        return copies, description
+    return for_kernels(layouts.codes_of(copies, description), layouts.qparams_of(copies, description), description)
 
 
 def forget_kernel_form(parts: Parts) -> None:
@@ -67,7 +78,7 @@ def _mm(rows: Tensor, matrix: Tensor) -> Tensor:
         raise RuntimeError(
             f"The input is {rows.dtype}, but the QTensor stands for {matrix.dtype}. Cast one with .to()."
         )
-    return _apply(rows.float().contiguous(), *stored(matrix)).to(rows.dtype)
+    return _apply(rows.contiguous(), *stored(matrix))
 
 
 @implements(aten.embedding)
@@ -77,7 +88,7 @@ def _embedding(table: QTensor, indices: Tensor, *_: Any) -> Tensor:
 
 
 def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
-    """Multiply float rows by a matrix, or look integer indices up in it."""
+    """Multiply float rows by a matrix, which keeps their dtype, or look integer indices up in it, as float32."""
     format, (outputs, inputs) = description.format, description.shape
     if description.layout == layouts.FLAT:
         tensors = (parts["packed"], parts["scales"], parts.get("zero_points"))
@@ -91,6 +102,18 @@ def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
             description.activations,
         )
         return result
+    if description.layout not in layouts.CUDA:
+        is_rows = x.is_floating_point()
+        return _apply_x86(x.float(), parts, description).to(x.dtype) if is_rows else _apply_x86(x, parts, description)
+    if not x.is_floating_point():
+        return gpu.look_up(x, parts, description)
+    if description.activations and description.layout == layouts.CUDA_NARROW:
+        x = _rounded_per_token(x, description.activations).to(x.dtype)
+    return gpu.multiply(x, parts, description)
+
+
+def _apply_x86(x: Tensor, parts: Parts, description: Description) -> Tensor:
+    format, (outputs, inputs) = description.format, description.shape
     if description.layout == layouts.X86_INT8:
         if not x.is_floating_point():
             return F.embedding(x, parts["scales"][:outputs, None]) * grouped.gather_codes(
@@ -136,4 +159,4 @@ def _apply_flat(
 
 @_apply_flat.register_fake
 def _(x: Tensor, packed: Tensor, scales: Tensor, zero_points: Any, format: str, shape: list[int], *_: Any) -> Tensor:
-    return x.new_empty([x.shape[0], shape[0]] if x.is_floating_point() else [*x.shape, shape[1]], dtype=torch.float32)
+    return x.new_empty(x.shape[0], shape[0]) if x.is_floating_point() else x.new_empty(*x.shape, shape[1]).float()

@@ -56,10 +56,7 @@ def _copy(
         )
     if memory_format == torch.contiguous_format and list(axes_of(x)) != sorted(axes_of(x)):
         x = _Unpacked.of(x).packed_like(x)
-    parts, description = stored(x)
-    return QTensor(
-        {name: part.to(device, copy=True) for name, part in parts.items()}, description, dtype or x.dtype, axes_of(x)
-    )
+    return QTensor(*products.moved(*stored(x), torch.device(device or x.device)), dtype or x.dtype, axes_of(x))
 
 
 @implements(aten.copy_)

@@ -126,7 +126,7 @@ class QTensor(Tensor):
 
 def stored(tensor: QTensor) -> tuple[Parts, Description]:
     description = Description(*tensor._description)
-    if description.layout not in (layouts.FLAT, layouts.X86_GROUPED, layouts.X86_INT8):
+    if description.layout not in layouts.ALL:
         raise QuantizationError(
             f"This QTensor has the layout {description.layout!r} from a newer release. Upgrade pt2e_quant."
         )

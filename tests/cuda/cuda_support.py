@@ -11,7 +11,7 @@ INTERPRETED = cards.interpreted()
 ON_GPU = torch.cuda.is_available() and not INTERPRETED
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 
-runs_kernels = pytest.mark.skipif(not (ON_GPU or INTERPRETED), reason="no GPU: test_cuda_interpreter.py runs this")
+runs_kernels = pytest.mark.skipif(not (ON_GPU or INTERPRETED), reason="no GPU: test_cuda_backend.py runs this")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="the GPU has no fp8")
 

@@ -202,7 +202,8 @@ def test_narrow_formats(ops, format, block, options, rows, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16])
 @pytest.mark.parametrize(
-    ("x_shape", "outputs"), [((1,), 1), ((1, 1100), 70), ((2, 9, 1153), 3), ((64, 1024), 64), ((65, 131), 130), ((0, 8), 4)]
+    ("x_shape", "outputs"),
+    [((1,), 1), ((1, 1100), 70), ((2, 9, 1153), 3), ((64, 1024), 64), ((65, 131), 130), ((0, 8), 4)],
 )
 def test_narrow_shapes(ops, x_shape, outputs, dtype):
     packed, weight = narrow_weights(randn(outputs, x_shape[-1]), "uint4", (1, 128))
@@ -270,7 +271,9 @@ def _only_the_last_program(monkeypatch):
 @pytest.mark.parametrize("op", ["static", "dynamic", "int8", "convolution", "narrow"])
 def test_offsets_past_32_bits(ops, op):
     width = 256
-    x = torch.empty(2**31 // width + 1, width, device=DEVICE, dtype=torch.int8 if op in ("int8", "convolution") else torch.float16)
+    x = torch.empty(
+        2**31 // width + 1, width, device=DEVICE, dtype=torch.int8 if op in ("int8", "convolution") else torch.float16
+    )
     operands, expected = int8_operands(1, width, width, 1)
     x[-1] = operands[0][0]
     if op == "static":

@@ -57,7 +57,7 @@ def decode_run(
         values = as_halves(signs | sizes, tl.float16) * (1 << (16 - (1 << (BITS - 2 - MANTISSA))))
     else:
         # As the mantissa of 1024 in fp16, or of 128 in bf16, a code adds itself to that number.
-        IN_BF16: tl.constexpr = (DTYPE == tl.bfloat16) & (BITS < 8)
+        IN_BF16: tl.constexpr = (tl.bfloat16 == DTYPE) & (BITS < 8)
         HALF: tl.constexpr = tl.bfloat16 if IN_BF16 else tl.float16
         BASE: tl.constexpr = 128 if IN_BF16 else 1024
         BASE_BITS: tl.constexpr = 0x4300 if IN_BF16 else 0x6400

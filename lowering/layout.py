@@ -6,7 +6,6 @@ from torch.fx import GraphModule, Node
 from pt2e_quant.graph import aliasing
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.nodes import arguments, is_tensor, notes, op_of, operand, value
-from pt2e_quant.kernels.x86 import schemas
 from pt2e_quant.torch_internals import is_always_contiguous
 
 aten = torch.ops.aten
@@ -14,13 +13,8 @@ aten = torch.ops.aten
 _NEED_STRIDES = frozenset({aten.as_strided, aten.view_as_complex, aten.view_as, aten.view})
 
 
-def to_kernel(build: Builder, x: Node, *, channels_last: bool) -> Node:
-    """Lay a tensor out for a kernel, as float32 or as the codes that it holds."""
-    if channels_last:
-        x = operand(x) if is_channels_last(x) else build.permute(x, _channels_to_back(value(x).dim()))
-    if value(x).is_floating_point():
-        x = build.cast(x, torch.float32)
-    return x if getattr(x.target, "namespace", None) == schemas.NAMESPACE else build.call(aten.contiguous.default, x)
+def with_channels_last(build: Builder, x: Node) -> Node:
+    return operand(x) if is_channels_last(x) else build.permute(x, _channels_to_back(value(x).dim()))
 
 
 def from_kernel(build: Builder, y: Node, like: Node, *, channels_last: bool) -> Node:

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import value
-from pt2e_quant.lowering.x86.int8_products import Window
+from pt2e_quant.lowering.windows import Window
 from pt2e_quant.patterns import Match
 
 aten = torch.ops.aten

@@ -1,0 +1,13 @@
+"""The CUDA backend."""
+
+from pt2e_quant.backend import Backend
+from pt2e_quant.lowering import layout
+from pt2e_quant.lowering.cuda import embedding, layers, placement
+from pt2e_quant.quantizers import CUDAQuantizer
+
+BACKEND = Backend(
+    CUDAQuantizer,
+    rules=(*layers.RULES, embedding.RULE),
+    before=(placement.require_one_gpu, layout.protect_strides),
+    after=(layout.cancel_permutes,),
+)

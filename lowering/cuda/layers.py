@@ -1,0 +1,64 @@
+"""Lowers linear layers and convolutions."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pt2e_quant import patterns
+from pt2e_quant.backend import Rule
+from pt2e_quant.graph import ops
+from pt2e_quant.graph.builder import Builder
+from pt2e_quant.graph.nodes import op_of
+from pt2e_quant.kernels.cuda import Epilogue, packing
+from pt2e_quant.lowering.cuda import products
+from pt2e_quant.lowering.fused import read_fused
+from pt2e_quant.lowering.layers import output_axis, read_layer, scales_refusal
+from pt2e_quant.lowering.layout import from_kernel, with_channels_last
+from pt2e_quant.lowering.transposed import Phases
+from pt2e_quant.lowering.weights import Weights
+from pt2e_quant.patterns import Match, Pattern
+from pt2e_quant.quantizers.layers import LAYER
+
+_REQUANTIZE = patterns.QUANTIZE.where(lambda node: node.args[5] is torch.int8)
+
+
+def _check(match: Match) -> str | None:
+    if refusal := scales_refusal(match):
+        return refusal
+    weights, window = read_layer(match)
+    return None if products.multiplies_bytes(match.input, weights, window) else products.narrow_refusal(weights)
+
+
+def _lower(match: Match, build: Builder) -> Node:
+    weights, window = read_layer(match)
+    epilogue = _epilogue(build, match, weights, channels_last=window is not None)
+    y = products.multiply(build, match.input, weights, window, epilogue)
+    if output_axis(match):
+        y = Phases(match).interleave(build, y)
+    return from_kernel(build, y, match.output, channels_last=window is not None)
+
+
+def _epilogue(build: Builder, match: Match, weights: Weights, *, channels_last: bool) -> Epilogue:
+    residual, activation, slope, bounds, output = read_fused(match.node, match.nodes[1:])
+    bias = build.constant(weights.bias.contiguous(), f"{weights.name}_bias") if weights.bias.any() else None
+    if residual is not None and channels_last:
+        residual = with_channels_last(build, residual)
+    low, high = (bound if math.isfinite(bound) else None for bound in bounds)
+    epilogue = Epilogue(bias, residual, activation, slope, low, high)
+    if output is None:
+        return epilogue
+    rounding = packing.rounding(output.scale, output.zero_point, output.format, weights.codes.device)
+    return epilogue._replace(requantize=build.constant(rounding, f"{weights.name}_rounding"))
+
+
+def _pattern(kinds: frozenset[Any], steps: slice) -> Pattern:
+    return Pattern(LAYER.first.where(lambda node: op_of(node) in kinds), (*LAYER.then[steps], _REQUANTIZE))
+
+
+RULES = (
+    Rule(_pattern(ops.LINEAR | ops.CONVOLUTION, slice(None)), _lower, _check),
+    # Phases are interleaved after the epilogue, so it cannot add a residual.
+    Rule(_pattern(ops.TRANSPOSED_CONVOLUTION, slice(1, None)), _lower, _check),
+)

@@ -1,0 +1,25 @@
+"""Fails at lowering, not at the model's first call, if the kernels cannot run where the model is."""
+
+import torch
+from torch.fx import GraphModule, Node
+
+from pt2e_quant import layers
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.graph import ops
+from pt2e_quant.graph.nodes import describe, value
+from pt2e_quant.kernels.cuda import cards, load
+
+
+def require_one_gpu(model: GraphModule) -> None:
+    first_on: dict[torch.device, Node] = {}
+    for node in model.graph.nodes:
+        if ops.weights_of(node) and layers.is_quantized(node):
+            first_on.setdefault(value(node).device, node)
+    if len(first_on) > 1:
+        places = " and ".join(f"{describe(node)} is on {device}" for device, node in first_on.items())
+        raise QuantizationError(
+            f"The model is split across devices: {places}. Move it to one GPU, or quantize each part by itself."
+        )
+    for device in first_on:
+        cards.card_for(device)
+    load()

@@ -1,0 +1,67 @@
+"""Calls the kernel that multiplies a layer's input and weights."""
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from pt2e_quant.graph.builder import Builder
+from pt2e_quant.graph.nodes import value
+from pt2e_quant.kernels.cuda import Epilogue, cards, load, packing
+from pt2e_quant.kernels.cuda.packing import FP8_BLOCK, NarrowWeights
+from pt2e_quant.lowering.cuda.activations import as_bytes, bytes_for
+from pt2e_quant.lowering.weights import Weights, stored_once
+from pt2e_quant.lowering.windows import Window, patches
+from pt2e_quant.numerics import blocks
+
+
+def multiplies_bytes(x: Node, weights: Weights, window: Window | None) -> bool:
+    """Otherwise the narrow kernel takes the input's float values, even if they come from a dequantize."""
+    inputs = as_bytes(x, images=window is not None)
+    if inputs is None or inputs.format.dtype != weights.format.dtype or weights.qparams.zero_point.any():
+        return False
+    if not weights.format.is_integer:
+        return weights.group_size in (0, FP8_BLOCK)
+    return not weights.group_size and weights.codes[0].numel() <= packing.LONGEST_INT8_SUM
+
+
+def narrow_refusal(weights: Weights) -> str | None:
+    if not packing.can_pack(weights.format, weights.block, weights.codes[0].numel()):
+        return f"the kernels take at most 8 bits, in groups of a multiple of {packing.RUN}"
+    return "a grouped convolution needs int8 weights and activations" if weights.groups > 1 else None
+
+
+def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, epilogue: Epilogue) -> Node:
+    """Add a convolution, with its channels last, if there is a window, and a linear layer otherwise."""
+    if not multiplies_bytes(x, weights, window):
+        rows, inputs = patches(build, x, window) if window else x, weights.codes[0].numel()
+        return build.call(load().narrow_linear.default, rows, inputs, *narrow_matrix(build, weights), *epilogue)
+    quantized = as_bytes(x, images=window is not None)
+    assert quantized is not None
+    cards.card_for(value(x).device, fp8=not weights.format.is_integer)
+    operands = (*bytes_for(quantized, images=window is not None), *byte_matrix(build, weights))
+    if window is None:
+        return build.call(load().scaled_linear.default, *operands, value(x).dtype, *epilogue)
+    geometry = (window.stride, window.padding, window.dilation, weights.groups)
+    return build.call(load().int8_conv.default, *operands, *geometry, value(x).dtype, *epilogue)
+
+
+def narrow_matrix(build: Builder, weights: Weights) -> NarrowWeights:
+    """Return the op's arguments for a matrix, with nodes in the place of tensors."""
+
+    def pack() -> NarrowWeights:
+        return packing.pack_narrow(weights.codes.flatten(1), weights.qparams, weights.format, weights.block)
+
+    return NarrowWeights(*stored_once(build, weights, "narrow", pack))
+
+
+def byte_matrix(build: Builder, weights: Weights) -> list[Node]:
+    """Return the codes with their inputs innermost, the scales and, for int8, the sums."""
+
+    def pack() -> tuple[Tensor, Tensor, Tensor | None]:
+        codes, scale = weights.codes, weights.qparams.scale
+        if weights.group_size and torch.equal(blocks.for_each_row(scale[::FP8_BLOCK], FP8_BLOCK, len(scale)), scale):
+            scale = scale[::FP8_BLOCK]  # so a tile loads one scale for each step
+        sums = packing.weight_sums(codes) if weights.format.is_integer else None
+        return codes.movedim(1, -1).contiguous(), scale.contiguous(), sums
+
+    return stored_once(build, weights, "bytes", pack)

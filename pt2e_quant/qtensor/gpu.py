@@ -1,0 +1,40 @@
+"""QTensor weights on the CUDA kernels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pt2e_quant.kernels.cuda import Epilogue, load, packing
+from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.qtensor import layouts
+from pt2e_quant.qtensor.layouts import Description, Parts
+
+
+def serves(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def layout_for(qparams: QParams, description: Description) -> str:
+    """Bytes multiply bytes where both factors have one format, and a row has one scale."""
+    alike = description.activations == description.format_name in ("int8", "fp8_e4m3")
+    by_rows = description.block == (1, -1) and not qparams.zero_point.any()
+    fits = description.shape[1] <= packing.LONGEST_INT8_SUM
+    return layouts.CUDA_BYTES if alike and by_rows and fits else layouts.CUDA_NARROW
+
+
+def multiply(rows: Tensor, parts: Parts, description: Description) -> Tensor:
+    ops, format = load(), description.format
+    if description.layout == layouts.CUDA_NARROW:
+        packed = layouts.narrow_arguments(parts, description)
+        return ops.narrow_linear.default(rows, description.shape[1], *packed, *Epilogue())
+    codes, scale, zero_point = ops.quantize_dynamic.default(rows, format.dtype, not format.is_integer, 0)
+    inputs = (codes, scale, zero_point if format.is_integer else None)
+    weights = (parts["weight"], parts["scales"], parts.get("weight_sums"))
+    return ops.scaled_linear.default(*inputs, *weights, rows.dtype, *Epilogue())
+
+
+def look_up(indices: Tensor, parts: Parts, description: Description) -> Tensor:
+    if description.layout == layouts.CUDA_BYTES:
+        return F.embedding(indices, parts["scales"]) * F.embedding(indices, parts["weight"]).float()
+    packed = layouts.narrow_arguments(parts, description)
+    return packing.gather(packed, indices, description.shape[1], description.format)
