@@ -24,6 +24,10 @@ class Epilogue(NamedTuple):
     high: float | None = None
     requantize: Any = None  # from `packing.rounding`. With it, the result is int8.
 
+    @property
+    def is_light(self) -> bool:
+        return self.residual is None and self.activation == "none"
+
 
 def load() -> Any:
     """Define the ops, and return their namespace."""

@@ -4,6 +4,10 @@ Narrow weights are [steps, padded outputs, 16 × bits] bytes, so a tile's step o
 A code is cut into planes of 4, 2 and 1 bits, low bits first, and a line holds its planes one after another. A step
 is four runs of 32 inputs. A plane is 16 words: word i has input 2i of each run in its low half, and input 2i + 1 in
 its high half. So one shift and one mask give two neighbouring codes, each where a 16-bit float has its mantissa.
+
+Group scales and zeros are [groups, padded outputs] words of 32 bits, because nothing smaller can be loaded ahead of
+its step. Scales are float32 or, for groups of 32 and 64, int32 that hold two groups' bfloat16, the first one low.
+Zeros are int32, or float32 if they are offsets.
 """
 
 from typing import NamedTuple
@@ -31,8 +35,8 @@ class NarrowWeights(NamedTuple):
 
     weight: Tensor
     channel_scales: Tensor  # [outputs]
-    group_scales: Tensor | None  # [groups, padded outputs], at most 1, which suits fp16 whatever the weights' size
-    group_zeros: Tensor | None  # likewise: uint8, or float32 for offsets
+    group_scales: Tensor | None  # at most 1, which suits fp16 whatever the weights' size
+    group_zeros: Tensor | None
     group_size: int  # 0 if a channel is one group
     mantissa_bits: int  # -1 for integers
     zero: float  # of all groups, if there is no group_zeros. Zeros count from the lowest code.
@@ -53,10 +57,10 @@ def pack_narrow(codes: Tensor, qparams: QParams, format: Format, block: tuple[in
     if scale.shape[1] > 1:
         exponent = torch.frexp(scale.float().amax(1)).exponent
         channel_scales = ((exponent + 127) << 23).view(torch.float32)  # a power of two divides exactly
-        relative = scale / channel_scales[:, None]
-        group_scales = _by_group(
-            relative.bfloat16() if torch.equal(relative.bfloat16().float(), relative) else relative
-        )
+        relative = scale.float() / channel_scales[:, None]
+        if block[1] in (RUN, 2 * RUN) and torch.equal(relative.bfloat16().float(), relative):
+            relative = F.pad(relative.bfloat16(), (0, relative.shape[1] % 2)).contiguous().view(torch.int32)
+        group_scales = _by_group(relative)
 
     zeros = zeros - format.lowest_code
     uniform = bool((zeros == zeros[0, 0]).all()) and 0 <= zeros[0, 0] < 2**format.bits
@@ -65,7 +69,7 @@ def pack_narrow(codes: Tensor, qparams: QParams, format: Format, block: tuple[in
         weight,
         channel_scales,
         group_scales,
-        None if uniform else _by_group(zeros.to(torch.uint8 if whole else torch.float32)),
+        None if uniform else _by_group(zeros.to(torch.int32 if whole else torch.float32)),
         block[1] if scale.shape[1] > 1 else 0,
         -1 if format.mantissa_bits is None else format.mantissa_bits,
         float(zeros[0, 0]) if uniform else 0.0,
@@ -84,22 +88,25 @@ def gather_codes(weight: Tensor, rows: Tensor, inputs: int, format: Format) -> T
     return from_unsigned(unsigned[:, :inputs].contiguous(), format)
 
 
-def gather_qparams(packed: NarrowWeights, rows: Tensor, format: Format) -> QParams:
+def gather_qparams(packed: NarrowWeights, rows: Tensor, inputs: int, format: Format) -> QParams:
     """Return [rows, groups] parameters of narrow weights."""
     scale = F.embedding(rows, packed.channel_scales[:, None])  # this refuses a row that is only padding
     if packed.group_scales is not None:
-        scale = scale * packed.group_scales.index_select(1, rows).T
+        relative = packed.group_scales.index_select(1, rows).T
+        if relative.dtype == torch.int32:
+            relative = torch.stack([relative << 16, relative & -0x10000], 2).flatten(1).view(torch.float32)
+        scale = scale * relative[:, : -(-inputs // packed.group_size)]
     if packed.group_zeros is None:
         zeros = torch.full_like(scale, packed.zero, dtype=torch.int32 if packed.zero.is_integer() else None)
     else:
         zeros = packed.group_zeros.index_select(1, rows).T
-    return QParams(scale, (zeros if zeros.is_floating_point() else zeros.int()) + format.lowest_code)
+    return QParams(scale, zeros + format.lowest_code)
 
 
 def gather(packed: NarrowWeights, indices: Tensor, inputs: int, format: Format) -> Tensor:
     """Look rows of narrow weights up, as an embedding does, and return their float32 values."""
     rows = indices.flatten()
-    qparams = gather_qparams(packed, rows, format)
+    qparams = gather_qparams(packed, rows, inputs, format)
     codes = gather_codes(packed.weight, rows, inputs, format)
     return affine.dequantize(codes, qparams, format, (1, packed.group_size or -1)).reshape(*indices.shape, inputs)
 

@@ -18,8 +18,11 @@ class Tiles(NamedTuple):
     splits: int = 1  # programs that share a tile's sum
 
 
-def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, card: Card) -> list[Tiles]:
-    """Return the table's choice, and then what else is worth timing. A tile of one row is the vector kernel's."""
+def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, light: bool, card: Card) -> list[Tiles]:
+    """Return the table's choice, and then what else is worth timing. A tile of one row is the vector kernel's.
+
+    The largest tiles leave registers only for a `light` epilogue.
+    """
     if rows <= MOST_ROWS_TO_SPLIT:
         # Memory is the limit, so sums are split until each multiprocessor has several programs' loads in flight.
         heights = [1, 16] if rows == 1 else [_power_of_two(rows, 16, MOST_ROWS_TO_SPLIT)]
@@ -34,22 +37,23 @@ def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, c
     else:
         # Weights are decoded once for each tile of rows, so tiles are as tall as still fills the card.
         choices = [Tiles(128, 128, STEP, 8, 4), Tiles(128, 64, STEP, 4, 3), Tiles(64, 64, STEP, 4, 4)]
-        if card.capability[0] == 9 and itemsize == 2:
+        if card.capability[0] == 9 and itemsize == 2 and light:
             choices.insert(0, Tiles(256, 128, STEP, 8, 3))
         choices = _filling_first(choices[2:] if itemsize == 4 else choices, rows, outputs, card)
     # Each output's line also brings up to four scales and four offsets.
     return [_fitted(t, t.rows * STEP * itemsize + t.outputs * (16 * bits + 32), card) for t in dict.fromkeys(choices)]
 
 
-def for_bytes(rows: int, outputs: int, inputs: int, fp8: bool, card: Card) -> list[Tiles]:
+def for_bytes(rows: int, outputs: int, inputs: int, fp8: bool, light: bool, card: Card) -> list[Tiles]:
     """The same for int8 and fp8 products. fp8 has a second accumulator, and no room for the widest tile."""
     depth = FP8_BLOCK if inputs % 16 == 0 or fp8 else 32  # unaligned rows are loaded a byte to a register
     if rows <= 64 or inputs % 16:
-        height = _power_of_two(rows, 16, 32 if inputs % 16 else 64)
+        # Only Hopper's instructions for 64 rows take fp8 as it is. The smaller ones convert it to fp16.
+        height = _power_of_two(rows, 64 if fp8 else 16, 32 if inputs % 16 else 64)
         choices = [Tiles(height, 32, depth, 4, 6), Tiles(height, 64, depth, 4, 5)]
     else:
         choices = [Tiles(128, 128, depth, 8, 4), Tiles(64, 128, depth, 4, 4), Tiles(64, 64, depth, 4, 4)]
-        if card.capability[0] == 9 and not fp8:
+        if card.capability[0] == 9 and light and not fp8:
             choices.insert(0, Tiles(128, 256, depth, 8, 4))
         choices = _filling_first(choices, rows, outputs, card)
     return [_fitted(t, (t.rows + t.outputs) * (t.depth + 4), card) for t in choices]

@@ -79,7 +79,8 @@ def codes_of(parts: Parts, description: Description) -> Tensor:
 def qparams_of(parts: Parts, description: Description) -> QParams:
     if description.layout == CUDA_NARROW:
         rows = torch.arange(description.shape[0], device=parts["weight"].device)
-        return cuda_packing.gather_qparams(narrow_arguments(parts, description), rows, description.format)
+        packed = narrow_arguments(parts, description)
+        return cuda_packing.gather_qparams(packed, rows, description.shape[1], description.format)
     zero_point = parts.get("zero_points")
     if description.layout == X86_GROUPED:
         rows = torch.arange(description.shape[0], device=parts["weight"].device)

@@ -52,18 +52,18 @@ def checked_ptx(target, tmp_path):
     return target.kernels[0].asm["ptx"]
 
 
-def narrow_arguments(rows, dtype, bits=4, group=128, zeros=None, mantissa=-1, outputs=4096, inputs=4096):
+def narrow_arguments(rows, dtype, bits=4, group=128, zeros=None, mantissa=-1, outputs=4096, inputs=4096, then="none"):
     padded, groups = -(-outputs // packing.PANEL) * packing.PANEL, -(-inputs // (group or inputs))
     weights = packing.NarrowWeights(
         empty(-(-inputs // packing.STEP), padded, 16 * bits, dtype=torch.uint8),
         empty(outputs),
-        empty(groups, padded, dtype=BF16) if group else None,
+        empty(-(-groups // 2), padded, dtype=torch.int32) if group == 32 else empty(groups, padded) if group else None,
         zeros and empty(groups, padded, dtype=zeros),
         group,
         mantissa,
         0.5 if bits == 1 else 2.0 ** (bits - 1),
     )
-    return empty(rows, inputs, dtype=dtype), inputs, *weights, *Epilogue(empty(outputs), activation="silu")
+    return empty(rows, inputs, dtype=dtype), inputs, *weights, *Epilogue(empty(outputs), activation=then)
 
 
 def scaled_arguments(rows, dtype, outputs=4096, inputs=4096, blocks=False, epilogue=None):
@@ -78,9 +78,10 @@ def scaled_arguments(rows, dtype, outputs=4096, inputs=4096, blocks=False, epilo
     [
         (1, BF16, {}),
         (1, FP16, {"bits": 6, "group": 32, "mantissa": 2, "outputs": 1000, "inputs": 1001}),
-        (16, BF16, {"zeros": torch.uint8}),
+        (16, BF16, {"zeros": torch.int32}),
         (64, FP16, {"zeros": FP32}),
         (256, FP16, {}),
+        (2048, FP16, {"then": "gelu", "zeros": torch.int32}),
         (2048, BF16, {}),
         (8, FP16, {"bits": 2, "group": 32}),
         (8, BF16, {"bits": 3, "group": 32}),
@@ -97,7 +98,11 @@ def test_narrow_linear(target, tmp_path, rows, dtype, options):
     instruction = r"wgmma\.mma_async" if target.hopper else r"mma\.sync"
     assert bool(re.search(rf"{instruction}\S*\.f32\.{name}\.{name}", ptx)) == (rows > 1)
     assert not re.search(r"cvt\.rn\.b?f\d+\.[su]\d+", ptx), "codes are converted, not placed"
-    assert re.search(r"cp\.async\.cg", ptx), "weights are not loaded ahead, 16 bytes at a time"
+    if "inputs" not in options:  # rows are aligned
+        code = target.kernels[0].asm["ttgir"]
+        loop = code[code.index("scf.for") : code.rindex("scf.yield")]
+        assert "tt.load" not in loop, "a load is not started ahead of its step"
+        assert "local_alloc" not in loop, "decoded weights pass through shared memory"
     assert not any("atom." in kernel.asm["ptx"] for kernel in target.kernels)
 
 
@@ -168,7 +173,7 @@ def test_inductor_can_open_every_op_and_rebuild_its_kernels(target):
 
     def record(graph, inputs):
         launches.extend(node.kwargs for node in graph.graph.nodes if "kernel_idx" in node.kwargs)
-        return lambda *inputs: [None]
+        return lambda *inputs: [empty(1, 8, 32, dtype=INT8)]
 
     torch._dynamo.mark_dynamic(narrow[0], 0)
     torch.compile(model, backend=aot_autograd(fw_compiler=record), fullgraph=True)(narrow[0])

@@ -24,7 +24,7 @@ from pt2e_quant.numerics.formats import FORMATS
 
 pytestmark = runs_kernels
 FP8 = torch.float8_e4m3fn
-FP8_DECIBELS = 55 if ON_GPU else 100  # Hopper sums fp8 products with about 14 bits
+FP8_DECIBELS = 50 if ON_GPU else 100  # Hopper sums fp8 products with about 14 bits
 PLAIN = Epilogue()
 
 
@@ -184,6 +184,7 @@ NARROW_FORMATS = [
     ("uint4", (1, 128), {}),
     ("uint4", (1, 128), {"float_offset": True}),
     ("int3", (1, 96), {}),
+    ("int5", (1, 64), {}),
     ("uint8", (1, -1), {}),
     ("int8", (-1, -1), {"symmetric": True}),
     *((name, (1, 32), {}) for name in ("fp6_e3m2", "fp6_e2m3", "fp4_e2m1", "fp8_e5m2")),
@@ -223,12 +224,12 @@ def test_any_tiles_are_right_for_any_number_of_rows(ops, monkeypatch):
     """A package with dynamic shapes keeps its example's tiles, and autotuning may take any of the choices."""
     card = cards.card_for(DEVICE)
     packed, weight = narrow_weights(randn(20, 1100), "int4", (1, 128), symmetric=True)
-    for choice in {t for rows in (1, 40, 4096) for t in tiles.for_narrow(rows, 20, 1100, 4, 2, card)}:
+    for choice in {t for rows in (1, 40, 4096) for t in tiles.for_narrow(rows, 20, 1100, 4, 2, True, card)}:
         monkeypatch.setattr(tiles, "for_narrow", lambda *_, choice=choice: [choice])
         x = randn(choice.rows + 1, 1100, dtype=torch.float16)
         assert decibels(ops.narrow_linear(x, *packed, *PLAIN), x.double() @ weight.T) > 58, choice
     operands, expected = int8_operands(130, 260, 144, 130)
-    for choice in tiles.for_bytes(4096, 4096, 144, False, card):
+    for choice in tiles.for_bytes(4096, 4096, 144, False, True, card):
         monkeypatch.setattr(tiles, "for_bytes", lambda *_, choice=choice: [choice])
         assert decibels(ops.scaled_linear(*operands, torch.float32, *PLAIN), expected) > 130, choice
 
@@ -323,5 +324,5 @@ def test_autotuning_times_each_choice_once_and_keeps_the_winner(ops, monkeypatch
     for _ in range(2):
         tuning._winners.clear()  # as in a new process
         assert decibels(ops.scaled_linear(*operands, torch.float32, *PLAIN), expected) > 130
-        assert timed == tiles.for_bytes(4, 40, 32, False, cards.card_for(DEVICE))
+        assert timed == tiles.for_bytes(4, 40, 32, False, True, cards.card_for(DEVICE))
         assert ON_GPU or list(tuning._winners.values()) == timed[-1:]

@@ -1,4 +1,8 @@
-"""Turns narrow weights into floats by placing their bits, two codes at a time. packing.py describes the layout."""
+"""Turns narrow weights into floats by placing their bits, two codes at a time. packing.py describes the layout.
+
+Triton decodes straight into the tensor cores' registers only what is computed from loads and constants alone. A
+shift by an index, for one, would send every weight through shared memory.
+"""
 
 import triton
 import triton.language as tl
@@ -45,7 +49,7 @@ def as_halves(pairs, HALF: tl.constexpr):
 
 @triton.jit
 def decode_run(
-    lines, group_zeros, group, RUN: tl.constexpr, BITS: tl.constexpr, MANTISSA: tl.constexpr,
+    lines, group_zeros, zero_index, RUN: tl.constexpr, BITS: tl.constexpr, MANTISSA: tl.constexpr,
     ZERO: tl.constexpr, FRACTION: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
     # Returns code - zero for [outputs, 32] weights. ZERO + FRACTION is the zero if no tensor holds it.
@@ -66,12 +70,12 @@ def decode_run(
             values -= BASE + ZERO
             if FRACTION != 0:
                 values = values.to(DTYPE) - FRACTION
-        elif group_zeros.dtype.element_ty == tl.uint8:
-            values -= (tl.load(group_zeros + group).to(tl.uint16) | BASE_BITS).to(HALF, bitcast=True)
+        elif group_zeros.dtype.element_ty == tl.int32:
+            values -= (tl.load(group_zeros + zero_index) | BASE_BITS).to(tl.uint16).to(HALF, bitcast=True)
         else:
             # An offset is rounded to DTYPE. Counted from the middle code, it is small and loses little.
             MIDDLE: tl.constexpr = 1 << (BITS - 1)
-            values = (values - (BASE + MIDDLE)).to(DTYPE) - (tl.load(group_zeros + group) - MIDDLE).to(DTYPE)
+            values = (values - (BASE + MIDDLE)).to(DTYPE) - (tl.load(group_zeros + zero_index) - MIDDLE).to(DTYPE)
     return values.to(DTYPE)
 
 
@@ -86,3 +90,19 @@ def group_of(step, RUN: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr):
     if GROUP > 0:
         group = tl.minimum(group, (K - 1) // GROUP)
     return group
+
+
+@triton.jit
+def load_scales(group_scales, step, n, RUN: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, PADDED_N: tl.constexpr):
+    if group_scales.dtype.element_ty == tl.int32:
+        words = tl.load(group_scales + group_of(step, RUN // 2 * 2, K, 2 * GROUP) * PADDED_N + n)
+        scales = (words & -0x10000 if RUN * 32 // GROUP % 2 else words << 16).to(tl.float32, bitcast=True)
+    else:
+        scales = tl.load(group_scales + group_of(step, RUN, K, GROUP) * PADDED_N + n)
+    return scales
+
+
+@triton.jit
+def side_by_side(left, right):
+    # Each thread already holds the same places of both, so this only renames registers.
+    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))

@@ -7,7 +7,7 @@ kernel adds them in a fixed order, so results repeat bit for bit, which atomic a
 import triton
 import triton.language as tl
 
-from pt2e_quant.kernels.cuda.device.decoding import decode_run, group_of
+from pt2e_quant.kernels.cuda.device.decoding import decode_run, group_of, load_scales, side_by_side
 from pt2e_quant.kernels.cuda.device.epilogue import finish, tile_of_program
 
 
@@ -38,11 +38,11 @@ def narrow_vector_kernel(
         part = tl.zeros((BLOCK_N, 32), tl.float32)
         for run in tl.static_range(4):
             k = step * 128 + run * 32 + tl.arange(0, 32)[None, :]
-            group = group_of(step, run, K, GROUP) * PADDED_N + n
-            values = decode_run(lines, group_zeros, group, run, BITS, MANTISSA, ZERO, FRACTION, tl.float32)
+            zero_index = group_of(step, run, K, GROUP) * PADDED_N + n
+            values = decode_run(lines, group_zeros, zero_index, run, BITS, MANTISSA, ZERO, FRACTION, tl.float32)
             part += values * tl.load(x + m * K + k, k < K, 0.0).to(tl.float32)
             if group_scales is not None and (run == 3 or GROUP % 128 != 0):
-                totals += part * tl.load(group_scales + group).to(tl.float32)
+                totals += part * load_scales(group_scales, step, n, run, K, GROUP, PADDED_N)
                 part = tl.zeros((BLOCK_N, 32), tl.float32)
         if group_scales is None:
             totals += part
@@ -69,23 +69,25 @@ def narrow_matrix_kernel(
     n = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     first, last = steps_of_program(K, SPLITS)
     lines = weight + (first.to(tl.int64) * PADDED_N + n) * (16 * BITS)
-    k = tl.arange(0, 32)[:, None]
-    x_tile = x + tl.minimum(m, M - 1) * K + first * 128 + k
+    # Offsets within the tile take half the registers that pointers would.
+    k = tl.arange(0, 128)[:, None]
+    rows = tl.minimum(tl.arange(0, BLOCK_M)[None, :], tl.minimum(M - tile_m * BLOCK_M, BLOCK_M).to(tl.int32) - 1)
+    x += tile_m * BLOCK_M * K
 
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(first, last):
+        runs = ()
         for run in tl.static_range(4):
-            group = group_of(step, run, K, GROUP) * PADDED_N + n
-            values = decode_run(lines, group_zeros, group, run, BITS, MANTISSA, ZERO, FRACTION, DTYPE)
+            zero_index = group_of(step, run, K, GROUP) * PADDED_N + n
+            values = decode_run(lines, group_zeros, zero_index, run, BITS, MANTISSA, ZERO, FRACTION, DTYPE)
             if group_scales is not None:
-                values *= tl.load(group_scales + group).to(tl.float32).to(DTYPE)
-            if K % 128 == 0:
-                inputs = tl.load(x_tile + run * 32)
-            else:
-                inputs = tl.load(x_tile + run * 32, k < K - step * 128 - run * 32, 0.0)
-            total = tl.dot(values, inputs, total)
+                values *= load_scales(group_scales, step, n, run, K, GROUP, PADDED_N).to(DTYPE)
+            runs = runs + (values,)  # noqa: RUF005 - Triton has no starred expressions
+        weights = side_by_side(side_by_side(runs[0], runs[1]), side_by_side(runs[2], runs[3]))
+        x_tile = x + step * 128 + (rows * K + k)
+        inputs = tl.load(x_tile) if K % 128 == 0 else tl.load(x_tile, k < K - step * 128, 0.0)
+        total = tl.dot(weights, inputs, total)
         lines += PADDED_N * 16 * BITS
-        x_tile += 128
 
     y = total * tl.load(channel_scales + n, n < N, 0.0)
     row = tl.program_id(1).to(tl.int64) * M + m

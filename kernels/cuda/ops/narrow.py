@@ -46,7 +46,7 @@ def narrow_linear(x: Tensor, inputs: int, *rest: Any) -> Tensor:
 
     with launching.running_on(x, *rest) as card:
         if example(out.numel()):
-            choices = tiles.for_narrow(example(rows), outputs, inputs, bits, x.element_size(), card)
+            choices = tiles.for_narrow(example(rows), outputs, inputs, bits, x.element_size(), epilogue.is_light, card)
             launching.run_tuned(run, choices, card, x, packed.weight)
     return out
 

@@ -47,7 +47,8 @@ def scaled_linear(
 
     with launching.running_on(*operands, *fused, fp8=fp8) as card:
         if example(out.numel()):
-            launching.run_tuned(run, tiles.for_bytes(example(rows), outputs, inputs, fp8, card), card, x, weight)
+            choices = tiles.for_bytes(example(rows), outputs, inputs, fp8, epilogue.is_light, card)
+            launching.run_tuned(run, choices, card, x, weight)
     return out
 
 
