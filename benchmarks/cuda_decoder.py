@@ -67,7 +67,9 @@ class Decoder(nn.Module):
         self.blocks = nn.ModuleList(Block(shape, **like) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.width, 1e-5, **like)
         self.head = nn.Linear(shape.width, shape.vocabulary, bias=False, **like)
-        self.register_buffer("rates", 500000.0 ** -(torch.arange(0, shape.head_width, 2, device=device) / shape.head_width))
+        self.register_buffer(
+            "rates", 500000.0 ** -(torch.arange(0, shape.head_width, 2, device=device) / shape.head_width)
+        )
 
     def forward(self, token: Tensor, position: Tensor) -> Tensor:
         x, angles = self.table(token), position * self.rates

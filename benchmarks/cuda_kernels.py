@@ -1,6 +1,6 @@
 """Times the CUDA kernels beside their peers, on random weights in Llama-8B's shapes.
 
-    python benchmarks/cuda_kernels.py [int4] [int8] [fp8] [decode]
+python benchmarks/cuda_kernels.py [int4] [int8] [fp8] [decode]
 """
 
 import argparse

@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers as hf
 from executorch.runtime import Runtime
-from support import calls, name_of, op_counts, sqnr
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
 import pt2e_quant as pq
+from support import calls, name_of, op_counts, sqnr
 
 LENGTH = torch.export.Dim("length", max=31)
 EXAMPLE, SHAPES = (torch.arange(4)[None], torch.arange(4)), ({1: LENGTH}, {0: LENGTH})

@@ -5,11 +5,11 @@ import timm
 import torch
 import torchvision
 import transformers as hf
-from support import float_layers, sqnr
 from torch import nn
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import X86Quantizer
+from support import float_layers, sqnr
 
 AUTO = torch.export.Dim.AUTO
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}

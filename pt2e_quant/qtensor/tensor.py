@@ -92,7 +92,8 @@ class QTensor(Tensor):
         return affine.dequantize(self.int_repr(), qparams, self.format, self.block).to(self.dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"QTensor({self.format}, shape={tuple(self.shape)}, block={self.block}, dtype={self.dtype}, device={self.device})"
+        layout = f"shape={tuple(self.shape)}, block={self.block}"
+        return f"QTensor({self.format}, {layout}, dtype={self.dtype}, device={self.device})"
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return list(self._part_names), (self._description, self.dtype, self._axes)
