@@ -95,6 +95,39 @@ def test_no_activation_saturates_at_any_limit(weight):
     assert torch.equal(result.long(), x.long() @ codes.long().T)
 
 
+@given(st.integers(4, 40), st.integers(1, 200), kinds, st.integers(40, 255), st.integers(1, 50), seeds)
+def test_sums_around_a_high_zero_point_are_exact(rows, inputs, weight_kind, zero_point, spread, seed):
+    torch.manual_seed(seed)
+    x = (torch.randn(rows, inputs) * spread + zero_point).clamp(0, 255).byte()
+    weight = values(weight_kind, (100, inputs), -128, 127)
+    result = x86.int8_linear(x, zero_point, *packing.pack(weight), *unit_channels(100), inputs, 100, *NO_EPILOGUE)
+    assert torch.equal(result.long(), (x.long() - zero_point) @ weight.long().T)
+
+
+@pytest.mark.parametrize("weight", [-128, -64, 33, 127])
+@pytest.mark.parametrize("signs", [[1], [1, -1], [1, 1, -1, -1, -1, -1, 1, 1]])
+def test_no_centered_activation_saturates_at_any_limit(weight, signs):
+    """Rows that point the way the weights do, or against them, reach the bound on their product."""
+    pattern = torch.tensor(signs).repeat(32 // len(signs))
+    x = (torch.arange(-127, 128).repeat_interleave(16)[:, None] * pattern + 128).byte()
+    codes = (weight * pattern).clamp(max=127).char().expand(96, -1)
+    result = x86.int8_linear(x, 128, *packing.pack(codes), *unit_channels(96), 32, 96, *NO_EPILOGUE)
+    assert torch.equal(result.long(), (x.long() - 128) @ codes.long().T)
+
+
+@given(st.integers(1, 40), st.integers(1, 90), st.booleans(), st.booleans(), zero_points, seeds)
+def test_requantized_sums_are_rounded_to_nearest(rows, outputs, adds, clamps, zero_point, seed):
+    torch.manual_seed(seed)
+    x, weight = values("uniform", (rows, 20), 0, 255), values("typical", (outputs, 20), -127, 127)
+    scales, bias, codes = torch.rand(outputs) * 2e-4, torch.randn(outputs), values("uniform", (rows, outputs), 0, 255)
+    expected = (x.double() - 99) @ weight.double().T * scales + bias + adds * (codes.double() - 77) * 0.02
+    epilogue = (*((codes, [0.02, 77]) if adds else (None, [])), "none", 0.0, [0, 6] * clamps, [0.05, zero_point])
+    channels = map(packing.pad_channels, (scales, bias))
+    result = x86.int8_linear(x, 99, *packing.pack(weight), *channels, 20, outputs, *epilogue)
+    expected = (expected.clamp(0, 6) if clamps else expected) / 0.05 + zero_point
+    assert (result - expected.clamp(0, 255)).abs().max() <= 0.501
+
+
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(600, 1024, 40), (49, 4608, 200), (3, 512, 1000), (300, 64, 700)]
 )

@@ -39,7 +39,8 @@ def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, l
         choices = [Tiles(128, 128, STEP, 8, 4), Tiles(128, 64, STEP, 4, 3), Tiles(64, 64, STEP, 4, 4)]
         if card.capability[0] == 9 and itemsize == 2 and light:
             choices.insert(0, Tiles(256, 128, STEP, 8, 3))
-        choices = _filling_first(choices[2:] if itemsize == 4 else choices, rows, outputs, card)
+        crowded = itemsize == 4 or (bits in (6, 7) and card.capability[0] == 8)  # larger tiles would spill
+        choices = _filling_first(choices[2:] if crowded else choices, rows, outputs, card)
     # Each output's line also brings up to four scales and four offsets.
     return [_fitted(t, t.rows * STEP * itemsize + t.outputs * (16 * bits + 32), card) for t in dict.fromkeys(choices)]
 

@@ -92,7 +92,7 @@ def merge_groups(codes: Tensor, groups: int) -> tuple[Tensor, int]:
 
 
 def _limits(chunks: Tensor) -> Tensor:
-    """Find the largest activation with which 4, 2 and 1 steps of each chunk cannot leave 16 bits."""
+    """Find how large activations may be without a sum leaving 16 bits, as Limits in microkernels.h lists it."""
     weights = chunks.view(-1, 4, 2 * PANEL, 2).short()
     # A 16-bit lane sums one pair from each step. It is at its extremes when only one sign's activations are set.
     signed = torch.stack([weights, -weights], dim=1).clamp_(min=0)
@@ -100,4 +100,6 @@ def _limits(chunks: Tensor) -> Tensor:
     two_steps = one_step[:, :, 0::2] + one_step[:, :, 1::2]
     four_steps = two_steps[:, :, 0] + two_steps[:, :, 1]
     reach = torch.stack([sums.flatten(1).amax(1) for sums in (four_steps, two_steps, one_step)], dim=1)
-    return F.pad((_INT16_MAX // reach.clamp(min=1)).clamp(max=255).byte(), (0, 1))
+    # By Cauchy and Schwarz, a lane's sum is also at most the product of the two lengths.
+    length = weights.float().square_().sum((1, 3)).amax(1, keepdim=True).sqrt().short() + 1
+    return (_INT16_MAX // torch.cat([reach.clamp(min=1), length], dim=1)).clamp(max=255).byte()

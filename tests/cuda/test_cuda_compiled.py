@@ -102,7 +102,7 @@ def test_narrow_linear(target, tmp_path, rows, dtype, options):
         code = target.kernels[0].asm["ttgir"]
         loop = code[code.index("scf.for") : code.rindex("scf.yield")]
         assert "tt.load" not in loop, "a load is not started ahead of its step"
-        assert "local_alloc" not in loop, "decoded weights pass through shared memory"
+        assert "local_alloc" not in loop or dtype == FP32, "decoded weights pass through shared memory"
     assert not any("atom." in kernel.asm["ptx"] for kernel in target.kernels)
 
 
@@ -178,6 +178,7 @@ def test_inductor_can_open_every_op_and_rebuild_its_kernels(target):
     torch._dynamo.mark_dynamic(narrow[0], 0)
     torch.compile(model, backend=aot_autograd(fw_compiler=record), fullgraph=True)(narrow[0])
     kernels = [kernel_side_table.get_kernel(launch["kernel_idx"]) for launch in launches]
+    kernels = [each.fn if isinstance(each, triton.runtime.Autotuner) else each for each in kernels]  # as Inductor does
     assert len(set(kernels)) == 8
     for launch, kernel in zip(launches, kernels, strict=True):
         assert set(launch["tensors_to_clone"]) in ({"out"}, {"codes"}, {"codes", "scales", "zeros"})

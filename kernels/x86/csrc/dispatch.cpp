@@ -23,7 +23,7 @@ struct Level {
 
 [[maybe_unused]] Microkernels with_vnni(Microkernels table, const Microkernels& vnni) {
   table.name = vnni.name;
-  table.find_peaks = [](Rows, int64_t, uint8_t*) {};
+  table.center_rows = nullptr;
   table.multiply = vnni.multiply;
   table.multiply_registers = vnni.multiply_registers;
   table.multiply_grouped = vnni.multiply_grouped;

@@ -2,11 +2,12 @@
 // Microkernels are stateless, allocate nothing and start no thread.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace pq {
 
-using std::int16_t, std::int32_t, std::int64_t, std::int8_t, std::uint8_t;
+using std::int16_t, std::int32_t, std::int64_t, std::int8_t, std::size_t, std::uint8_t;
 
 constexpr int kPanel = 16;  // output channels that are packed together
 constexpr int kChunk = 16;  // input channels that are packed together
@@ -24,9 +25,10 @@ union alignas(64) Tile {
   float floats[kTileRows][kTileColumns];
 };
 
-// The largest activation for which 4, 2 or 1 steps of a chunk's byte products fit in 16 bits.
+// How large activations may be for a chunk's byte products to fit in 16 bits.
 struct Limits {
-  uint8_t four_steps, two_steps, one_step, unused;
+  uint8_t four_steps, two_steps, one_step;  // the largest byte, when so many steps are summed
+  uint8_t length;                           // the largest Euclidean length of the eight values that a lane sums
 };
 
 // Adjacent panels of a packed int8 matrix.
@@ -79,10 +81,29 @@ struct Rows {
   int count;
 };
 
-// Memory that a later call will read, one cache line of which is fetched per chunk.
+// One chunk of each of a tile's rows.
+struct alignas(32) RowChunk {
+  uint8_t bytes[kTileRows][kChunk];
+  uint8_t column_peaks[kChunk];
+  uint8_t peak;
+  bool centered;   // whether the bytes are signed, with their row's zero point taken out
+  uint8_t length;  // if centered: at least that of any eight values that a 16-bit lane sums
+  int16_t starts[kTileRows][2];  // if centered: -128 times the sum of each such eight
+};
+
+struct PackedRows {
+  const RowChunk* chunks;
+  const int32_t* zero_points;  // for each row, or null if all are zero
+  int count;
+  bool centered;  // whether any chunk is
+};
+
+// Memory that a later call will read. Each round of a microkernel's loop fetches a line, and moves on by `step`.
 struct Prefetch {
-  const int8_t* data;
-  int64_t step;
+  const int8_t* data = &kNothing;
+  int64_t step = 0;
+
+  static constexpr int8_t kNothing = 0;  // fetching an unmapped address would walk the page tables each time
 };
 
 // A row-major matrix of floats, or of uint8 values that stand for (value - zero_point) * scale.
@@ -108,6 +129,11 @@ struct Epilogue {
 struct Region {
   int64_t row, column;
   int rows, columns;
+  const int64_t* row_offsets = nullptr;  // from `row`, for rows that are not adjacent
+
+  __attribute__((always_inline)) int64_t start_of(int r, int64_t stride) const {
+    return (row + (row_offsets ? row_offsets[r] : r)) * stride + column;
+  }
 };
 
 // value = sum * columns[column] * rows[row] + bias[column], all indexed from the region's corner.
@@ -136,11 +162,11 @@ struct Windows {
 struct Microkernels {
   const char* name;
 
-  // peaks[c] = the largest activation in chunk c of any row
-  void (*find_peaks)(Rows rows, int64_t chunks, uint8_t* peaks);
+  void (*pack_rows)(Rows rows, int64_t chunks, RowChunk* packed);
+  // Centers the chunks that allow it, and returns whether any did. Null where that does not pay.
+  bool (*center_rows)(const int32_t* zero_points, int count, int64_t chunks, RowChunk* packed);
   // tile[r][n] = sum over k of (rows[r][k] - zero_points[r]) * weight[n][k], where weight_sums[n] sums weight[n]
-  void (*multiply)(Rows rows, const uint8_t* peaks, const int32_t* zero_points, const Panels& panels,
-                   const int32_t* weight_sums, Prefetch next, Tile& tile);
+  void (*multiply)(const PackedRows& rows, const Panels& panels, const int32_t* weight_sums, Prefetch next, Tile& tile);
   // Runs the plain byte multiply without touching memory, and returns the number of multiply-adds.
   int64_t (*multiply_registers)(int64_t rounds);
   // tile[p][c] = sum over t of (tap t of pixel p, channel c, - zero_point) * weights[t * weight_stride + c]
@@ -148,11 +174,11 @@ struct Microkernels {
                     const int32_t* weight_sums, int32_t zero_point, Tile& tile);
   // Transforms 6x6 pixels to output[point * point_stride + channel]. Null where Winograd does not pay.
   void (*winograd_input)(const uint8_t* const* pixels, int64_t channels, int16_t* output, int64_t point_stride);
-  // Transforms 36 points back to the sums of four rows of four pixels, a tile for each row.
+  // Transforms 36 points back to the sums of `height` rows of `width` pixels, at most four of each.
   void (*winograd_output)(const int32_t* products, int64_t point_stride, int columns, const int32_t* weight_sums,
-                          int32_t zero_point, Tile* rows);
+                          int32_t zero_point, int height, int width, Tile& tile);
   // Scales a tile, applies the epilogue and writes the region.
-  void (*finish)(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, Region region);
+  void (*finish)(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, const Region& region);
 
   // Writes a panel's codes as unpacked blocks.
   void (*unpack)(const GroupedPanel& panel, uint8_t* bytes);
@@ -167,8 +193,8 @@ struct Microkernels {
   void (*decode_and_multiply)(const GroupedPanel& panel, const uint8_t* unpacked, const float* row, float* sums);
 
   // output[r][n] = sum over k of a[r][k] * b[k][n], for 16 columns: in floats, or from pairs of int16 to int32.
-  void (*multiply_floats)(Dwords a, int rows, Dwords b, int64_t depth, void* output, int64_t output_stride);
-  void (*multiply_pairs)(Dwords a, int rows, Dwords b, int64_t depth, void* output, int64_t output_stride);
+  void (*multiply_floats)(Dwords a, int rows, Dwords b, int64_t depth, Prefetch next, void* output, int64_t output_stride);
+  void (*multiply_pairs)(Dwords a, int rows, Dwords b, int64_t depth, Prefetch next, void* output, int64_t output_stride);
   // output[i] = the dot product of `row` and row i of `others`
   void (*dot_products)(const float* row, Dwords others, int64_t count, int64_t size, float* output);
   // Replaces scores by exp(score * scale + mask - the largest of those), and returns their sum. The row, which

@@ -1,4 +1,6 @@
 // Convolution and linear layers as one matrix product: each output pixel's window is a row.
+#include <numeric>
+
 #include "windows.h"
 
 namespace pq {
@@ -6,6 +8,12 @@ namespace {
 
 constexpr int64_t kBlockRows = 256;
 constexpr int64_t kBlockBytes = 128 << 10;  // rows and weights of this size each stay in the L2 cache
+constexpr int kHighZeroPoint = 40, kPanelsToCenter = 6;  // below either, centering rows costs more than it gains
+
+// Where one of `parts` even shares starts. The microkernel takes rows in fours.
+constexpr int64_t share_start(int64_t rows, int64_t part, int64_t parts) {
+  return std::min(rows, ceil_div(rows, 4) * part / parts * 4);
+}
 
 // How the product is cut into tasks. A task is a block of rows times a span of one group's panels.
 struct Tiling {
@@ -18,12 +26,12 @@ struct Tiling {
       : rows(g.batch * volume(g.output)), panels(ceil_div(w.outputs_per_group, kPanel)) {
     threads = threads_for((rows + 4) * w.groups * panels * (w.chunks + 2) * 6);
     tile_panels = w.chunks * kChunkBytes * kTilePanels <= kBlockBytes ? kTilePanels : kTilePanels / 2;
-    const int64_t most_rows = std::clamp<int64_t>(kBlockBytes / (w.chunks * kChunk), 4 * kTileRows, kBlockRows);
+    const int64_t most_rows = kTileRows * std::clamp<int64_t>(kBlockBytes / (w.chunks * kChunkBytes), 4, kBlockRows / kTileRows);
     row_blocks = ceil_div(rows, most_rows);
     // Threads split the larger operand, so that only the smaller one is read by all of them.
     if (rows * w.groups >= panels * kPanel || panels < threads * tile_panels) {
       const int64_t enough_blocks = std::min(ceil_div(4 * threads, w.groups), ceil_div(rows, kTileRows));
-      if (threads > 1) row_blocks = std::min(rows, round_up(std::max(row_blocks, enough_blocks), threads));
+      if (threads > 1) row_blocks = std::min(ceil_div(rows, 4), round_up(std::max(row_blocks, enough_blocks), threads));
       task_panels = panels, column_parts = 1;
     } else {
       task_panels = tile_panels, column_parts = threads;
@@ -52,37 +60,45 @@ class Worker {
   }
 
  private:
-  // Tiles share a block's rows evenly, so that none is left with a few.
-  int tile_start(int tile) const { return rows_.count * tile / tiles_; }
-  Rows tile_rows(int tile) const {
-    return {rows_.data + tile_start(tile) * rows_.stride, rows_.stride, tile_start(tile + 1) - tile_start(tile)};
-  }
+  int tile_start(int tile) const { return share_start(rows_, tile, tiles_); }
 
   void load_block(int64_t block) {
-    thread_local Scratch<uint8_t> gathered, peaks;
-    const int64_t row_block = block / w_.groups, channels = g_.channels / w_.groups;
+    thread_local Scratch<RowChunk> scratch;
+    const int64_t row_block = block / w_.groups;
     loaded_block_ = block;
     group_ = block % w_.groups;
-    first_row_ = tiling_.rows * row_block / tiling_.row_blocks;
-    const int count = tiling_.rows * (row_block + 1) / tiling_.row_blocks - first_row_;
-    const bool rows_are_pixels = volume(g_.kernel) == 1 && volume(g_.stride) == 1 && g_.input == g_.output;
-    if (rows_are_pixels && channels % kChunk == 0 && g_.channels % 1024 != 0) {
-      rows_ = {input_.data + first_row_ * g_.channels + group_ * channels, g_.channels, count};
-    } else {
-      // An odd number of cache lines spreads a tile's rows over the cache's sets.
-      const int64_t bytes = w_.chunks * kChunk, stride = bytes % 256 == 0 ? bytes + 64 : bytes;
-      uint8_t* rows = gathered.reserve(count * stride + kChunk);
-      gather_windows(input_, g_, w_.groups, group_, first_row_, count, rows, stride);
-      rows_ = {rows, stride, count};
-    }
-    tiles_ = ceil_div(count, kTileRows);
-    peaks_ = peaks.reserve(tiles_ * w_.chunks);
-    for (int tile = 0; tile < tiles_; ++tile) micro_.find_peaks(tile_rows(tile), w_.chunks, peaks_ + tile * w_.chunks);
-    std::fill_n(zero_points_, count, input_.zero_point);
-    for (int r = 0; input_.per_image && r < count; ++r) {
+    first_row_ = share_start(tiling_.rows, row_block, tiling_.row_blocks);
+    rows_ = share_start(tiling_.rows, row_block + 1, tiling_.row_blocks) - first_row_;
+    tiles_ = ceil_div(rows_, kTileRows);
+    std::fill_n(zero_points_, rows_, input_.zero_point);
+    for (int r = 0; input_.per_image && r < rows_; ++r) {
       const RowQParams& image = input_.per_image[(first_row_ + r) / volume(g_.output)];
       zero_points_[r] = image.zero_point, row_scales_[r] = image.scale;
     }
+    RowChunk* const chunks = scratch.reserve(tiles_ * w_.chunks);
+    for (int tile = 0; tile < tiles_; ++tile) {
+      packed_[tile] = pack(tile_start(tile), tile_start(tile + 1) - tile_start(tile), chunks + tile * w_.chunks);
+    }
+  }
+
+  PackedRows pack(int row, int count, RowChunk* chunks) const {
+    micro_.pack_rows(windows(first_row_ + row, count), w_.chunks, chunks);
+    const int32_t* const zero_points = zero_points_ + row;
+    const int32_t total = std::accumulate(zero_points, zero_points + count, 0);
+    const bool pays = count >= 4 && total >= kHighZeroPoint * count && tiling_.panels >= kPanelsToCenter;
+    return {chunks, total ? zero_points : nullptr, count,
+            pays && micro_.center_rows && micro_.center_rows(zero_points, count, w_.chunks, chunks)};
+  }
+
+  Rows windows(int64_t first, int count) const {
+    thread_local Scratch<uint8_t> scratch;
+    const int64_t channels = g_.channels / w_.groups;
+    const int64_t stride = (w_.chunks / 4 + 1 | 1) * 64;  // an odd number of lines spreads the rows over the cache's sets
+    const bool rows_are_pixels = volume(g_.kernel) == 1 && volume(g_.stride) == 1 && g_.input == g_.output;
+    if (rows_are_pixels && channels % kChunk == 0) return {input_.data + first * g_.channels + group_ * channels, g_.channels, count};
+    uint8_t* const rows = scratch.reserve(count * stride);
+    gather_windows(input_, g_, w_.groups, group_, first, count, rows, stride);
+    return {rows, stride, count};
   }
 
   void multiply_block(int64_t panel, int count) {
@@ -93,16 +109,14 @@ class Worker {
     const int64_t bytes = count * w_.chunks * kChunkBytes;
     const bool more = first + 2 * count <= w_.groups * tiling_.panels;
     Tile sums;
-    for (int tile = 0; tile < tiles_; ++tile) {
-      const Rows rows = tile_rows(tile);
-      const int row = tile_start(tile);
-      const Prefetch next = more && tile < 4 ? Prefetch{panels.weights + bytes + tile * bytes / 4, 64} : Prefetch{panels.weights, 0};
-      micro_.multiply(rows, peaks_ + tile * w_.chunks, zero_points_ + row, panels, w_.channels.weight_sums + channel,
-                      next, sums);
+    for (int tile = 0, row = 0; tile < tiles_; row += packed_[tile++].count) {
+      const Region region{first_row_ + row, group_ * w_.outputs_per_group + panel * kPanel, packed_[tile].count, columns};
+      const Prefetch next = more && tile < 4 ? Prefetch{panels.weights + bytes + tile * bytes / 4, 64} : Prefetch{};
+      prefetch(epilogue_, region);
+      micro_.multiply(packed_[tile], panels, w_.channels.weight_sums + channel, next, sums);
       const Scaling scaling{w_.channels.scales + channel, w_.channels.bias + channel,
                             input_.per_image ? row_scales_ + row : nullptr};
-      micro_.finish(sums, scaling, epilogue_,
-                    {first_row_ + row, group_ * w_.outputs_per_group + panel * kPanel, rows.count, columns});
+      micro_.finish(sums, scaling, epilogue_, region);
     }
   }
 
@@ -114,9 +128,8 @@ class Worker {
   const Microkernels& micro_;
 
   int64_t loaded_block_ = -1, group_ = 0, first_row_ = 0;
-  Rows rows_{};
-  int tiles_ = 0;
-  uint8_t* peaks_ = nullptr;
+  int rows_ = 0, tiles_ = 0;
+  PackedRows packed_[kBlockRows / kTileRows] = {};
   int32_t zero_points_[kBlockRows] = {};
   float row_scales_[kBlockRows] = {};
 };

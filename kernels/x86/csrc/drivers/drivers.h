@@ -42,6 +42,17 @@ struct PackedWeights {
   int64_t groups, outputs_per_group, chunks;
 };
 
+// Fetches what the epilogue will read and write, while the sums are still being made.
+inline void prefetch(const Epilogue& epilogue, const Region& region) {
+  for (const Matrix* matrix : {&epilogue.residual, &epilogue.output}) {
+    const int size = matrix->quantized ? 1 : 4;
+    for (int r = 0; matrix->data && r < region.rows; ++r) {
+      const char* row = static_cast<const char*>(matrix->data) + region.start_of(r, matrix->stride) * size;
+      for (int byte = 0; byte < region.columns * size; byte += 64) __builtin_prefetch(row + byte);
+    }
+  }
+}
+
 // Quantizes each image to its own range. The result is valid until this thread's next call.
 Activations quantize_images(const float* input, int64_t images, int64_t size);
 

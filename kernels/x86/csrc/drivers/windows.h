@@ -16,27 +16,30 @@ class InnerWindows {
         last_corner_(row_start(g, g.batch, 0, 0) - kChunk - line_ -
                      row_start(g, 0, (g.kernel[0] - 1) * g.dilation[0], (g.kernel[1] - 1) * g.dilation[1])) {}
 
-  bool copy(const Pixel& pixel, uint8_t* target) const {
+  // Copies the windows of up to `most` pixels along a line, and returns how many were inner ones.
+  int64_t copy(const Pixel& pixel, int64_t most, uint8_t* rows, int64_t stride) const {
     bool is_inner = adjacent_;
     for (int axis = 0; axis < 3; ++axis) {
       is_inner &= (pixel.source(g_, axis) >= 0) & (pixel.source(g_, axis, g_.kernel[axis] - 1) < g_.input[axis]);
     }
     const int64_t corner = row_start(g_, pixel.image, pixel.source(g_, 0), pixel.source(g_, 1)) + pixel.source(g_, 2) * g_.channels;
-    if (!is_inner || corner > last_corner_) return false;
-    const int64_t line = line_, planes = g_.kernel[0], lines = g_.kernel[1];
-    const int64_t plane_step = row_start(g_, 0, g_.dilation[0], 0), line_step = row_start(g_, 0, 0, g_.dilation[1]);
-    for (int64_t i = 0; i < planes; ++i) {
-      const uint8_t* source = data_ + corner + i * plane_step;
-      for (int64_t j = 0; j < lines; ++j, source += line_step, target += line) {
-        if (line > 2 * kChunk) {
-          std::memcpy(target, source, line);
+    if (!is_inner || corner > last_corner_) return 0;
+    const int64_t step = g_.stride[2] * g_.channels, line = line_;
+    const int64_t room = std::min((g_.input[2] - g_.kernel[2] - pixel.source(g_, 2)) * g_.channels, last_corner_ - corner);
+    const int64_t count = std::min({most, g_.output[2] - pixel.at[2], room / step + 1});
+    for (int64_t plane = 0; plane < g_.kernel[0]; ++plane) {
+      for (int64_t i = 0; i < g_.kernel[1]; ++i, rows += line) {
+        const uint8_t* const source = data_ + corner + row_start(g_, 0, plane * g_.dilation[0], i * g_.dilation[1]);
+        if (line > 4 * kChunk) {
+          for (int64_t p = 0; p < count; ++p) std::memcpy(rows + p * stride, source + p * step, line);
           continue;
         }
-        std::memcpy(target, source, kChunk);
-        if (line > kChunk) std::memcpy(target + kChunk, source + kChunk, kChunk);
+        for (int64_t at = 0; at < line; at += kChunk) {
+          for (int64_t p = 0; p < count; ++p) std::memcpy(rows + p * stride + at, source + p * step + at, kChunk);
+        }
       }
     }
-    return true;
+    return count;
   }
 
  private:
@@ -59,15 +62,17 @@ inline void copy_taps(const Activations& input, const Geometry& g, const Pixel& 
   }
 }
 
-// Copies one group's channels of the windows of `count` output pixels to rows. Needs kChunk spare bytes.
+// Copies one group's channels of the windows of `count` output pixels to rows. Each row needs kChunk spare bytes.
 inline void gather_windows(const Activations& input, const Geometry& g, int64_t groups, int64_t group, int64_t first,
-                    int64_t count, uint8_t* rows, int64_t stride) {
+                           int64_t count, uint8_t* rows, int64_t stride) {
   const InnerWindows inner(input, g, groups);
   const int64_t channels = g.channels / groups, depth = volume(g.kernel) * channels;
-  Pixel pixel(first, g.output);
-  for (int64_t r = 0; r < count; ++r, pixel.advance(g.output), rows += stride) {
-    if (!inner.copy(pixel, rows)) copy_taps(input, g, pixel, group * channels, channels, rows);
-    std::memset(rows + depth, 0, kChunk);  // stale bytes would meet zero weights, but would raise the row's peak
+  for (Pixel pixel(first, g.output); count > 0; pixel.advance(g.output)) {
+    int64_t copied = inner.copy(pixel, count, rows, stride);
+    if (copied == 0) copy_taps(input, g, pixel, group * channels, channels, rows), copied = 1;
+    pixel.at[2] += copied - 1, count -= copied;
+    // Stale bytes would meet zero weights, but would make the chunk look large.
+    for (; copied > 0; --copied, rows += stride) std::memset(rows + depth, input.zero_point_of(pixel.image), kChunk);
   }
 }
 

@@ -14,14 +14,16 @@ namespace {
 
 constexpr int kPoints = 36;
 constexpr int64_t kBlockPatches = 12;  // a patch is 4x4 outputs
+constexpr int64_t kRowsInRegisters = 6;
 
-using Transformed = std::vector<int16_t>;  // [panel][point][input channel / 2][16 output channels][2]
+using Transformed = std::vector<int16_t>;  // [tile of panels][point][panel][input channel / 2][16 output channels][2]
 
 Transformed transform_weights(const PackedWeights& w, int64_t channels) {
   constexpr int kRows[6][3] = {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}, {0, 0, 6}};
   const int64_t panels = ceil_div(w.outputs_per_group, kPanel);
   Transformed transformed(panels * kPoints * channels * kPanel);
   for (int64_t panel = 0; panel < panels; ++panel) {
+    const int64_t first = panel / kTilePanels * kTilePanels, in_tile = std::min<int64_t>(kTilePanels, panels - first);
     for (int64_t c = 0; c < channels; ++c) {
       int halfway[6][3][kPanel] = {};
       for (int tap = 0; tap < 9; ++tap) {
@@ -34,7 +36,7 @@ Transformed transform_weights(const PackedWeights& w, int64_t channels) {
       for (int point = 0; point < kPoints; ++point) {
         const auto& [left, middle, right] = halfway[point / 6];
         const int* row = kRows[point % 6];
-        int16_t* target = &transformed[((panel * kPoints + point) * channels + c / 2 * 2) * kPanel + c % 2];
+        int16_t* target = &transformed[((first * kPoints + point * in_tile + panel - first) * channels + c / 2 * 2) * kPanel + c % 2];
         for (int n = 0; n < kPanel; ++n) target[2 * n] = row[0] * left[n] + row[1] * middle[n] + row[2] * right[n];
       }
     }
@@ -94,9 +96,11 @@ struct Worker {
     const int64_t stride = count * kTileColumns + kPanel;  // an odd number of cache lines
     int32_t* const products = scratch.reserve(kPoints * stride);
     const int16_t* panel = weights.data() + column * kPoints * g.channels;
-    for (int c = 0; c < columns; c += kPanel) {
-      for (int point = 0; point < kPoints; ++point, panel += g.channels * kPanel) {
-        micro.multiply_pairs({inputs + point * input_stride, pairs}, count, {panel, kPanel}, pairs, products + point * stride + c, kTileColumns);
+    const int64_t step = ceil_div(64, ceil_div(count, kRowsInRegisters));  // spreads the fetches over all passes
+    for (int point = 0; point < kPoints; ++point) {
+      for (int c = 0; c < columns; c += kPanel, panel += g.channels * kPanel) {
+        const Prefetch next{reinterpret_cast<const int8_t*>(panel + g.channels * kPanel), step};
+        micro.multiply_pairs({inputs + point * input_stride, pairs}, count, {panel, kPanel}, pairs, next, products + point * stride + c, kTileColumns);
       }
     }
     Pixel patch(first, patches);
@@ -127,16 +131,20 @@ struct Worker {
   }
 
   void finish(const Pixel& patch, const int32_t* products, int64_t stride, int64_t column, int columns) const {
-    Tile rows[4];
-    micro.winograd_output(products, stride, round_up(columns, kPanel), w.channels.weight_sums + column, input.zero_point_of(patch.image), rows);
-    float scales[4];
-    if (input.per_image) std::fill_n(scales, 4, input.per_image[patch.image].scale);
-    const Scaling scaling{w.channels.scales + column, w.channels.bias + column, input.per_image ? scales : nullptr};
     const int64_t top = 4 * patch.at[1], left = 4 * patch.at[2];
-    for (int64_t y = top; y < std::min(top + 4, g.output[1]); ++y) {
-      const int64_t pixel = (patch.image * g.output[1] + y) * g.output[2] + left;
-      micro.finish(rows[y - top], scaling, epilogue, {pixel, column, int(std::min<int64_t>(4, g.output[2] - left)), columns});
+    const int height = std::min<int64_t>(4, g.output[1] - top), width = std::min<int64_t>(4, g.output[2] - left);
+    int64_t offsets[kTileRows];
+    for (int y = 0; y < height; ++y) {
+      for (int x = 0; x < 4; ++x) offsets[y * width + x] = y * g.output[2] + x;
     }
+    const Region region{(patch.image * g.output[1] + top) * g.output[2] + left, column, height * width, columns, offsets};
+    prefetch(epilogue, region);
+    Tile tile;
+    micro.winograd_output(products, stride, round_up(columns, kPanel), w.channels.weight_sums + column,
+                          input.zero_point_of(patch.image), height, width, tile);
+    float scales[kTileRows];
+    if (input.per_image) std::fill_n(scales, kTileRows, input.per_image[patch.image].scale);
+    micro.finish(tile, {w.channels.scales + column, w.channels.bias + column, input.per_image ? scales : nullptr}, epilogue, region);
   }
 };
 
@@ -149,7 +157,7 @@ bool winograd_convolution(const Activations& input, const Geometry& g, const Pac
   const bool applies = g.kernel == Extent{1, 3, 3} && g.stride == ones && g.dilation == ones && g.input[0] == 1 &&
                        g.output[0] == 1 && w.groups == 1 && g.channels % 32 == 0;
   // Patches must be mostly full, and enough of them must share each read of the larger weights.
-  const bool pays = 16 * volume(patches) <= 1.5 * volume(g.output) && count >= (matrix <= 128 * 128 ? 12 : 48);
+  const bool pays = 16 * volume(patches) <= 1.5 * volume(g.output) && count >= (matrix <= 256 * 256 ? 12 : 32);
   if (!applies || !pays || !microkernels().winograd_input) return false;
   static Cache cache;
   const std::shared_ptr<const Transformed> weights = cache.find(key, w, g.channels);

@@ -31,7 +31,8 @@ struct Reader {
     uint8_t whole[kPanel * kSize];
     if (columns < kPanel) {
       __builtin_memset(whole, 0, sizeof whole);
-      source = static_cast<uint8_t*>(__builtin_memcpy(whole, source, columns * kSize));
+      columns == kPanel / 2 ? __builtin_memcpy(whole, source, sizeof whole / 2) : __builtin_memcpy(whole, source, columns * kSize);
+      source = whole;
     }
     PanelValues values;
     PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
@@ -41,6 +42,14 @@ struct Reader {
     return values;
   }
 };
+
+PQ_INLINE void store_codes(uint8_t* target, const I32 (&codes)[kPerPanel], int columns) {
+  const Bytes16 bytes = to_bytes(codes);
+  if (columns == kPanel) return store(target, bytes);
+  const Bytes16 copy = bytes;
+  if (columns == kPanel / 2) return store(target, load<int64_t>(&copy));
+  __builtin_memcpy(target, &copy, columns);
+}
 
 // Applies an epilogue to a panel of values and stores it.
 template <Storage kResidual, bool kActivates, bool kQuantizes>
@@ -76,10 +85,7 @@ struct Writer {
       if (!kQuantizes) value = min(high, max(low, value));  // in this order a NaN stays
     }
     if (kQuantizes) {
-      const Bytes16 bytes = to_bytes(codes);
-      if (columns == kPanel) return store(static_cast<uint8_t*>(output) + index, bytes);
-      const Bytes16 copy = bytes;
-      __builtin_memcpy(static_cast<uint8_t*>(output) + index, &copy, columns);
+      store_codes(static_cast<uint8_t*>(output) + index, codes, columns);
     } else if (columns == kPanel) {
       PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) store(static_cast<float*>(output) + index + v * kLanes, values.vectors[v]);
     } else {
@@ -108,31 +114,69 @@ PQ_INLINE void with_writer(const Epilogue& e, Body body) {
   }
 }
 
-void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, Region region) {
-  const int64_t stride = epilogue.output.stride;
+// Calls `body(column, columns)` for each panel of a region. For whole panels `columns` is a constant.
+template <class Body>
+PQ_INLINE void for_each_panel(const Region& region, Body body) {
+  int column = 0;
+  for (const int end = region.columns; column + kPanel <= end; column += kPanel) body(column, kPanel);
+  if (column < region.columns) body(column, region.columns - column);
+}
+
+// From sums to bytes with only a clamp between, as most static layers go. All scales and zero points fold into one
+// multiply-add, and a second for a residual.
+template <bool kAdds>
+void requantize(const Tile& tile, const Scaling& scaling, const Epilogue& e, const Region& region, const int64_t* starts) {
+  const float inverse = 1 / e.output.scale, zero_point = e.output.zero_point, residual_scale = e.residual.scale * inverse;
+  const F32 low = clamp(splat(e.low * inverse + zero_point), 0, 255), high = clamp(splat(e.high * inverse + zero_point), 0, 255);
+  const float offset = zero_point - (kAdds ? e.residual.zero_point * residual_scale : 0);
+  const int rows = region.rows;
+  for_each_panel(region, [&](int column, int columns) __attribute__((always_inline)) {
+    const Reader<Storage::kBytes> residual(Matrix{kAdds ? static_cast<uint8_t*>(e.residual.data) + column : nullptr});
+    uint8_t* const output = static_cast<uint8_t*>(e.output.data) + column;
+    F32 scale[kPerPanel], bias[kPerPanel];
+    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+      scale[v] = load<F32>(scaling.columns + column + v * kLanes) * inverse;
+      bias[v] = load<F32>(scaling.bias + column + v * kLanes) * inverse + offset;
+    }
+    _Pragma("GCC unroll 2") for (int r = 0; r < rows; ++r) {
+      const PanelValues added = kAdds ? residual.read(starts[r], columns) : PanelValues{};
+      I32 codes[kPerPanel];
+      PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+        F32 value = to_float(load<I32>(&tile.sums[r][column + v * kLanes])) * scale[v] + bias[v];
+        if (kAdds) value += added.vectors[v] * residual_scale;
+        codes[v] = round_to_int(min(max(value, low), high));
+      }
+      store_codes(output + starts[r], codes, columns);
+    }
+  });
+}
+
+void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, const Region& region) {
+  int64_t starts[kTileRows];
+  for (int r = 0; r < region.rows; ++r) starts[r] = region.start_of(r, epilogue.output.stride);
   const float* const row_scales = scaling.rows;
   const bool floats = scaling.floats;
-  with_writer(epilogue, [&](const auto writer) {
-    const auto finish_panel = [&](int column, int columns) __attribute__((always_inline)) {
+  const Storage residual = storage_of(epilogue.residual);
+  if (epilogue.output.quantized && epilogue.activation == Activation::kNone && !row_scales && !floats && residual != Storage::kFloats) {
+    return (residual == Storage::kBytes ? requantize<true> : requantize<false>)(tile, scaling, epilogue, region, starts);
+  }
+  with_writer(epilogue, [&, rows = region.rows](const auto writer) {
+    for_each_panel(region, [&](int column, int columns) __attribute__((always_inline)) {
       F32 scale[kPerPanel], bias[kPerPanel];
       PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
         scale[v] = load<F32>(scaling.columns + column + v * kLanes);
         bias[v] = load<F32>(scaling.bias + column + v * kLanes);
       }
-      int64_t index = region.row * stride + region.column + column;
-      for (int r = 0; r < region.rows; ++r, index += stride) {
+      for (int r = 0; r < rows; ++r) {
         PanelValues values;
         PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
           const I32 bits = load<I32>(&tile.sums[r][column + v * kLanes]);
           const F32 sum = floats ? F32(bits) : to_float(bits);
           values.vectors[v] = (row_scales ? sum * row_scales[r] : sum) * scale[v] + bias[v];
         }
-        writer.write(values, index, columns);
+        writer.write(values, starts[r] + column, columns);
       }
-    };
-    int column = 0;
-    for (; column + kPanel <= region.columns; column += kPanel) finish_panel(column, kPanel);
-    if (column < region.columns) finish_panel(column, region.columns - column);
+    });
   });
 }
 

@@ -23,6 +23,7 @@ constexpr bool kVnni = true;
 #else
 constexpr bool kVnni = false;
 #endif
+constexpr bool kSaturates = PQ_BITS > 128;  // the portable byte multiply wraps instead
 constexpr int kBytes = PQ_BITS / 8;
 constexpr int kLanes = kBytes / 4;
 constexpr int kPerPanel = kPanel / kLanes;  // vectors of 32-bit lanes in a panel
@@ -32,6 +33,7 @@ typedef int32_t I32 __attribute__((vector_size(kBytes)));
 typedef std::uint32_t U32 __attribute__((vector_size(kBytes)));
 typedef int16_t I16 __attribute__((vector_size(kBytes)));
 typedef std::uint16_t U16 __attribute__((vector_size(kBytes)));
+typedef std::uint64_t U64 __attribute__((vector_size(kBytes)));
 typedef uint8_t U8 __attribute__((vector_size(kBytes)));
 typedef uint8_t Bytes16 __attribute__((vector_size(16)));
 
@@ -83,6 +85,9 @@ PQ_INLINE I32 multiply_words(I16 a, I16 b) { return I32(PQ_OP(madd_epi16)(Regist
 // Words of a and b in turn, from the low or the high half of each 128-bit lane.
 PQ_INLINE I16 interleave_low(I16 a, I16 b) { return I16(PQ_OP(unpacklo_epi16)(Register(a), Register(b))); }
 PQ_INLINE I16 interleave_high(I16 a, I16 b) { return I16(PQ_OP(unpackhi_epi16)(Register(a), Register(b))); }
+// The high half of each 128-bit lane, in both halves.
+PQ_INLINE U64 high_halves(U64 a) { return U64(PQ_OP(unpackhi_epi64)(Register(a), Register(a))); }
+PQ_INLINE U16 magnitude(I16 a) { return U16(PQ_OP(abs_epi16)(Register(a))); }
 PQ_INLINE F32 max(F32 a, F32 b) { return F32(PQ_OP(max_ps)(FloatRegister(a), FloatRegister(b))); }
 PQ_INLINE F32 min(F32 a, F32 b) { return F32(PQ_OP(min_ps)(FloatRegister(a), FloatRegister(b))); }
 
@@ -99,6 +104,8 @@ PQ_INLINE I16 multiply_bytes(I32 a, I32 b) {
 }
 PQ_INLINE I16 interleave_low(I16 a, I16 b) { return I16{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]}; }
 PQ_INLINE I16 interleave_high(I16 a, I16 b) { return I16{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]}; }
+PQ_INLINE U64 high_halves(U64 a) { return U64{a[1], a[1]}; }
+PQ_INLINE U16 magnitude(I16 a) { return min(U16(a), -U16(a)); }
 
 #endif
 
@@ -180,6 +187,19 @@ PQ_INLINE auto sum_lanes(Vector vector) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
+// The largest element.
+template <class Vector>
+PQ_INLINE auto largest(Vector vector) {
+  typedef __typeof__(vector[0]) Element;
+  typedef Element Lane __attribute__((vector_size(16)));
+  typedef std::uint64_t Halves __attribute__((vector_size(16)));
+  Lane peak = load<Lane>(&vector);
+  PQ_UNROLL for (size_t i = 16; i < sizeof vector; i += 16) peak = max(peak, load<Lane>(reinterpret_cast<char*>(&vector) + i));
+  peak = max(peak, Lane(Halves{Halves(peak)[1], 0}));
+  PQ_UNROLL for (size_t shift = 32; shift >= 8 * sizeof(Element); shift /= 2) peak = max(peak, Lane(Halves(peak) >> shift));
+  return Element(peak[0]);
+}
+
 // Four bytes in every 32-bit lane.
 PQ_INLINE I32 broadcast(const void* p) { return splat(load<int32_t>(p)); }
 
@@ -191,10 +211,11 @@ PQ_INLINE I32 broadcast(const void* p) { return splat(load<int32_t>(p)); }
 
 // Keeps a value in a register, and keeps the compiler from reordering the sums around it.
 template <class Vector>
-PQ_INLINE void pin([[maybe_unused]] Vector& vector) {
+PQ_INLINE Vector pinned(Vector vector) {
 #if PQ_BITS > 128 && !defined(PQ_EMULATE)
   asm("" : "+v"(vector));
 #endif
+  return vector;
 }
 
 }  // namespace

@@ -4,9 +4,10 @@
 #include "epilogue.h"
 #include "gemm.h"
 #include "grouped.h"
-#include "quantize.h"
-#include "winograd.h"
 #include "per_channel.h"
+#include "quantize.h"
+#include "rows.h"
+#include "winograd.h"
 
 #define PQ_STRINGIFY(name) #name
 #define PQ_NAME(level) PQ_STRINGIFY(level)
@@ -20,7 +21,8 @@ extern const Microkernels PQ_LEVEL = {
     .multiply_registers = multiply_registers,
     .multiply_grouped = multiply_grouped,
 #else
-    .find_peaks = find_peaks,
+    .pack_rows = pack_rows,
+    .center_rows = center_rows,
     .multiply = multiply,
     .multiply_registers = multiply_registers,
     .depthwise = depthwise,

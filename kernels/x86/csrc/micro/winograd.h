@@ -41,7 +41,7 @@ PQ_INLINE void transform_output_line(U32 (&m)[6]) {
 }
 
 void winograd_output(const int32_t* products, int64_t point_stride, int columns, const int32_t* weight_sums,
-                     int32_t zero_point, Tile* rows) {
+                     int32_t zero_point, int height, int width, Tile& tile) {
   constexpr std::uint32_t kInverseOfNine = 0x38e38e39;  // modulo 2^32
   for (int c = 0; c < columns; c += kLanes) {
     U32 halfway[4][6], line[6];
@@ -51,10 +51,10 @@ void winograd_output(const int32_t* products, int64_t point_stride, int columns,
       PQ_UNROLL for (int y = 0; y < 4; ++y) halfway[y][x] = line[y];
     }
     const I32 offset = load<I32>(weight_sums + c) * zero_point;
-    for (int y = 0; y < 4; ++y) {
+    for (int y = 0; y < height; ++y) {  // each row overwrites what the one before had too many
       PQ_UNROLL for (int x = 0; x < 6; ++x) line[x] = halfway[y][x];
       transform_output_line(line);
-      PQ_UNROLL for (int x = 0; x < 4; ++x) store(&rows[y].sums[x][c], (I32(line[x] * kInverseOfNine) >> 6) - offset);
+      PQ_UNROLL for (int x = 0; x < 4; ++x) store(&tile.sums[y * width + x][c], (I32(line[x] * kInverseOfNine) >> 6) - offset);
     }
   }
 }
