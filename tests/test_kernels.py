@@ -15,6 +15,7 @@ from pt2e_quant.numerics.formats import as_format
 
 seeds, zero_points, threads = st.integers(0, 2**31), st.integers(0, 255), st.integers(1, 3)
 kinds = st.sampled_from(["small", "typical", "uniform", "extreme", "highest"])
+row_counts = st.integers(0, 2) | st.integers(3, 70)  # one or two rows have kernels of their own
 CURVES = {
     "none": lambda x: x,
     "gelu": F.gelu,
@@ -77,7 +78,7 @@ def close(actual, expected, tolerance=1e-5):
     )
 
 
-@given(st.integers(0, 70), st.integers(1, 300), st.integers(1, 150), kinds, kinds, zero_points, threads, seeds)
+@given(row_counts, st.integers(1, 300), st.integers(1, 150), kinds, kinds, zero_points, threads, seeds)
 def test_linear_sums_are_exact(rows, inputs, outputs, input_kind, weight_kind, zero_point, thread_count, seed):
     torch.manual_seed(seed), torch.set_num_threads(thread_count)
     x, weight = values(input_kind, (rows, inputs), 0, 255), values(weight_kind, (outputs, inputs), -128, 127)
@@ -271,7 +272,7 @@ def test_narrow_weights_times_int8(bits, rows, inputs, outputs, group, weight_ki
     weight = codes * scale.repeat_interleave(group if group > 0 else inputs, 1)[:, :inputs]
     for x in (
         on_a_grid(rows, inputs),
-        on_a_grid(1, inputs),
+        on_a_grid(1 + seed % 2, inputs),
         F.pad(torch.zeros(4, inputs - 1), (0, 1), value=255),
         F.pad(torch.ones(4, inputs - 1), (0, 1)),
     ):

@@ -16,6 +16,10 @@ constexpr int kTileRows = 16;
 constexpr int kTilePanels = 4;
 constexpr int kTileColumns = kTilePanels * kPanel;
 
+// One or two rows are bound by memory, which delivers a fifth more to several distant streams than to one.
+constexpr int kStreams = kTilePanels;
+constexpr int kStreamAhead = 512;  // bytes
+
 constexpr int kBlock = 32;  // input channels of narrow weights that are packed together
 constexpr int kPlaneBytes = kPanel * kBlock / 8;  // one bit of each weight of a block
 
@@ -167,6 +171,8 @@ struct Microkernels {
   bool (*center_rows)(const int32_t* zero_points, int count, int64_t chunks, RowChunk* packed);
   // tile[r][n] = sum over k of (rows[r][k] - zero_points[r]) * weight[n][k], where weight_sums[n] sums weight[n]
   void (*multiply)(const PackedRows& rows, const Panels& panels, const int32_t* weight_sums, Prefetch next, Tile& tile);
+  // The same for one row, which is readable for whole chunks, and panels that lie anywhere. No zero point is taken out.
+  void (*multiply_streams)(const uint8_t* row, const int8_t* const (&panels)[kStreams], int64_t chunks, int32_t* sums);
   // Runs the plain byte multiply without touching memory, and returns the number of multiply-adds.
   int64_t (*multiply_registers)(int64_t rounds);
   // tile[p][c] = sum over t of (tap t of pixel p, channel c, - zero_point) * weights[t * weight_stride + c]
@@ -185,8 +191,9 @@ struct Microkernels {
   // Makes a quantized row signed, in place, and computes its offsets.
   void (*center_row)(uint8_t* row, int64_t blocks, int32_t zero, int32_t* offsets);
   // tile[r][n] = sum over k of rows[r][k] * weight[n][k], for integer codes of up to 7 bits with one `zero`.
-  // Without `unpacked`, codes are unpacked in registers, row by row.
   void (*multiply_grouped)(SignedRows rows, const GroupedPanel& panel, const uint8_t* unpacked, Prefetch next, float* tile);
+  // The same for one row and panels that lie anywhere, which are unpacked in registers.
+  void (*multiply_grouped_streams)(SignedRows row, const GroupedPanel (&panels)[kStreams], float* sums);
   // Turns unpacked codes into the weights that they stand for, as [input channel][16].
   void (*decode)(const GroupedPanel& panel, const uint8_t* unpacked, float* weights);
   // The same weights times one row of blocks * kBlock floats, without storing them.

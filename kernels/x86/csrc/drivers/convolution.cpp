@@ -138,6 +138,7 @@ class Worker {
 
 void convolution(const Activations& input, const Geometry& geometry, const PackedWeights& weights,
                  const Epilogue& epilogue) {
+  if (streamed_linear(input, geometry, weights, epilogue)) return;
   const Tiling tiling(geometry, weights);
   run_tasks(tiling.tasks(weights.groups), tiling.threads, Worker(input, geometry, weights, epilogue, tiling));
 }

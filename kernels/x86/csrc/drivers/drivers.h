@@ -59,6 +59,9 @@ Activations quantize_images(const float* input, int64_t images, int64_t size);
 void convolution(const Activations& input, const Geometry& geometry, const PackedWeights& weights,
                  const Epilogue& epilogue);
 
+// Returns false, having done nothing, unless the input is one or two rows.
+bool streamed_linear(const Activations& input, const Geometry& geometry, const PackedWeights& weights, const Epilogue& epilogue);
+
 using WeightKey = std::array<int64_t, 2>;  // a digest of the weights
 
 // Returns false, having done nothing, if the convolution is not of a kind and size that gains from it.

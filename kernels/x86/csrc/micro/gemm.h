@@ -174,6 +174,31 @@ void multiply(const PackedRows& rows, const Panels& panels, const int32_t* weigh
   for (; panel < panels.count; ++panel) take(panel, Columns<kPerPanel>{});
 }
 
+// Each half of an activation fits a chunk's sum in 16 bits whatever the weights are, so this needs no limits.
+void multiply_streams(const uint8_t* row, const int8_t* const (&panels)[kStreams], int64_t chunks, int32_t* sums) {
+  for (int i = 0; i < kStreams * kPanel; i += kLanes) store(sums + i, I32{});
+  for (int64_t chunk = 0; chunk < chunks; ++chunk, row += kChunk) {
+    I32 high[kSteps], low[kSteps];
+    PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
+      const U32 bytes = U32(broadcast(row + 4 * step));
+      high[step] = I32(bytes >> 4 & 0x0f0f0f0f), low[step] = I32(bytes & 0x0f0f0f0f);
+    }
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const int8_t* const weights = panels[stream] + chunk * kChunkBytes;
+      PQ_UNROLL for (int step = 0; step < kSteps; ++step) __builtin_prefetch(weights + step * kStepBytes + kStreamAhead);
+      PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+        I16 highs{}, lows{};
+        PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
+          const I32 w = load<I32>(weights + step * kStepBytes + v * kBytes);
+          highs += multiply_bytes(high[step], w), lows += multiply_bytes(low[step], w);
+        }
+        int32_t* const sum = sums + stream * kPanel + v * kLanes;
+        store(sum, add(load<I32>(sum), multiply_words(highs, I16{} + 16) + multiply_words(lows, I16{} + 1)));
+      }
+    }
+  }
+}
+
 int64_t multiply_registers(int64_t rounds) {
   constexpr int kSums = 10;
   I32 sums[kSums] = {}, a = splat(int32_t(rounds));

@@ -1,0 +1,43 @@
+// An int8 linear layer on one or two rows.
+#include "drivers.h"
+#include "streams.h"
+
+namespace pq {
+
+bool streamed_linear(const Activations& input, const Geometry& g, const PackedWeights& w, const Epilogue& epilogue) {
+  const bool is_linear = volume(g.kernel) == 1 && volume(g.input) == 1 && g.output == g.input && g.padding == Extent{} && w.groups == 1;
+  if (!is_linear || g.batch > kMostRowsToStream) return false;
+  thread_local Scratch<uint8_t> scratch;
+  const Microkernels& micro = microkernels();
+  const int64_t panels = ceil_div(w.outputs_per_group, kPanel), stride = w.chunks * kChunk;
+  uint8_t* const rows = scratch.reserve(g.batch * stride);
+  float scales[kMostRowsToStream];
+  for (int r = 0; r < g.batch; ++r) {
+    std::copy_n(input.data + r * g.channels, g.channels, rows + r * stride);
+    scales[r] = input.per_image ? input.per_image[r].scale : 1;
+  }
+  run_streams(panels, threads_for(panels * w.chunks * 30), [&](const Streams& streams) {
+    const int8_t* weights[kStreams];
+    for (int i = 0; i < kStreams; ++i) {
+      weights[i] = w.data + streams.panels[i] * w.chunks * kChunkBytes;
+      for (const void* values : std::array<const void*, 3>{w.channels.weight_sums, w.channels.scales, w.channels.bias}) {
+        __builtin_prefetch(static_cast<const int32_t*>(values) + streams.panels[i] * kPanel);
+      }
+    }
+    int32_t sums[kMostRowsToStream][kTileColumns];
+    for (int r = 0; r < g.batch; ++r) micro.multiply_streams(rows + r * stride, weights, w.chunks, sums[r]);
+    Tile tile;
+    for (int i = 0; i < streams.count; ++i) {
+      const int64_t column = streams.panels[i] * kPanel;
+      for (int r = 0; r < g.batch; ++r) {
+        const std::uint32_t zero_point = input.zero_point_of(r);
+        for (int c = 0; c < kPanel; ++c) tile.sums[r][c] = sums[r][i * kPanel + c] - zero_point * w.channels.weight_sums[column + c];
+      }
+      micro.finish(tile, {w.channels.scales + column, w.channels.bias + column, input.per_image ? scales : nullptr}, epilogue,
+                   {0, column, int(g.batch), int(std::min<int64_t>(kPanel, w.outputs_per_group - column))});
+    }
+  });
+  return true;
+}
+
+}  // namespace pq
