@@ -280,6 +280,24 @@ def test_narrow_weights_times_int8(bits, rows, inputs, outputs, group, weight_ki
         assert error.abs().max() <= 1e-6 * x.abs().max() * weight.abs().sum(1).max()
 
 
+@given(row_counts, st.integers(1, 100), st.sampled_from(["layer_norm", "rms_norm", "silu", "gelu"]), threads, seeds)
+def test_prologue(rows, inputs, kind, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    both = torch.randn(2, rows, 2 * inputs) + 1
+    x, other = (both if seed % 2 else both.transpose(0, 1)).chunk(2, dim=-1)
+    weight, bias = (torch.randn(inputs) if seed % n else None for n in (3, 5))
+    if kind in CURVES:
+        prologue, expected = (kind, other), CURVES[kind](x) * other
+    else:
+        affine = (weight, bias) if kind == "layer_norm" else (weight,)
+        prologue, expected = (kind, *(*affine, None)[:2], 0.01), getattr(F, kind)(x, [inputs], *affine, 0.01)
+    identity, ones = torch.eye(inputs, dtype=torch.int8), torch.ones(inputs, 1)
+    packed = grouped.pack(identity, QParams(ones, ones.int() * 0), as_format("int4"), (1, -1))
+    torch.testing.assert_close(x86.grouped_linear(x, False, inputs, *packed, *NO_EPILOGUE, *prologue), expected)
+    layer = (0, *packing.pack(identity), *unit_channels(inputs), inputs, inputs, *NO_EPILOGUE)
+    close(x86.int8_linear(x, *layer, *prologue), expected, 1 / 250)
+
+
 def test_a_token_that_is_not_finite_stays_so_and_spares_the_others():
     x = torch.randn(3, 20)
     x[0, 19], x[1, 0] = torch.nan, torch.inf
@@ -312,6 +330,14 @@ def test_epilogue(curve, size, residual_kind, clamps, quantizes, seed):
         assert ((result - (expected / 0.05 + 31).clamp(0, 255)).abs() <= 0.501).all()
     else:
         torch.testing.assert_close(result, expected.float(), rtol=2e-6, atol=1e-6)
+
+
+@given(st.integers(0, 2), st.integers(1, 4), st.integers(1, 70), st.integers(1, 70), threads, seeds)
+def test_images_become_channels_last_bytes(batch, channels, height, width, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    x = torch.randn(batch, channels, height, width)
+    expected = ((x * 64).round() + 100).clamp(0, 255).byte().permute(0, 2, 3, 1)
+    assert torch.equal(x86.int8_image(x, *NO_EPILOGUE[:-1], [1 / 64, 100]), expected)
 
 
 @given(windows(), st.integers(1, 100), st.booleans(), st.booleans(), seeds)

@@ -42,6 +42,9 @@ def model():
 def test_aotinductor(model, tmp_path):
     lowered = pq.quantize(model, EXAMPLE, config="w4a8-dynamic", dynamic_shapes=SHAPES, strict=True)
     assert op_counts(lowered)["grouped_linear"] == 2 * 4  # queries, keys and values are one, as are gate and up
+    assert (
+        op_counts(lowered)["rsqrt"] == op_counts(lowered)["silu"] == 0
+    )  # norms and gates are part of the linear layers
     for node in (node for node in calls(lowered) if name_of(node) == "attention"):
         assert node.args[2].meta["val"].shape[1] == 2  # the cache itself, not a copy for each query head
     assert op_counts(lowered)["attention"] == 2

@@ -223,3 +223,15 @@ with pytest.raises(ImportError, match=r"pt2e_quant.executorch."):
     pq.export_executorch(result, x, "never-written.pte")
 """
     run_python(code, env=os.environ | {"CXX": "no-such-compiler", "PT2E_QUANT_CACHE": str(tmp_path)})
+
+
+def test_only_a_module_without_torchs_guard_may_be_exported_again_with_other_shapes():
+    x, shapes = torch.randn(2, 32), ({0: torch.export.Dim("batch", max=9)},)
+    program = torch.export.export(mlp(), (x,))
+    guarded, free = (
+        pq.convert_pt2e(pq.prepare_pt2e(program.module(check_guards=check), X86Quantizer("w8")))
+        for check in (True, False)
+    )
+    assert sqnr(torch.export.export(free, (x,), dynamic_shapes=shapes).module()(x.repeat(3, 1))[:2], guarded(x)) > 100
+    with pytest.raises(Exception, match="specialized it to be a constant"):
+        torch.export.export(guarded, (x,), dynamic_shapes=shapes)

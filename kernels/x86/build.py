@@ -94,14 +94,16 @@ def _compile(scratch: Path, flags: Sequence[str], static_name: str) -> Path:
         units[level] = [SOURCES / "micro/table.cpp", f"-DPQ_LEVEL={level}", f"-DPQ_BITS={bits}", *enabled]
         units[level] += ["-DPQ_VNNI"] * level.endswith("vnni")
     units |= {path.stem: [path, "-O3"] for path in (SOURCES / "dispatch.cpp", *SOURCES.glob("drivers/*.cpp"))}
+    units["package_memory"] = [SOURCES / "binding/package_memory.cpp"]
 
     objects = {name: scratch / f"{name}.o" for name in units}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(_run, ([*cxx, "-c", *units[name], "-o", objects[name]] for name in units)))
     output = scratch / "built"
     output.mkdir()
-    _run([*cxx, "-shared", *objects.values(), f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-o", output / SHARED_LIBRARY])
     _run(["ar", "rcs", output / f"lib{static_name}.a", *objects.values()])
+    del objects["package_memory"]
+    _run([*cxx, "-shared", *objects.values(), f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-o", output / SHARED_LIBRARY])
     return output
 
 

@@ -1,10 +1,10 @@
-"""Writes the C functions through which AOTInductor calls the ops without torch's dispatcher."""
+"""Writes the C++ functions through which AOTInductor, and torch's dispatcher, call the ops."""
 
 from pt2e_quant.kernels.x86 import schemas
 
-# For each schema type: how AOTInductor passes an argument named {0}, and how the op takes it.
-_CONVENTIONS = {
-    "Tensor": ("AtenTensorHandle {0}", "pq::borrow({0})"),
+# For each schema type: how an argument named {0} is passed, and how the op takes it.
+_FROM_INDUCTOR = {
+    "Tensor": ("AtenTensorHandle {0}", "pq::Tensor({0})"),
     "Tensor?": ("AtenTensorHandle* {0}", "pq::borrow({0})"),
     "int": ("int64_t {0}", "{0}"),
     "bool": ("int32_t {0}", "{0}"),
@@ -13,26 +13,41 @@ _CONVENTIONS = {
     "int[]": ("const int64_t* {0}, int64_t {0}_size", "pq::Ints({0}, {0}_size)"),
     "float[]": ("const double* {0}, int64_t {0}_size", "pq::Floats({0}, {0}_size)"),
 }
+_FROM_DISPATCHER = _FROM_INDUCTOR | {
+    "Tensor": ("const torch::stable::Tensor& {0}", "pq::Tensor({0}.get())"),
+    "Tensor?": ("const std::optional<torch::stable::Tensor>& {0}", "pq::borrow({0})"),
+    "bool": ("bool {0}", "{0}"),
+    "str": ("std::string_view {0}", "{0}"),
+    "int[]": ("pq::Ints {0}", "{0}"),
+    "float[]": ("pq::Floats {0}", "{0}"),
+}
 
 
 def declaration(op: str) -> str:
     """Return the C declaration of an op, under the name that AOTInductor derives for it."""
-    parameters = ", ".join(_CONVENTIONS[kind][0].format(name) for kind, name in schemas.parameters(op))
-    return f"AOTITorchError aoti_torch_cpu_{op}({parameters}, AtenTensorHandle* result)"
+    return f"AOTITorchError aoti_torch_cpu_{op}({_spell(op, _FROM_INDUCTOR)[0]}, AtenTensorHandle* result)"
 
 
 def source() -> str:
     """Return the text of entry_points.inc."""
-    registrations = "".join(f'  library.impl("{op}", TORCH_BOX(&pq::ops::{op}));\n' for op in schemas.ARGUMENTS)
+    registrations = "".join(f'  library.impl("{op}", TORCH_BOX(&dispatched_{op}));\n' for op in schemas.ARGUMENTS)
     register = f"static void register_ops(torch::stable::detail::StableLibrary& library) {{\n{registrations}}}\n"
-    return "".join(map(_definition, schemas.ARGUMENTS)) + register
+    return "".join(map(_definitions, schemas.ARGUMENTS)) + register
 
 
-def _definition(op: str) -> str:
-    arguments = ", ".join(_CONVENTIONS[kind][1].format(name) for kind, name in schemas.parameters(op))
+def _definitions(op: str) -> str:
+    parameters, arguments = _spell(op, _FROM_DISPATCHER)
     return (
         f'extern "C" {declaration(op)} {{\n'
-        f"  *result = pq::copy_handle(pq::ops::{op}({arguments}).get());\n"
+        f"  *result = pq::ops::{op}({_spell(op, _FROM_INDUCTOR)[1]}).release();\n"
         "  return AOTI_TORCH_SUCCESS;\n"
         "}\n"
+        f"static torch::stable::Tensor dispatched_{op}({parameters}) {{\n"
+        f"  return torch::stable::Tensor(pq::ops::{op}({arguments}).release());\n"
+        "}\n"
     )
+
+
+def _spell(op: str, convention: dict[str, tuple[str, str]]) -> list[str]:
+    """Return a function's parameters, and the arguments with which it calls the op."""
+    return [", ".join(convention[kind][i].format(name) for kind, name in schemas.parameters(op)) for i in (0, 1)]

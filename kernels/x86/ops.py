@@ -33,6 +33,7 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
     "int8_conv": lambda call: _window_shape(call, call.outputs),
     "int8_depthwise_conv": lambda call: _window_shape(call, call.inputs),
     "int8_pointwise": lambda call: call.input.shape,
+    "int8_image": lambda call: [call.input.shape[0], *call.input.shape[2:], call.input.shape[1]],
     "int8_max_pool": lambda call: _window_shape(call, call.input.shape[-1]),
     "int8_avg_pool": lambda call: _window_shape(call, call.input.shape[-1]),
     "int8_adaptive_avg_pool": lambda call: [call.input.shape[0], *call.size, call.input.shape[-1]],
@@ -47,7 +48,7 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
 
 
 def _fake(op: str, *arguments: Any) -> Tensor:
-    call = SimpleNamespace(**{name: value for (_, name), value in zip(schemas.parameters(op), arguments, strict=True)})
+    call = SimpleNamespace(**{name: value for (_, name), value in zip(schemas.parameters(op), arguments, strict=False)})
     dtype = arguments[0].dtype
     if hasattr(call, "output_qparams"):
         dtype = torch.uint8 if call.output_qparams else torch.float32

@@ -10,6 +10,9 @@ NAMESPACE = "pt2e_quant_x86"
 _EPILOGUE = (
     "Tensor? residual, float[] residual_qparams, str activation, float slope, float[] clamp, float[] output_qparams"
 )
+# A linear layer's float input may first pass through "layer_norm" or "rms_norm", with `factor` and `shift` as its weight
+# and bias, or through a gate: the activation that `prologue` names, times `factor`.
+_PROLOGUE = 'str prologue="none", Tensor? factor=None, Tensor? shift=None, float epsilon=0.'
 # A float input is quantized on the fly, per row or image. A uint8 input's scale is a factor of `scales`.
 _INPUT = "Tensor input, int zero_point"
 _CHANNELS = "Tensor weight_sums, Tensor scales, Tensor bias"
@@ -27,17 +30,19 @@ def _grouped(name: str, tensor: str = "Tensor") -> str:
 
 
 ARGUMENTS = {
-    "int8_linear": f"{_INPUT}, {_PACKED}, {_EPILOGUE}",
+    "int8_linear": f"{_INPUT}, {_PACKED}, {_EPILOGUE}, {_PROLOGUE}",
     "int8_conv": f"{_INPUT}, {_PACKED}, {_WINDOW}, int[] dilation, Tensor? winograd_key, {_EPILOGUE}",
     "int8_depthwise_conv": f"{_INPUT}, Tensor weight, {_CHANNELS}, int inputs, {_WINDOW}, int[] dilation, {_EPILOGUE}",
     "int8_pointwise": f"Tensor input, float[] input_qparams, {_EPILOGUE}",
+    # Quantizes floats of shape [batch, a few channels, *sizes], and moves the channels last.
+    "int8_image": f"Tensor input, {_EPILOGUE}",
     "int8_max_pool": f"Tensor input, {_WINDOW}, int[] dilation, bool ceil_mode",
     "int8_avg_pool": (
         f"Tensor input, float[] input_qparams, {_WINDOW}, bool ceil_mode, bool count_include_pad, {_EPILOGUE}"
     ),
     "int8_adaptive_avg_pool": f"Tensor input, float[] input_qparams, int[] size, {_EPILOGUE}",
     "int8_matmul": f"Tensor a, float[] a_qparams, Tensor b, float[] b_qparams, {_EPILOGUE}",
-    "grouped_linear": f"Tensor input, bool quantize_input, int inputs, {_grouped('weight')}, {_EPILOGUE}",
+    "grouped_linear": f"Tensor input, bool quantize_input, int inputs, {_grouped('weight')}, {_EPILOGUE}, {_PROLOGUE}",
     # Gives [steps + 1, batch, hidden]: each step's output, padded if it is projected, and an LSTM's last memory.
     "recurrent": (
         "Tensor from_input, Tensor first_output, Tensor? first_memory, str cell, bool reverse, "
@@ -49,9 +54,9 @@ ARGUMENTS = {
         f"Tensor? mask, bool causal, bool skip_masked_keys, float scale, {_EPILOGUE}"
     ),
 }
-TAKE_ANY_STRIDES = ("attention",)
+TAKE_ANY_STRIDES = ("attention", "grouped_linear", "int8_linear")
 
 
 def parameters(op: str) -> list[tuple[str, str]]:
     """Return the type and the name of each of an op's arguments."""
-    return [(kind, name) for kind, name in map(str.split, ARGUMENTS[op].split(","))]
+    return [(kind, name.partition("=")[0]) for kind, name in map(str.split, ARGUMENTS[op].split(","))]

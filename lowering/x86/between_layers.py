@@ -12,7 +12,7 @@ from pt2e_quant.graph.nodes import is_stored, op_of, per_axis, value
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.layout import from_kernel, is_channels_last
 from pt2e_quant.lowering.x86.epilogue import REQUANTIZE, Epilogue, epilogue_for, requantizing
-from pt2e_quant.lowering.x86.operands import as_bytes, operand_for
+from pt2e_quant.lowering.x86.operands import as_bytes, operand_for, to_kernel
 from pt2e_quant.patterns import Match, Pattern
 from pt2e_quant.qdq.read import read
 from pt2e_quant.quantizers import x86 as fusions
@@ -33,8 +33,17 @@ def lower_dequantizes(model: GraphModule) -> None:
 
 def _pointwise(build: Builder, x: Node, fused: tuple[Node, ...], *, channels_last: bool) -> Node:
     epilogue = epilogue_for(build, x, fused, channels_last=channels_last)
-    y = build.call(x86.int8_pointwise.default, *operand_for(build, x, channels_last=channels_last), *epilogue)
+    if channels_last and epilogue.output_qparams and epilogue.residual is None and _is_planar_image(x):
+        y = build.call(x86.int8_image.default, to_kernel(build, x, channels_last=False), *epilogue)
+    else:
+        y = build.call(x86.int8_pointwise.default, *operand_for(build, x, channels_last=channels_last), *epilogue)
     return from_kernel(build, y, (x, *fused)[-1], channels_last=channels_last)
+
+
+def _is_planar_image(x: Node) -> bool:
+    """So few channels are moved faster as bytes, by our kernel, than as floats by torch's."""
+    channels = value(x).shape[1]
+    return isinstance(channels, int) and 1 < channels <= 4 and not as_bytes(x) and not is_channels_last(x)
 
 
 def _lower_pointwise(match: Match, build: Builder) -> Node:

@@ -28,6 +28,7 @@ from pt2e_quant.qtensor.tensor import QTensor
 from pt2e_quant.torch_internals import compile_package, pytree
 
 _linking = threading.Lock()
+_TUNING = {"cpp.min_chunk_size": 8192}  # a thread takes longer to start than it does for fewer elements
 
 
 def export_aoti(model: nn.Module, example_args: Batch, path: files.PathLike, *, dynamic_shapes: Any = None) -> None:
@@ -43,7 +44,7 @@ def export_aoti(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
         if targets & DECOMPOSITIONS.keys():
             program = program.run_decompositions(DECOMPOSITIONS)
         kernels = [op for op in targets if getattr(op, "namespace", None) == schemas.NAMESPACE]
-        options = {"aot_inductor.metadata": {GUARD_KEY: _guard_of(program).dumps()}, **_portability()}
+        options = {"aot_inductor.metadata": {GUARD_KEY: _guard_of(program).dumps()}, **_TUNING, **_portability()}
         with _linking_kernels(kernels) as linking, _all_threads(), torch.no_grad():
             compile_package(program, str(compiled := temporary.with_stem("compiled")), options | linking)
         _compress(compiled, temporary)

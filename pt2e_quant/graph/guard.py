@@ -82,12 +82,14 @@ class Input:
 
 
 class InputGuard(nn.Module):
-    def __init__(self, inputs: list[Input]) -> None:
+    def __init__(self, inputs: list[Input], checks_export: bool = True) -> None:
         super().__init__()
-        self.inputs = inputs
+        self.inputs, self.checks_export = inputs, checks_export
         keep_call(self)
 
     def forward(self, *given: Any) -> None:
+        if not self.checks_export and torch.compiler.is_exporting():
+            return
         symbols: dict[str, int] = {}
         for expected, actual in zip(self.inputs, given, strict=True):
             if not expected.accepts(actual, symbols):
@@ -109,10 +111,10 @@ class InputGuard(nn.Module):
         return cls([Input(**each | {"shape": shape}) for each, shape in zip(inputs, shapes, strict=True)])
 
 
-def add_guard(module: GraphModule) -> None:
+def add_guard(module: GraphModule, *, checks_export: bool) -> None:
     """Make a module check its inputs first."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    module.add_module(GUARD, InputGuard([Input.of(node) for node in placeholders]))
+    module.add_module(GUARD, InputGuard([Input.of(node) for node in placeholders], checks_export))
     with module.graph.inserting_before(next(node for node in module.graph.nodes if node.op != "placeholder")):
         module.graph.call_module(GUARD, tuple(placeholders))
 

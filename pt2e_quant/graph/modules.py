@@ -28,7 +28,8 @@ def editable_copy(program: Program) -> GraphModule:
         module = guard.export_like(module, module).module()  # a loaded model has no shapes until it is traced
     result = _copy(module, {})
     if not hasattr(result, guard.GUARD):
-        guard.add_guard(result)
+        # Whoever unlifts without torch's guard, as ExecuTorch does, may export again with other shapes.
+        guard.add_guard(result, checks_export=isinstance(program, ExportedProgram) or hasattr(module, TORCH_GUARD))
     # Torch's guard knows relations between dynamic sizes. For static ones it says what ours does, less clearly.
     if not any(each.dynamic_shape() for each in getattr(result, guard.GUARD).inputs):
         for node in result.graph.find_nodes(op="call_module"):

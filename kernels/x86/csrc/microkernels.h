@@ -129,6 +129,13 @@ struct Epilogue {
   float slope, low, high;
 };
 
+// (x - mean, if it centers) / sqrt(its mean square + epsilon) * weight + bias
+struct Norm {
+  bool centers;
+  float epsilon;
+  const float *weight, *bias;  // either may be null
+};
+
 // A rectangle of the output.
 struct Region {
   int64_t row, column;
@@ -203,13 +210,16 @@ struct Microkernels {
   void (*multiply_floats)(Dwords a, int rows, Dwords b, int64_t depth, Prefetch next, void* output, int64_t output_stride);
   void (*multiply_pairs)(Dwords a, int rows, Dwords b, int64_t depth, Prefetch next, void* output, int64_t output_stride);
   // output[i] = the dot product of `row` and row i of `others`
-  void (*dot_products)(const float* row, Dwords others, int64_t count, int64_t size, float* output);
+  void (*dot_products)(const float* row, Dwords others, int64_t count, int64_t size, Prefetch next, float* output);
   // Replaces scores by exp(score * scale + mask - the largest of those), and returns their sum. The row, which
   // holds int32 values if `integers`, is filled with zeros to a whole number of panels.
   float (*exponentiate)(float* scores, int64_t count, bool integers, float scale, MaskRow mask);
 
   // Applies the epilogue to elements [begin, end) of a flat input.
   void (*pointwise)(const Matrix& input, const Epilogue& epilogue, int64_t begin, int64_t end);
+  void (*normalize_row)(const float* row, int64_t size, const Norm& norm, float* output);
+  // output = activation(row) * factors
+  void (*gate_row)(const float* row, int64_t size, Activation activation, const float* factors, float* output);
   // Quantizes a row to the full uint8 range of its own values.
   RowQParams (*quantize_row)(const float* row, int64_t size, uint8_t* output);
   // output[c] = the largest, or the sum, of taps[t][c]

@@ -1,17 +1,13 @@
 // Checks torch's arguments and turns them into what the drivers take. Uses only torch's stable ABI.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
-
 #include <cmath>
-#include <map>
 #include <optional>
 #include <sstream>
 #include <string_view>
 
 #include "../drivers/drivers.h"
+#include "tensor.h"
 
 // The trailing arguments of every op that has an epilogue.
 #define PQ_EPILOGUE_PARAMETERS                                                                                   \
@@ -21,13 +17,9 @@
 
 namespace pq {
 
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
-using Ints = torch::headeronly::HeaderOnlyArrayRef<int64_t>;
-using Floats = torch::headeronly::HeaderOnlyArrayRef<double>;
 using Shape = std::vector<int64_t>;
 
-inline std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+inline std::ostream& operator<<(std::ostream& stream, Ints shape) {
   stream << '[';
   for (size_t i = 0; i < shape.size(); ++i) stream << (i ? ", " : "") << shape[i];
   return stream << ']';
@@ -41,34 +33,32 @@ void require(bool condition, const Parts&... message) {
   throw std::runtime_error(text.str());
 }
 
-inline Shape shape_of(const Tensor& tensor) { return tensor.sizes().vec(); }
+inline void require_type(const Tensor& tensor, Dtype dtype, const char* name) {
+  require(tensor.is_cpu() && tensor.is(dtype), name, " must have dtype ", dtype.name, ", and be on the CPU");
+}
 
-template <class T>
-constexpr ScalarType kTypeOf = torch::headeronly::CppTypeToScalarType<T>::value;
+inline void require_shape(const Tensor& tensor, Ints shape, const char* name) {
+  const Ints actual = tensor.sizes();
+  require(actual.equals(shape), name, " must have shape ", shape, ", not ", actual);
+}
+
+inline void* data_of(const Tensor& tensor, Dtype dtype, const char* name) {
+  require_type(tensor, dtype, name);
+  require(tensor.is_contiguous(), name, " must be contiguous; call .contiguous() on it");
+  return tensor.data();
+}
 
 template <class T>
 T* data_of(const Tensor& tensor, const char* name) {
-  require(tensor.is_cpu(), name, " must be on the CPU");
-  require(tensor.scalar_type() == kTypeOf<T>, name, " must have dtype ", kTypeOf<T>, ", not ", tensor.scalar_type());
-  require(tensor.is_contiguous(), name, " must be contiguous; call .contiguous() on it");
-  return static_cast<T*>(tensor.data_ptr());
+  using std::is_same_v;
+  constexpr Dtype kType = is_same_v<T, float> ? kFloat : is_same_v<T, uint8_t> ? kUint8 : is_same_v<T, int8_t> ? kInt8 : is_same_v<T, int32_t> ? kInt32 : kInt64;
+  return static_cast<T*>(data_of(tensor, kType, name));
 }
 
 template <class T>
-T* data_of(const Tensor& tensor, const char* name, const Shape& shape) {
-  const Shape actual = shape_of(tensor);
-  require(actual == shape, name, " must have shape ", shape, ", not ", actual);
+T* data_of(const Tensor& tensor, const char* name, Ints shape) {
+  require_shape(tensor, shape, name);
   return data_of<T>(tensor, name);
-}
-
-inline Tensor allocate(const Shape& shape, ScalarType dtype) {
-  Shape strides(shape.size(), 1);
-  for (size_t i = shape.size(); i-- > 1;) strides[i - 1] = strides[i] * std::max<int64_t>(shape[i], 1);
-  AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
-      shape.size(), shape.data(), strides.data(),
-      dtype == ScalarType::Byte ? aoti_torch_dtype_uint8() : aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, &handle));
-  return Tensor(handle);
 }
 
 // `qparams` is [scale, zero point] for a uint8 tensor, and empty for a float one.
@@ -80,41 +70,43 @@ inline Matrix with_qparams(Matrix floats, Floats qparams, const char* name) {
 }
 
 inline Matrix matrix_of(const Tensor& tensor, Floats qparams, const char* name) {
-  void* data = qparams.empty() ? static_cast<void*>(data_of<float>(tensor, name)) : data_of<uint8_t>(tensor, name);
+  void* data = data_of(tensor, qparams.empty() ? kFloat : kUint8, name);
   return with_qparams({data, tensor.dim() ? tensor.size(tensor.dim() - 1) : 1}, qparams, name);
 }
 
 inline Activation activation_named(std::string_view name) {
   using enum Activation;
-  static const std::map<std::string_view, Activation> known{
+  static constexpr std::pair<std::string_view, Activation> kKnown[]{
       {"none", kNone}, {"gelu", kGelu},           {"gelu_tanh", kGeluTanh},      {"silu", kSilu},           {"sigmoid", kSigmoid},
       {"tanh", kTanh}, {"hardswish", kHardswish}, {"hardsigmoid", kHardsigmoid}, {"leaky_relu", kLeakyRelu}};
-  require(known.contains(name), "there is no activation '", name, "'");
-  return known.at(name);
+  const auto found = std::ranges::find_if(kKnown, [&](const auto& known) { return known.first == name; });
+  require(found != std::end(kKnown), "there is no activation '", name, "'");
+  return found->second;
 }
 
 // A new tensor, and the epilogue that fills it.
 struct Output {
-  Tensor tensor;
+  OwnedTensor tensor;
   Epilogue epilogue;
 
-  Output(const Shape& shape, PQ_EPILOGUE_PARAMETERS)
-      : tensor(allocate(shape, output_qparams.empty() ? ScalarType::Float : ScalarType::Byte)) {
+  Output(Ints shape, PQ_EPILOGUE_PARAMETERS)
+      : tensor(allocate(shape, output_qparams.empty() ? kFloat : kUint8)) {
     require(clamp.empty() || clamp.size() == 2, "clamp must be [low, high], or empty");
     epilogue = {matrix_of(tensor, output_qparams, "the output"), {}, activation_named(activation), float(slope),
                 clamp.empty() ? -INFINITY : float(clamp[0]), clamp.empty() ? INFINITY : float(clamp[1])};
     if (residual) {
-      require(shape_of(*residual) == shape, "residual must have shape ", shape, ", not ", shape_of(*residual));
+      require_shape(*residual, shape, "residual");
       epilogue.residual = matrix_of(*residual, residual_qparams, "residual");
     }
   }
 
   bool empty() const { return tensor.numel() == 0; }
+  OwnedTensor result() { return std::move(tensor); }
 };
 
 // The geometry of a channels-last input, before any window is set.
 inline Geometry images_of(const Tensor& input, size_t dimensions) {
-  const Shape shape = shape_of(input);
+  const Ints shape = input.sizes();
   require(dimensions >= 1 && dimensions <= 3, "windows have 1 to 3 dimensions, not ", dimensions);
   require(shape.size() == dimensions + 2, "input must be [batch, ", dimensions, " sizes, channels], not ", shape);
   Geometry g{.batch = shape.front(), .channels = shape.back()};
@@ -136,7 +128,7 @@ inline Geometry window_of(const Tensor& input, Ints kernel, Ints stride, Ints pa
                 std::max({kernel[i], stride[i], dilation[i], before, after}) <= kLargest,
             "kernel, stride and dilation must be from 1, and padding from 0, to ", kLargest);
     const int64_t room = g.input[axis] + before + after - (kernel[i] - 1) * dilation[i] - 1 + (ceil_mode ? stride[i] - 1 : 0);
-    require(room >= 0, "the kernel is larger than the padded input ", shape_of(input));
+    require(room >= 0, "the kernel is larger than the padded input ", input.sizes());
     g.kernel[axis] = kernel[i], g.stride[axis] = stride[i], g.dilation[axis] = dilation[i], g.padding[axis] = before;
     g.output[axis] = room / stride[i] + 1;
     if (ceil_mode && room / stride[i] * stride[i] >= g.input[axis] + before) --g.output[axis];

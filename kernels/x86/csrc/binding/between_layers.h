@@ -5,39 +5,50 @@
 
 namespace pq::ops {
 
-inline Tensor int8_pointwise(const Tensor& input, Floats input_qparams, PQ_EPILOGUE_PARAMETERS) {
+inline OwnedTensor int8_pointwise(const Tensor& input, Floats input_qparams, PQ_EPILOGUE_PARAMETERS) {
   const Matrix values = matrix_of(input, input_qparams, "input");
-  const Output output(shape_of(input), PQ_EPILOGUE);
+  Output output(input.sizes(), PQ_EPILOGUE);
   pointwise(values, input.numel(), output.epilogue);
-  return output.tensor;
+  return output.result();
 }
 
-inline Tensor int8_max_pool(const Tensor& input, Ints kernel, Ints stride, Ints padding, Ints dilation, bool ceil_mode) {
+inline OwnedTensor int8_image(const Tensor& input, PQ_EPILOGUE_PARAMETERS) {
+  Shape shape = input.sizes().vec();
+  require(shape.size() > 2 && !residual && !output_qparams.empty(), "an image has channels and pixels, and becomes bytes with no residual");
+  const int64_t images = shape[0], channels = shape[1];
+  std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
+  const Matrix planes = matrix_of(input, {}, "input");
+  Output output(shape, PQ_EPILOGUE);
+  if (!output.empty()) quantize_planes(planes, images, channels, input.numel() / (images * channels), output.epilogue);
+  return output.result();
+}
+
+inline OwnedTensor int8_max_pool(const Tensor& input, Ints kernel, Ints stride, Ints padding, Ints dilation, bool ceil_mode) {
   const Geometry g = window_of(input, kernel, stride, padding, dilation, ceil_mode);
   const uint8_t* pixels = data_of<uint8_t>(input, "input");
-  const Tensor output = allocate(output_shape(g, kernel.size(), g.channels), ScalarType::Byte);
+  OwnedTensor output = allocate(output_shape(g, kernel.size(), g.channels), kUint8);
   max_pool(pixels, g, data_of<uint8_t>(output, "the output"));
   return output;
 }
 
-inline Tensor average(const Tensor& input, Floats input_qparams, const Geometry& g, Divisor divisor, PQ_EPILOGUE_PARAMETERS) {
+inline OwnedTensor average(const Tensor& input, Floats input_qparams, const Geometry& g, Divisor divisor, PQ_EPILOGUE_PARAMETERS) {
   constexpr int64_t kLargestWindow = INT32_MAX / 255;
   require(!input_qparams.empty(), "input must be quantized");
   require(volume(g.kernel) <= kLargestWindow, "an average over more than ", kLargestWindow,
           " pixels could overflow; leave this pooling layer in float");
   const Matrix pixels = matrix_of(input, input_qparams, "input");
-  const Output output(output_shape(g, input.dim() - 2, g.channels), PQ_EPILOGUE);
+  Output output(output_shape(g, input.dim() - 2, g.channels), PQ_EPILOGUE);
   average_pool(pixels, g, divisor, output.epilogue);
-  return output.tensor;
+  return output.result();
 }
 
-inline Tensor int8_avg_pool(const Tensor& input, Floats input_qparams, Ints kernel, Ints stride, Ints padding,
+inline OwnedTensor int8_avg_pool(const Tensor& input, Floats input_qparams, Ints kernel, Ints stride, Ints padding,
                             bool ceil_mode, bool count_include_pad, PQ_EPILOGUE_PARAMETERS) {
   const Geometry g = window_of(input, kernel, stride, padding, Shape(kernel.size(), 1), ceil_mode);
   return average(input, input_qparams, g, count_include_pad ? Divisor::kPixelsWithPadding : Divisor::kPixelsInImage, PQ_EPILOGUE);
 }
 
-inline Tensor int8_adaptive_avg_pool(const Tensor& input, Floats input_qparams, Ints size, PQ_EPILOGUE_PARAMETERS) {
+inline OwnedTensor int8_adaptive_avg_pool(const Tensor& input, Floats input_qparams, Ints size, PQ_EPILOGUE_PARAMETERS) {
   Geometry g = images_of(input, size.size());
   for (size_t i = 0, axis = 3 - size.size(); i < size.size(); ++i, ++axis) {
     require(size[i] > 0, "the output's size must be positive");

@@ -1,14 +1,15 @@
 // The int8 linear and convolution ops. schemas.py says what they compute.
 #pragma once
 
-#include "arguments.h"
+#include "prologue.h"
 
 namespace pq::ops {
 
 // A float input is quantized here, image by image.
 inline Activations activations_of(const Tensor& input, int64_t zero_point, const Geometry& g) {
-  if (input.scalar_type() == ScalarType::Float) {
-    return quantize_images(data_of<float>(input, "input"), g.batch, volume(g.input) * g.channels);
+  if (input.is(kFloat)) {
+    const int64_t size = volume(g.input) * g.channels;
+    return quantize_rows({{data_of<float>(input, "input"), size}, g.batch, size});
   }
   require(zero_point >= 0 && zero_point <= 255, "zero_point must be from 0 to 255");
   return {data_of<uint8_t>(input, "input"), int32_t(zero_point), nullptr};
@@ -26,51 +27,55 @@ inline PackedWeights packed_weights(const Tensor& weight, const Tensor& limits, 
           "weight must be packed, in groups that divide the ", g.channels, " input and ", outputs, " output channels");
   const int64_t panels = ceil_div(outputs / groups, kPanel), chunks = ceil_div(volume(g.kernel) * g.channels / groups, kChunk);
   return {data_of<int8_t>(weight, "weight, for this input,", {groups, panels, chunks, kChunkBytes}),
-          reinterpret_cast<Limits*>(data_of<uint8_t>(limits, "limits", {groups, panels, chunks, sizeof(Limits)})),
+          reinterpret_cast<Limits*>(data_of<uint8_t>(limits, "limits", {groups, panels, chunks, int64_t(sizeof(Limits))})),
           channels_of(weight_sums, scales, bias, groups * panels * kPanel), groups, outputs / groups, chunks};
 }
 
-inline Tensor int8_linear(const Tensor& input, int64_t zero_point, const Tensor& weight, const Tensor& limits,
+inline OwnedTensor int8_linear(const Tensor& input, int64_t zero_point, const Tensor& weight, const Tensor& limits,
                           const Tensor& weight_sums, const Tensor& scales, const Tensor& bias, int64_t inputs,
-                          int64_t outputs, PQ_EPILOGUE_PARAMETERS) {
-  Shape shape = shape_of(input);
-  require(!shape.empty() && shape.back() == inputs && inputs > 0, "input must end in ", inputs, " features, not be ", shape);
+                          int64_t outputs, PQ_EPILOGUE_PARAMETERS, PQ_PROLOGUE_PARAMETERS) {
+  Shape shape = input.sizes().vec();
+  require(!shape.empty() && shape.back() == inputs && inputs > 0, "input must end in ", inputs, " features, not be ", input.sizes());
   const Geometry g{.batch = input.numel() / inputs, .channels = inputs};
   const PackedWeights weights = packed_weights(weight, limits, weight_sums, scales, bias, outputs, g);
   shape.back() = outputs;
-  const Output output(shape, PQ_EPILOGUE);
-  if (!output.empty()) convolution(activations_of(input, zero_point, g), g, weights, output.epilogue);
-  return output.tensor;
+  Output output(shape, PQ_EPILOGUE);
+  const bool dynamic = input.is(kFloat);
+  require(dynamic || prologue == "none", "a prologue needs a float input");
+  if (output.empty()) return output.result();
+  const Activations rows = dynamic ? quantize_rows(FloatInput(input, PQ_PROLOGUE).rows) : activations_of(input, zero_point, g);
+  convolution(rows, g, weights, output.epilogue);
+  return output.result();
 }
 
-inline Tensor int8_conv(const Tensor& input, int64_t zero_point, const Tensor& weight, const Tensor& limits,
+inline OwnedTensor int8_conv(const Tensor& input, int64_t zero_point, const Tensor& weight, const Tensor& limits,
                         const Tensor& weight_sums, const Tensor& scales, const Tensor& bias, int64_t inputs,
                         int64_t outputs, Ints kernel, Ints stride, Ints padding, Ints dilation,
                         const std::optional<Tensor>& winograd_key, PQ_EPILOGUE_PARAMETERS) {
   const Geometry g = window_of(input, kernel, stride, padding, dilation);
-  require(g.channels == inputs, "input must end in ", inputs, " channels, not be ", shape_of(input));
+  require(g.channels == inputs, "input must end in ", inputs, " channels, not be ", input.sizes());
   const PackedWeights weights = packed_weights(weight, limits, weight_sums, scales, bias, outputs, g);
-  const Output output(output_shape(g, kernel.size(), outputs), PQ_EPILOGUE);
-  if (output.empty()) return output.tensor;
+  Output output(output_shape(g, kernel.size(), outputs), PQ_EPILOGUE);
+  if (output.empty()) return output.result();
   const Activations pixels = activations_of(input, zero_point, g);
   const int64_t* key = winograd_key ? data_of<int64_t>(*winograd_key, "winograd_key", {2}) : nullptr;
   if (!key || !winograd_convolution(pixels, g, weights, {key[0], key[1]}, output.epilogue)) {
     convolution(pixels, g, weights, output.epilogue);
   }
-  return output.tensor;
+  return output.result();
 }
 
-inline Tensor int8_depthwise_conv(const Tensor& input, int64_t zero_point, const Tensor& weight,
+inline OwnedTensor int8_depthwise_conv(const Tensor& input, int64_t zero_point, const Tensor& weight,
                                   const Tensor& weight_sums, const Tensor& scales, const Tensor& bias, int64_t inputs,
                                   Ints kernel, Ints stride, Ints padding, Ints dilation, PQ_EPILOGUE_PARAMETERS) {
   const Geometry g = window_of(input, kernel, stride, padding, dilation);
-  require(g.channels == inputs, "input must end in ", inputs, " channels, not be ", shape_of(input));
+  require(g.channels == inputs, "input must end in ", inputs, " channels, not be ", input.sizes());
   const int64_t padded = round_up(inputs, kTileColumns);
   const int8_t* weights = data_of<int8_t>(weight, "weight", {volume(g.kernel), padded});
   const Channels channels = channels_of(weight_sums, scales, bias, padded);
-  const Output output(output_shape(g, kernel.size(), inputs), PQ_EPILOGUE);
+  Output output(output_shape(g, kernel.size(), inputs), PQ_EPILOGUE);
   if (!output.empty()) depthwise_convolution(activations_of(input, zero_point, g), g, weights, channels, output.epilogue);
-  return output.tensor;
+  return output.result();
 }
 
 }  // namespace pq::ops

@@ -18,20 +18,9 @@ void run_on_threads(int threads, const std::function<void(int)>& body) {
   });
 }
 
-// AOTInductor lends its handles, and owns the one that an op returns.
-inline AtenTensorHandle copy_handle(AtenTensorHandle handle) {
-  AtenTensorHandle copy;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(handle, &copy));
-  return copy;
-}
-inline Tensor borrow(AtenTensorHandle handle) { return Tensor(copy_handle(handle)); }
-inline std::optional<Tensor> borrow(AtenTensorHandle* handle) {
-  return handle ? std::optional(borrow(*handle)) : std::nullopt;
-}
-
 }  // namespace pq
 
-// Written by entry_points.py from the schemas: a C function for each op, and register_ops.
+// Written by entry_points.py from the schemas: two functions for each op, and register_ops.
 #include "entry_points.inc"
 
 // Registers the ops with torch's dispatcher. AOTInductor packages never call this, so one that carries

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "runtime.h"
 
@@ -48,13 +49,26 @@ inline void prefetch(const Epilogue& epilogue, const Region& region) {
     const int size = matrix->quantized ? 1 : 4;
     for (int r = 0; matrix->data && r < region.rows; ++r) {
       const char* row = static_cast<const char*>(matrix->data) + region.start_of(r, matrix->stride) * size;
-      for (int byte = 0; byte < region.columns * size; byte += 64) __builtin_prefetch(row + byte);
+      for (int byte = 0; byte < region.columns * size; byte += 64) fetch(row + byte);
     }
   }
 }
 
-// Quantizes each image to its own range. The result is valid until this thread's next call.
-Activations quantize_images(const float* input, int64_t images, int64_t size);
+// Rows of floats, with the norm or the gate that they pass through first, if any.
+struct FloatRows {
+  Matrix values;
+  int64_t count, size;
+  std::optional<Norm> norm;
+  Activation gate = Activation::kNone;
+  Matrix gated;  // what the gate's activation multiplies
+
+  bool has_prologue() const { return norm || gated.data; }
+  // The result is valid until this thread's next call.
+  const float* row(int64_t index) const;
+};
+
+// Quantizes each row, or image, to its own range. The result is valid until this thread's next call.
+Activations quantize_rows(const FloatRows& input);
 
 void convolution(const Activations& input, const Geometry& geometry, const PackedWeights& weights,
                  const Epilogue& epilogue);
@@ -82,8 +96,7 @@ struct GroupedWeights {
 };
 
 // With `quantize_input`, each row is quantized to int8 and multiplied in integers.
-void grouped_linear(const float* input, int64_t rows, bool quantize_input, const GroupedWeights& weights,
-                    const Epilogue& epilogue);
+void grouped_linear(const FloatRows& input, bool quantize_input, const GroupedWeights& weights, const Epilogue& epilogue);
 
 enum class Cell { kLstm, kGru, kTanh, kRelu };
 
@@ -127,5 +140,8 @@ enum class Divisor { kPixelsInImage, kPixelsWithPadding, kAdaptiveWindow };
 void average_pool(const Matrix& input, const Geometry& geometry, Divisor divisor, const Epilogue& epilogue);
 
 void pointwise(const Matrix& input, int64_t size, const Epilogue& epilogue);
+
+// Turns floats of [image][channel][pixel] into bytes of [image][pixel][channel].
+void quantize_planes(const Matrix& input, int64_t images, int64_t channels, int64_t pixels, const Epilogue& epilogue);
 
 }  // namespace pq

@@ -11,19 +11,45 @@ void pointwise(const Matrix& input, int64_t size, const Epilogue& epilogue) {
   });
 }
 
-Activations quantize_images(const float* input, int64_t images, int64_t size) {
-  thread_local Scratch<uint8_t> bytes;
-  thread_local Scratch<RowQParams> parameters;
-  uint8_t* const data = bytes.reserve(images * size);
-  RowQParams* const per_image = parameters.reserve(images);
-  const Microkernels& micro = microkernels();
-  const int64_t per_task = ceil_div(8192, size);
-  run_tasks(ceil_div(images, per_task), threads_for(images * size / 2), [&](int64_t task) {
-    for (int64_t i = task * per_task; i < std::min(images, (task + 1) * per_task); ++i) {
-      per_image[i] = micro.quantize_row(input + i * size, size, data + i * size);
+void quantize_planes(const Matrix& input, int64_t images, int64_t channels, int64_t pixels, const Epilogue& epilogue) {
+  constexpr int64_t kTask = 2048;
+  const int64_t parts = ceil_div(pixels, kTask);
+  run_tasks(images * parts, threads_for(images * channels * pixels), [&](int64_t task) {
+    const int64_t image = task / parts, first = task % parts * kTask, count = std::min(kTask, pixels - first), step = channels;
+    uint8_t plane[kTask];
+    Epilogue to_plane = epilogue;
+    to_plane.output.data = plane;
+    for (int64_t c = 0; c < step; ++c) {
+      microkernels().pointwise({static_cast<float*>(input.data) + (image * step + c) * pixels + first}, to_plane, 0, count);
+      uint8_t* const target = static_cast<uint8_t*>(epilogue.output.data) + (image * pixels + first) * step + c;
+      _Pragma("GCC unroll 8") for (int64_t i = 0; i < count; ++i) target[i * step] = plane[i];
     }
   });
-  return {data, 0, per_image};
+}
+
+const float* FloatRows::row(int64_t index) const {
+  thread_local Scratch<float> scratch;
+  const float* const given = static_cast<const float*>(values.data) + index * values.stride;
+  if (!has_prologue()) return given;
+  float* const result = scratch.reserve(round_up(size, kPanel));
+  if (norm) microkernels().normalize_row(given, size, *norm, result);
+  if (!norm) microkernels().gate_row(given, size, gate, static_cast<const float*>(gated.data) + index * gated.stride, result);
+  return result;
+}
+
+Activations quantize_rows(const FloatRows& input) {
+  thread_local Scratch<uint8_t> bytes;
+  thread_local Scratch<RowQParams> parameters;
+  const int64_t count = input.count, size = input.size, per_task = ceil_div(8192, size);
+  uint8_t* const data = bytes.reserve(count * size);
+  RowQParams* const per_row = parameters.reserve(count);
+  const Microkernels& micro = microkernels();
+  run_tasks(ceil_div(count, per_task), threads_for(count * size / 2), [&](int64_t task) {
+    for (int64_t i = task * per_task; i < std::min(count, (task + 1) * per_task); ++i) {
+      per_row[i] = micro.quantize_row(input.row(i), size, data + i * size);
+    }
+  });
+  return {data, 0, per_row};
 }
 
 }  // namespace pq

@@ -1,9 +1,12 @@
 // What drivers need from their surroundings: threads and scratch memory.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
-#include <cstddef>
+#include <cstdlib>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <new>
@@ -20,11 +23,58 @@ void run_on_threads(int threads, const std::function<void(int)>& body);
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+inline void fetch(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // GCC deletes the calls of a function that only prefetches
+}
+
 // How many threads are worth waking for work of about this many cycles.
 inline int threads_for(int64_t cycles) {
   constexpr int64_t kCyclesPerThread = 8'000;
   return std::clamp<int64_t>(cycles / kCyclesPerThread, 1, thread_count());
 }
+
+// Returns null, or memory for free() that starts at a cache line. Large blocks ask for huge pages, to spare the TLB.
+inline void* aligned_memory(size_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  void* memory;
+  if (posix_memalign(&memory, bytes < kHugePage ? 64 : kHugePage, bytes) != 0) return nullptr;
+#if defined(MADV_HUGEPAGE)
+  if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+  return memory;
+}
+
+// Memory that grows on demand and keeps no contents when it does. Drivers declare it thread_local.
+template <class T>
+class Scratch {
+ public:
+  T* reserve(int64_t count) {
+    if (count > capacity_) {
+      void* const memory = aligned_memory(count * sizeof(T));
+      if (!memory) throw std::bad_alloc();
+      memory_.reset(static_cast<T*>(std::memset(memory, 0, count * sizeof(T))));
+      capacity_ = count;
+    }
+    return memory_.get();
+  }
+
+  const T* data() const { return memory_.get(); }
+  int64_t capacity() const { return capacity_; }
+
+ private:
+  struct Free {
+    void operator()(T* memory) const { std::free(memory); }
+  };
+  std::unique_ptr<T[], Free> memory_;
+  int64_t capacity_ = 0;
+};
+
+struct alignas(64) Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
+inline thread_local Scratch<Share> own_shares;
 
 // Runs tasks 0 to count - 1. Each thread has a copy of `worker`, and starts on a contiguous share, so that
 // it finds its data of the layer before in its own cache. It then helps with the shares of slower threads.
@@ -36,40 +86,16 @@ void run_tasks(int64_t count, int threads, const Worker& worker) {
     for (int64_t task = 0; task < count; ++task) own(task);
     return;
   }
-  struct alignas(64) Share {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
-  std::vector<Share> shares(threads);
+  Share* const shares = own_shares.reserve(threads);
   for (int i = 0; i < threads; ++i) shares[i].next = count * i / threads, shares[i].end = count * (i + 1) / threads;
-  run_on_threads(threads, [&](int thread) {
+  const auto work = [&](int thread) {
     Worker own = worker;
     for (int i = 0; i < threads; ++i) {
       Share& share = shares[(thread + i) % threads];
       for (int64_t task; (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) own(task);
     }
-  });
-}
-
-// Memory that grows on demand and keeps no contents when it does. Declare it thread_local.
-template <class T>
-class Scratch {
- public:
-  T* reserve(int64_t count) {
-    if (count > capacity_) {
-      memory_.reset(new (kAlignment) T[count]());
-      capacity_ = count;
-    }
-    return memory_.get();
-  }
-
- private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(T* memory) const { ::operator delete[](memory, kAlignment); }
   };
-  std::unique_ptr<T[], Free> memory_;
-  int64_t capacity_ = 0;
-};
+  run_on_threads(threads, std::cref(work));  // a reference fits in std::function without an allocation
+}
 
 }  // namespace pq

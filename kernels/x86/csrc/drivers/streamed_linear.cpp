@@ -18,12 +18,8 @@ bool streamed_linear(const Activations& input, const Geometry& g, const PackedWe
   }
   run_streams(panels, threads_for(panels * w.chunks * 30), [&](const Streams& streams) {
     const int8_t* weights[kStreams];
-    for (int i = 0; i < kStreams; ++i) {
-      weights[i] = w.data + streams.panels[i] * w.chunks * kChunkBytes;
-      for (const void* values : std::array<const void*, 3>{w.channels.weight_sums, w.channels.scales, w.channels.bias}) {
-        __builtin_prefetch(static_cast<const int32_t*>(values) + streams.panels[i] * kPanel);
-      }
-    }
+    for (int i = 0; i < kStreams; ++i) weights[i] = w.data + streams.panels[i] * w.chunks * kChunkBytes;
+    streams.prefetch({w.channels.weight_sums, w.channels.scales, w.channels.bias});
     int32_t sums[kMostRowsToStream][kTileColumns];
     for (int r = 0; r < g.batch; ++r) micro.multiply_streams(rows + r * stride, weights, w.chunks, sums[r]);
     Tile tile;

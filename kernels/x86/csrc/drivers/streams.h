@@ -11,6 +11,15 @@ constexpr int64_t kMostRowsToStream = 2;
 struct Streams {
   int64_t panels[kStreams];
   int count = 0;
+
+  // Fetches 32-bit values that there are for each output: those of these panels, and of the ones that come next.
+  void prefetch(std::initializer_list<const void*> per_output) const {
+    for (const void* values : per_output) {
+      for (int64_t panel : panels) {
+        for (int ahead : {0, 1}) fetch(static_cast<const int32_t*>(values) + (panel + ahead) * kPanel);
+      }
+    }
+  }
 };
 
 // Calls `body(streams)` until it has seen each panel. A thread's successive calls continue each stream.

@@ -16,12 +16,13 @@ constexpr int kPoints = 36;
 constexpr int64_t kBlockPatches = 12;  // a patch is 4x4 outputs
 constexpr int64_t kRowsInRegisters = 6;
 
-using Transformed = std::vector<int16_t>;  // [tile of panels][point][panel][input channel / 2][16 output channels][2]
+using Transformed = Scratch<int16_t>;  // [tile of panels][point][panel][input channel / 2][16 output channels][2]
 
 Transformed transform_weights(const PackedWeights& w, int64_t channels) {
   constexpr int kRows[6][3] = {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}, {0, 0, 6}};
   const int64_t panels = ceil_div(w.outputs_per_group, kPanel);
-  Transformed transformed(panels * kPoints * channels * kPanel);
+  Transformed result;
+  int16_t* const transformed = result.reserve(panels * kPoints * channels * kPanel);
   for (int64_t panel = 0; panel < panels; ++panel) {
     const int64_t first = panel / kTilePanels * kTilePanels, in_tile = std::min<int64_t>(kTilePanels, panels - first);
     for (int64_t c = 0; c < channels; ++c) {
@@ -41,7 +42,7 @@ Transformed transform_weights(const PackedWeights& w, int64_t channels) {
       }
     }
   }
-  return transformed;
+  return result;
 }
 
 // Transformed weights are eight times as large as stored ones, so they are derived at a layer's first call.
@@ -56,7 +57,7 @@ class Cache {
     if (!entries_.contains(key)) {
       std::erase_if(entries_, [&](const auto& entry) { return now - entry.second.used > kIdle; });
       size_t words = kPoints * channels * w.outputs_per_group;
-      for (const auto& [_, entry] : entries_) words += entry.weights->size();
+      for (const auto& [_, entry] : entries_) words += entry.weights->capacity();
       if (2 * words > kBytes) return nullptr;
       entries_[key].weights = std::make_shared<Transformed>(transform_weights(w, channels));
     }

@@ -43,6 +43,18 @@ struct Reader {
   }
 };
 
+// Calls `body(index, columns)` for each panel of a row. For whole panels `columns` is a constant.
+template <class Body>
+PQ_INLINE void along_row(int64_t size, Body body) {
+  int64_t index = 0;
+  for (; index + kPanel <= size; index += kPanel) body(index, kPanel);
+  if (index < size) body(index, int(size - index));
+}
+
+PQ_INLINE PanelValues read_floats(const float* row, int64_t index, int columns) {
+  return Reader<Storage::kFloats>(Matrix{const_cast<float*>(row)}).read(index, columns);
+}
+
 PQ_INLINE void store_codes(uint8_t* target, const I32 (&codes)[kPerPanel], int columns) {
   const Bytes16 bytes = to_bytes(codes);
   if (columns == kPanel) return store(target, bytes);
@@ -114,14 +126,6 @@ PQ_INLINE void with_writer(const Epilogue& e, Body body) {
   }
 }
 
-// Calls `body(column, columns)` for each panel of a region. For whole panels `columns` is a constant.
-template <class Body>
-PQ_INLINE void for_each_panel(const Region& region, Body body) {
-  int column = 0;
-  for (const int end = region.columns; column + kPanel <= end; column += kPanel) body(column, kPanel);
-  if (column < region.columns) body(column, region.columns - column);
-}
-
 // From sums to bytes with only a clamp between, as most static layers go. All scales and zero points fold into one
 // multiply-add, and a second for a residual.
 template <bool kAdds>
@@ -130,7 +134,7 @@ void requantize(const Tile& tile, const Scaling& scaling, const Epilogue& e, con
   const F32 low = clamp(splat(e.low * inverse + zero_point), 0, 255), high = clamp(splat(e.high * inverse + zero_point), 0, 255);
   const float offset = zero_point - (kAdds ? e.residual.zero_point * residual_scale : 0);
   const int rows = region.rows;
-  for_each_panel(region, [&](int column, int columns) __attribute__((always_inline)) {
+  along_row(region.columns, [&](int64_t column, int columns) __attribute__((always_inline)) {
     const Reader<Storage::kBytes> residual(Matrix{kAdds ? static_cast<uint8_t*>(e.residual.data) + column : nullptr});
     uint8_t* const output = static_cast<uint8_t*>(e.output.data) + column;
     F32 scale[kPerPanel], bias[kPerPanel];
@@ -161,7 +165,7 @@ void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, 
     return (residual == Storage::kBytes ? requantize<true> : requantize<false>)(tile, scaling, epilogue, region, starts);
   }
   with_writer(epilogue, [&, rows = region.rows](const auto writer) {
-    for_each_panel(region, [&](int column, int columns) __attribute__((always_inline)) {
+    along_row(region.columns, [&](int64_t column, int columns) __attribute__((always_inline)) {
       F32 scale[kPerPanel], bias[kPerPanel];
       PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
         scale[v] = load<F32>(scaling.columns + column + v * kLanes);
@@ -184,8 +188,9 @@ template <Storage kInput>
 void pointwise_from(const Matrix& input, const Epilogue& epilogue, int64_t begin, int64_t end) {
   const Reader<kInput> reader(input);
   with_writer(epilogue, [&](const auto writer) {
-    for (; begin + kPanel <= end; begin += kPanel) writer.write(reader.read(begin, kPanel), begin, kPanel);
-    if (begin < end) writer.write(reader.read(begin, end - begin), begin, end - begin);
+    along_row(end - begin, [&](int64_t i, int columns) __attribute__((always_inline)) {
+      writer.write(reader.read(begin + i, columns), begin + i, columns);
+    });
   });
 }
 

@@ -7,19 +7,16 @@ namespace pq {
 namespace {
 
 RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
-  const Reader<Storage::kFloats> reader(Matrix{const_cast<float*>(row)});
-  const int64_t whole = size - size % kPanel;
   // The range always holds zero, so the zeros that fill a short panel do no harm.
   F32 lows[kPerPanel] = {}, highs[kPerPanel] = {}, poison[kPerPanel] = {};
-  const auto include = [&](const PanelValues& values) {
+  along_row(size, [&](int64_t i, int columns) __attribute__((always_inline)) {
+    const PanelValues values = read_floats(row, i, columns);
     PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
       lows[v] = min(lows[v], values.vectors[v]);
       highs[v] = max(highs[v], values.vectors[v]);
       poison[v] += values.vectors[v] * 0.f;  // NaN if a value is not finite
     }
-  };
-  for (int64_t i = 0; i < whole; i += kPanel) include(reader.read(i, kPanel));
-  if (whole < size) include(reader.read(whole, size - whole));
+  });
   float low = 0, high = 0, zero_or_nan = 0;
   for (int v = 1; v < kPerPanel; ++v) {
     lows[0] = min(lows[0], lows[v]), highs[0] = max(highs[0], highs[v]), poison[0] += poison[v];
@@ -36,18 +33,14 @@ RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
   if (zero_point > 127) scale = -scale, zero_point = 255 - zero_point;  // small bytes multiply faster
 
   const F32 inverse = splat(1 / scale);
-  const auto quantize = [&](const PanelValues& values) {
+  along_row(size, [&](int64_t i, int columns) __attribute__((always_inline)) {
+    const PanelValues values = read_floats(row, i, columns);
     I32 codes[kPerPanel];
     PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
       codes[v] = round_to_int(clamp(values.vectors[v] * inverse + float(zero_point), 0, 255));
     }
-    return to_bytes(codes);
-  };
-  for (int64_t i = 0; i < whole; i += kPanel) store(output + i, quantize(reader.read(i, kPanel)));
-  if (whole < size) {
-    const Bytes16 last = quantize(reader.read(whole, size - whole));
-    __builtin_memcpy(output + whole, &last, size - whole);
-  }
+    store_codes(output + i, codes, columns);
+  });
   return {scale, zero_point};
 }
 

@@ -5,6 +5,7 @@
 #include "gemm.h"
 #include "grouped.h"
 #include "per_channel.h"
+#include "prologue.h"
 #include "quantize.h"
 #include "rows.h"
 #include "winograd.h"
@@ -39,9 +40,11 @@ extern const Microkernels PQ_LEVEL = {
     .decode_and_multiply = decode_and_multiply,
     .multiply_floats = multiply_dwords<F32>,
     .multiply_pairs = multiply_dwords<I32>,
-    .dot_products = dot_products,
+    .dot_products = dot_products<>,
     .exponentiate = exponentiate,
     .pointwise = pointwise,
+    .normalize_row = normalize_row,
+    .gate_row = gate_row,
     .quantize_row = quantize_row,
     .max_taps = max_taps,
     .sum_taps = sum_taps,

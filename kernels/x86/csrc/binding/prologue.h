@@ -1,0 +1,47 @@
+// The float input of a linear layer, with its norm or its gate. schemas.py says what they compute.
+#pragma once
+
+#include "arguments.h"
+
+#define PQ_PROLOGUE_PARAMETERS \
+  std::string_view prologue, const std::optional<Tensor>& factor, const std::optional<Tensor>& shift, double epsilon
+#define PQ_PROLOGUE prologue, factor, shift, epsilon
+
+namespace pq {
+
+class FloatInput {
+ public:
+  FloatInput(const Tensor& input, PQ_PROLOGUE_PARAMETERS) {
+    const int64_t size = input.sizes().back();
+    rows = {rows_of(input, "input", copies_[0]), input.numel() / size, size};
+    if (prologue == "layer_norm" || prologue == "rms_norm") {
+      rows.norm = {prologue == "layer_norm", float(epsilon), factor ? data_of<float>(*factor, "factor", {size}) : nullptr,
+                   shift ? data_of<float>(*shift, "shift", {size}) : nullptr};
+    } else if (prologue != "none") {
+      require(factor.has_value(), "a gate needs a factor");
+      require_shape(*factor, input.sizes(), "factor");
+      rows.gate = activation_named(prologue), rows.gated = rows_of(*factor, "factor", copies_[1]);
+    }
+  }
+
+  FloatRows rows;
+
+ private:
+  // Evenly spaced rows, such as a slice of a wider matrix has, are read in place.
+  static Matrix rows_of(const Tensor& tensor, const char* name, std::optional<OwnedTensor>& copy) {
+    require_type(tensor, kFloat, name);
+    const Ints sizes = tensor.sizes(), strides = tensor.strides();
+    int64_t stride = sizes.back(), rows = 1;
+    bool even = stride == 1 || strides.back() == 1;
+    for (size_t axis = sizes.size() - 1; axis-- > 0; rows *= sizes[axis]) {
+      if (sizes[axis] > 1 && rows == 1) stride = strides[axis];
+      even &= sizes[axis] <= 1 || strides[axis] == rows * stride;
+    }
+    if (even) return {tensor.data(), stride};
+    return {copy.emplace(contiguous(tensor)).data(), sizes.back()};
+  }
+
+  std::optional<OwnedTensor> copies_[2];
+};
+
+}  // namespace pq

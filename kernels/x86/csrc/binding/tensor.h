@@ -1,0 +1,82 @@
+// Tensors behind torch's C shim. Its own stable::Tensor allocates twice to borrow one, which a decoder's step feels.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <utility>
+
+namespace pq {
+
+using Ints = torch::headeronly::HeaderOnlyArrayRef<int64_t>;
+using Floats = torch::headeronly::HeaderOnlyArrayRef<double>;
+
+struct Dtype {
+  int32_t (*id)();
+  const char* name;
+};
+
+constexpr Dtype kFloat{aoti_torch_dtype_float32, "float32"}, kBfloat16{aoti_torch_dtype_bfloat16, "bfloat16"},
+    kUint8{aoti_torch_dtype_uint8, "uint8"}, kInt8{aoti_torch_dtype_int8, "int8"}, kBool{aoti_torch_dtype_bool, "bool"},
+    kInt32{aoti_torch_dtype_int32, "int32"}, kInt64{aoti_torch_dtype_int64, "int64"};
+
+// A tensor that somebody else keeps alive.
+class Tensor {
+ public:
+  explicit Tensor(AtenTensorHandle handle) : handle_(handle) {}
+
+  int64_t dim() const { return ask(aoti_torch_get_dim); }
+  int64_t numel() const { return ask(aoti_torch_get_numel); }
+  Ints sizes() const { return Ints(ask(aoti_torch_get_sizes), size_t(dim())); }
+  Ints strides() const { return Ints(ask(aoti_torch_get_strides), size_t(dim())); }
+  int64_t size(size_t axis) const { return sizes().at(axis); }
+  bool is(Dtype dtype) const { return ask(aoti_torch_get_dtype) == dtype.id(); }
+  bool is_cpu() const { return ask(aoti_torch_get_device_type) == aoti_torch_device_type_cpu(); }
+  bool is_contiguous() const { return ask(aoti_torch_is_contiguous); }
+  void* data() const { return ask(aoti_torch_get_data_ptr); }
+  AtenTensorHandle new_handle() const { return ask(aoti_torch_new_tensor_handle); }
+
+ protected:
+  AtenTensorHandle handle_;
+
+ private:
+  template <class Answer>
+  Answer ask(AOTITorchError (*question)(AtenTensorHandle, Answer*)) const {
+    Answer answer;
+    TORCH_ERROR_CODE_CHECK(question(handle_, &answer));
+    return answer;
+  }
+};
+
+class OwnedTensor : public Tensor {
+ public:
+  using Tensor::Tensor;
+  OwnedTensor(OwnedTensor&& other) : Tensor(other.release()) {}
+  ~OwnedTensor() {
+    if (handle_) aoti_torch_delete_tensor_object(handle_);
+  }
+
+  AtenTensorHandle release() { return std::exchange(handle_, nullptr); }
+};
+
+inline OwnedTensor allocate(Ints shape, Dtype dtype) {
+  std::vector<int64_t> strides(shape.size(), 1);
+  for (size_t i = shape.size(); i-- > 1;) strides[i - 1] = strides[i] * std::max<int64_t>(shape[i], 1);
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype.id(), aoti_torch_device_type_cpu(), 0, &handle));
+  return OwnedTensor(handle);
+}
+
+inline OwnedTensor contiguous(const Tensor& tensor) {
+  return OwnedTensor(Tensor(torch::stable::contiguous(torch::stable::Tensor(tensor.new_handle())).get()).new_handle());
+}
+
+// The optional tensors that AOTInductor and the dispatcher pass.
+inline std::optional<Tensor> borrow(AtenTensorHandle* handle) { return handle ? std::optional(Tensor(*handle)) : std::nullopt; }
+inline std::optional<Tensor> borrow(const std::optional<torch::stable::Tensor>& tensor) {
+  return tensor ? std::optional(Tensor(tensor->get())) : std::nullopt;
+}
+
+}  // namespace pq
