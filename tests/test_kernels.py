@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pt2e_quant.kernels.x86 import grouped, packing
@@ -227,6 +227,7 @@ def test_winograd_is_not_offered_where_it_would_overflow():
 
 
 @given(windows(), st.integers(1, 100), kinds, kinds, zero_points, threads, seeds)
+@example(([9, 9], ([7, 7], [1, 1], [3] * 4, [1, 1])), 70, "highest", "highest", 0, 1, 0)
 def test_depthwise_sums_are_exact(shape, channels, input_kind, weight_kind, zero_point, thread_count, seed):
     torch.manual_seed(seed), torch.set_num_threads(thread_count)
     sizes, window = shape

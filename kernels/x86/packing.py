@@ -71,9 +71,13 @@ def pad_channels(values: Tensor, groups: int = 1) -> Tensor:
 
 
 def pack_depthwise(codes: Tensor) -> tuple[Tensor, Tensor]:
-    """Pack int8 weights of shape [channels, 1, *kernel] as [tap, channel], and sum each channel's."""
-    weight = pad_depthwise_channels(codes.flatten(1).T)
-    return weight, weight.sum(0, dtype=torch.int32)
+    """Pack int8 weights of shape [channels, 1, *kernel] as TapPair describes, and sum each channel's."""
+    taps = pad_depthwise_channels(codes.flatten(1).T).short()
+    high = (taps + 8) >> 4
+    halves = F.pad(torch.stack([high, taps - 16 * high]), (0, 0, 0, len(taps) % 2)).char()
+    # [half, pair, tap, tile, 16 channels, 8 channels, channel]
+    cut = halves.view(2, halves.shape[1] // 2, 2, -1, _DEPTHWISE_CHANNELS // 16, 2, 8)
+    return cut.permute(3, 1, 5, 0, 4, 6, 2).flatten(2).contiguous(), taps.sum(0, dtype=torch.int32)
 
 
 def pad_depthwise_channels(values: Tensor) -> Tensor:

@@ -99,7 +99,7 @@ struct PackedRows {
   const RowChunk* chunks;
   const int32_t* zero_points;  // for each row, or null if all are zero
   int count;
-  bool centered;  // whether any chunk is
+  int64_t centered;  // the number of chunks that are
 };
 
 // Memory that a later call will read. Each round of a microkernel's loop fetches a line, and moves on by `step`.
@@ -141,10 +141,6 @@ struct Region {
   int64_t row, column;
   int rows, columns;
   const int64_t* row_offsets = nullptr;  // from `row`, for rows that are not adjacent
-
-  __attribute__((always_inline)) int64_t start_of(int r, int64_t stride) const {
-    return (row + (row_offsets ? row_offsets[r] : r)) * stride + column;
-  }
 };
 
 // value = sum * columns[column] * rows[row] + bias[column], all indexed from the region's corner.
@@ -161,30 +157,35 @@ struct RowQParams {
   int32_t zero_point;
 };
 
+// Two taps of kTileColumns channels of a depthwise convolution. A weight is 16 * high + low, with both within +-8.
+struct TapPair {
+  int8_t weights[2][2][kTileColumns];  // [lower or upper 8 of each 16 channels][high, low][4 * 8 channels][2 taps]
+};
+
 // Windows over channels-last pixels: tap t of pixel p starts at first + p * pixel_stride + offsets[t].
 // Each tap is readable for kTileColumns bytes.
 struct Windows {
   const uint8_t* first;
   int64_t pixel_stride;
   const int64_t* offsets;
-  int taps, pixels;
+  int pairs, pixels;  // of taps, and of the output
 };
 
 struct Microkernels {
   const char* name;
 
   void (*pack_rows)(Rows rows, int64_t chunks, RowChunk* packed);
-  // Centers the chunks that allow it, and returns whether any did. Null where that does not pay.
-  bool (*center_rows)(const int32_t* zero_points, int count, int64_t chunks, RowChunk* packed);
+  // Centers the chunks that allow it, and counts them. Null where that does not pay.
+  int64_t (*center_rows)(const int32_t* zero_points, int count, int64_t chunks, RowChunk* packed);
   // tile[r][n] = sum over k of (rows[r][k] - zero_points[r]) * weight[n][k], where weight_sums[n] sums weight[n]
   void (*multiply)(const PackedRows& rows, const Panels& panels, const int32_t* weight_sums, Prefetch next, Tile& tile);
   // The same for one row, which is readable for whole chunks, and panels that lie anywhere. No zero point is taken out.
   void (*multiply_streams)(const uint8_t* row, const int8_t* const (&panels)[kStreams], int64_t chunks, int32_t* sums);
   // Runs the plain byte multiply without touching memory, and returns the number of multiply-adds.
   int64_t (*multiply_registers)(int64_t rounds);
-  // tile[p][c] = sum over t of (tap t of pixel p, channel c, - zero_point) * weights[t * weight_stride + c]
-  void (*depthwise)(const Windows& windows, int channels, const int8_t* weights, int64_t weight_stride,
-                    const int32_t* weight_sums, int32_t zero_point, Tile& tile);
+  // tile[p][c] = sum over t of (tap t of pixel p, channel c, - zero_point) * weight[t][c]
+  void (*depthwise)(const Windows& windows, int channels, const TapPair* weights, const int32_t* weight_sums,
+                    int32_t zero_point, Tile& tile);
   // Transforms 6x6 pixels to output[point * point_stride + channel]. Null where Winograd does not pay.
   void (*winograd_input)(const uint8_t* const* pixels, int64_t channels, int16_t* output, int64_t point_stride);
   // Transforms 36 points back to the sums of `height` rows of `width` pixels, at most four of each.

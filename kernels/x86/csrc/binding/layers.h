@@ -71,7 +71,8 @@ inline OwnedTensor int8_depthwise_conv(const Tensor& input, int64_t zero_point, 
   const Geometry g = window_of(input, kernel, stride, padding, dilation);
   require(g.channels == inputs, "input must end in ", inputs, " channels, not be ", input.sizes());
   const int64_t padded = round_up(inputs, kTileColumns);
-  const int8_t* weights = data_of<int8_t>(weight, "weight", {volume(g.kernel), padded});
+  const auto* weights = reinterpret_cast<const TapPair*>(
+      data_of<int8_t>(weight, "weight", {padded / kTileColumns, ceil_div(volume(g.kernel), 2), int64_t(sizeof(TapPair))}));
   const Channels channels = channels_of(weight_sums, scales, bias, padded);
   Output output(output_shape(g, kernel.size(), inputs), PQ_EPILOGUE);
   if (!output.empty()) depthwise_convolution(activations_of(input, zero_point, g), g, weights, channels, output.epilogue);

@@ -6,40 +6,39 @@
 namespace pq {
 namespace {
 
-constexpr int64_t kBlockRows = 256;
+constexpr int64_t kBlockTiles = 8, kBlockRows = kBlockTiles * kTileRows;
 constexpr int64_t kBlockBytes = 128 << 10;  // rows and weights of this size each stay in the L2 cache
 constexpr int kHighZeroPoint = 40, kPanelsToCenter = 6;  // below either, centering rows costs more than it gains
 
-// Where one of `parts` even shares starts. The microkernel takes rows in fours.
-constexpr int64_t share_start(int64_t rows, int64_t part, int64_t parts) {
-  return std::min(rows, ceil_div(rows, 4) * part / parts * 4);
-}
-
-// How the product is cut into tasks. A task is a block of rows times a span of one group's panels.
+// How the product is cut into tasks. A task is a block of tiles of rows times a span of one group's panels.
 struct Tiling {
   int threads;
   int64_t rows, panels;
-  int64_t row_blocks, tile_panels;
+  int64_t tiles, row_blocks, tile_panels;
   int64_t task_panels, column_parts, tasks_per_part;
 
   Tiling(const Geometry& g, const PackedWeights& w)
-      : rows(g.batch * volume(g.output)), panels(ceil_div(w.outputs_per_group, kPanel)) {
+      : rows(g.batch * volume(g.output)), panels(ceil_div(w.outputs_per_group, kPanel)), tiles(ceil_div(rows, kTileRows)) {
+    const int64_t panel_bytes = w.chunks * kChunkBytes;  // a tile of rows takes about as many
     threads = threads_for((rows + 4) * w.groups * panels * (w.chunks + 2) * 6);
-    tile_panels = w.chunks * kChunkBytes * kTilePanels <= kBlockBytes ? kTilePanels : kTilePanels / 2;
-    const int64_t most_rows = kTileRows * std::clamp<int64_t>(kBlockBytes / (w.chunks * kChunkBytes), 4, kBlockRows / kTileRows);
-    row_blocks = ceil_div(rows, most_rows);
+    tile_panels = panel_bytes * kTilePanels <= kBlockBytes ? kTilePanels : kTilePanels / 2;
+    const int64_t most_tiles = std::clamp<int64_t>(kBlockBytes / panel_bytes, 4, kBlockTiles);
     // Threads split the larger operand, so that only the smaller one is read by all of them.
     if (rows * w.groups >= panels * kPanel || panels < threads * tile_panels) {
-      const int64_t enough_blocks = std::min(ceil_div(4 * threads, w.groups), ceil_div(rows, kTileRows));
-      if (threads > 1) row_blocks = std::min(ceil_div(rows, 4), round_up(std::max(row_blocks, enough_blocks), threads));
+      tiles = std::min(round_up(tiles, ceil_div(threads, w.groups)), ceil_div(rows, 4));
+      row_blocks = ceil_div(tiles, most_tiles);
+      if (threads > 1) row_blocks = std::min(tiles, round_up(std::max(row_blocks, ceil_div(4 * threads, w.groups)), threads));
       task_panels = panels, column_parts = 1;
     } else {
-      task_panels = tile_panels, column_parts = threads;
+      row_blocks = ceil_div(tiles, most_tiles), task_panels = tile_panels, column_parts = threads;
     }
     tasks_per_part = ceil_div(ceil_div(panels, task_panels), column_parts);
   }
 
   int64_t tasks(int64_t groups) const { return column_parts * row_blocks * groups * tasks_per_part; }
+  int64_t first_tile(int64_t block) const { return tiles * block / row_blocks; }
+  // Tiles share the rows evenly, in the fours that the microkernel takes.
+  int64_t first_row(int64_t tile) const { return std::min(rows, ceil_div(rows, 4) * tile / tiles * 4); }
 };
 
 class Worker {
@@ -60,24 +59,23 @@ class Worker {
   }
 
  private:
-  int tile_start(int tile) const { return share_start(rows_, tile, tiles_); }
-
   void load_block(int64_t block) {
     thread_local Scratch<RowChunk> scratch;
     const int64_t row_block = block / w_.groups;
     loaded_block_ = block;
     group_ = block % w_.groups;
-    first_row_ = share_start(tiling_.rows, row_block, tiling_.row_blocks);
-    rows_ = share_start(tiling_.rows, row_block + 1, tiling_.row_blocks) - first_row_;
-    tiles_ = ceil_div(rows_, kTileRows);
-    std::fill_n(zero_points_, rows_, input_.zero_point);
-    for (int r = 0; input_.per_image && r < rows_; ++r) {
+    const int64_t first_tile = tiling_.first_tile(row_block);
+    tiles_ = tiling_.first_tile(row_block + 1) - first_tile;
+    first_row_ = tiling_.first_row(first_tile);
+    const int rows = tiling_.first_row(first_tile + tiles_) - first_row_;
+    std::fill_n(zero_points_, rows, input_.zero_point);
+    for (int r = 0; input_.per_image && r < rows; ++r) {
       const RowQParams& image = input_.per_image[(first_row_ + r) / volume(g_.output)];
       zero_points_[r] = image.zero_point, row_scales_[r] = image.scale;
     }
     RowChunk* const chunks = scratch.reserve(tiles_ * w_.chunks);
-    for (int tile = 0; tile < tiles_; ++tile) {
-      packed_[tile] = pack(tile_start(tile), tile_start(tile + 1) - tile_start(tile), chunks + tile * w_.chunks);
+    for (int tile = 0, row = 0; tile < tiles_; row += packed_[tile++].count) {
+      packed_[tile] = pack(row, tiling_.first_row(first_tile + tile + 1) - first_row_ - row, chunks + tile * w_.chunks);
     }
   }
 
@@ -87,7 +85,7 @@ class Worker {
     const int32_t total = std::accumulate(zero_points, zero_points + count, 0);
     const bool pays = count >= 4 && total >= kHighZeroPoint * count && tiling_.panels >= kPanelsToCenter;
     return {chunks, total ? zero_points : nullptr, count,
-            pays && micro_.center_rows && micro_.center_rows(zero_points, count, w_.chunks, chunks)};
+            pays && micro_.center_rows ? micro_.center_rows(zero_points, count, w_.chunks, chunks) : 0};
   }
 
   Rows windows(int64_t first, int count) const {
@@ -112,7 +110,6 @@ class Worker {
     for (int tile = 0, row = 0; tile < tiles_; row += packed_[tile++].count) {
       const Region region{first_row_ + row, group_ * w_.outputs_per_group + panel * kPanel, packed_[tile].count, columns};
       const Prefetch next = more && tile < 4 ? Prefetch{panels.weights + bytes + tile * bytes / 4, 64} : Prefetch{};
-      prefetch(epilogue_, region);
       micro_.multiply(packed_[tile], panels, w_.channels.weight_sums + channel, next, sums);
       const Scaling scaling{w_.channels.scales + channel, w_.channels.bias + channel,
                             input_.per_image ? row_scales_ + row : nullptr};
@@ -128,8 +125,8 @@ class Worker {
   const Microkernels& micro_;
 
   int64_t loaded_block_ = -1, group_ = 0, first_row_ = 0;
-  int rows_ = 0, tiles_ = 0;
-  PackedRows packed_[kBlockRows / kTileRows] = {};
+  int tiles_ = 0;
+  PackedRows packed_[kBlockTiles] = {};
   int32_t zero_points_[kBlockRows] = {};
   float row_scales_[kBlockRows] = {};
 };

@@ -38,7 +38,7 @@ void fill_slab(const Activations& input, const Geometry& g, const Pixel& corner,
 
 }  // namespace
 
-void depthwise_convolution(const Activations& input, const Geometry& g, const int8_t* weights, const Channels& channels,
+void depthwise_convolution(const Activations& input, const Geometry& g, const TapPair* weights, const Channels& channels,
                            const Epilogue& epilogue) {
   const Microkernels& micro = microkernels();
   const int64_t planes = g.batch * g.output[0], height = g.output[1], width = g.output[2];
@@ -53,6 +53,8 @@ void depthwise_convolution(const Activations& input, const Geometry& g, const in
     offsets.push_back(tap.at[0] * plane_bytes + tap.at[1] * g.dilation[1] * line_bytes +
                       tap.at[2] * g.dilation[2] * g.channels);
   }
+  const int pairs = ceil_div(offsets.size(), 2);
+  offsets.resize(2 * pairs);  // an odd last tap is paired with zero weights
 
   run_tasks(planes * bands, threads, [&](int64_t task) {
     thread_local Scratch<uint8_t> scratch;
@@ -72,9 +74,8 @@ void depthwise_convolution(const Activations& input, const Geometry& g, const in
                               int(std::min<int64_t>(kTileColumns, g.channels - c))};
           const int64_t pixel_stride = g.stride[2] * g.channels;
           const Windows windows{slab + row * g.stride[1] * line_bytes + x * pixel_stride + c, pixel_stride,
-                                offsets.data(), int(offsets.size()), region.rows};
-          micro.depthwise(windows, region.columns, weights + c, round_up(g.channels, kTileColumns),
-                          channels.weight_sums + c, input.zero_point_of(corner.image), tile);
+                                offsets.data(), pairs, region.rows};
+          micro.depthwise(windows, region.columns, weights + c / kTileColumns * pairs, channels.weight_sums + c, input.zero_point_of(corner.image), tile);
           micro.finish(tile, {channels.scales + c, channels.bias + c, input.per_image ? row_scales : nullptr}, epilogue,
                        region);
         }

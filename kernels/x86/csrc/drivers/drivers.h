@@ -43,17 +43,6 @@ struct PackedWeights {
   int64_t groups, outputs_per_group, chunks;
 };
 
-// Fetches what the epilogue will read and write, while the sums are still being made.
-inline void prefetch(const Epilogue& epilogue, const Region& region) {
-  for (const Matrix* matrix : {&epilogue.residual, &epilogue.output}) {
-    const int size = matrix->quantized ? 1 : 4;
-    for (int r = 0; matrix->data && r < region.rows; ++r) {
-      const char* row = static_cast<const char*>(matrix->data) + region.start_of(r, matrix->stride) * size;
-      for (int byte = 0; byte < region.columns * size; byte += 64) fetch(row + byte);
-    }
-  }
-}
-
 // Rows of floats, with the norm or the gate that they pass through first, if any.
 struct FloatRows {
   Matrix values;
@@ -82,8 +71,8 @@ using WeightKey = std::array<int64_t, 2>;  // a digest of the weights
 bool winograd_convolution(const Activations& input, const Geometry& geometry, const PackedWeights& weights,
                           const WeightKey& key, const Epilogue& epilogue);
 
-// `weights` is [tap][channel], with the channels padded to a multiple of kTileColumns.
-void depthwise_convolution(const Activations& input, const Geometry& geometry, const int8_t* weights,
+// `weights` is [tile of channels][pair of taps].
+void depthwise_convolution(const Activations& input, const Geometry& geometry, const TapPair* weights,
                            const Channels& channels, const Epilogue& epilogue);
 
 // A matrix of narrow weights. `panel` describes the first of its panels, which follow each other.

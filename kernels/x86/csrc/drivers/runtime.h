@@ -23,11 +23,6 @@ void run_on_threads(int threads, const std::function<void(int)>& body);
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-inline void fetch(const void* address) {
-  __builtin_prefetch(address);
-  asm volatile("");  // GCC deletes the calls of a function that only prefetches
-}
-
 // How many threads are worth waking for work of about this many cycles.
 inline int threads_for(int64_t cycles) {
   constexpr int64_t kCyclesPerThread = 8'000;

@@ -16,9 +16,10 @@ struct Streams {
   void prefetch(std::initializer_list<const void*> per_output) const {
     for (const void* values : per_output) {
       for (int64_t panel : panels) {
-        for (int ahead : {0, 1}) fetch(static_cast<const int32_t*>(values) + (panel + ahead) * kPanel);
+        for (int ahead : {0, 1}) __builtin_prefetch(static_cast<const int32_t*>(values) + (panel + ahead) * kPanel);
       }
     }
+    asm volatile("");  // GCC deletes the calls of a function that only prefetches
   }
 };
 

@@ -139,7 +139,6 @@ struct Worker {
       for (int x = 0; x < 4; ++x) offsets[y * width + x] = y * g.output[2] + x;
     }
     const Region region{(patch.image * g.output[1] + top) * g.output[2] + left, column, height * width, columns, offsets};
-    prefetch(epilogue, region);
     Tile tile;
     micro.winograd_output(products, stride, round_up(columns, kPanel), w.channels.weight_sums + column,
                           input.zero_point_of(patch.image), height, width, tile);

@@ -55,8 +55,7 @@ PQ_INLINE PanelValues read_floats(const float* row, int64_t index, int columns) 
   return Reader<Storage::kFloats>(Matrix{const_cast<float*>(row)}).read(index, columns);
 }
 
-PQ_INLINE void store_codes(uint8_t* target, const I32 (&codes)[kPerPanel], int columns) {
-  const Bytes16 bytes = to_bytes(codes);
+PQ_INLINE void store_bytes(uint8_t* target, Bytes16 bytes, int columns) {
   if (columns == kPanel) return store(target, bytes);
   const Bytes16 copy = bytes;
   if (columns == kPanel / 2) return store(target, load<int64_t>(&copy));
@@ -97,7 +96,7 @@ struct Writer {
       if (!kQuantizes) value = min(high, max(low, value));  // in this order a NaN stays
     }
     if (kQuantizes) {
-      store_codes(static_cast<uint8_t*>(output) + index, codes, columns);
+      store_bytes(static_cast<uint8_t*>(output) + index, to_bytes(codes), columns);
     } else if (columns == kPanel) {
       PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) store(static_cast<float*>(output) + index + v * kLanes, values.vectors[v]);
     } else {
@@ -131,7 +130,8 @@ PQ_INLINE void with_writer(const Epilogue& e, Body body) {
 template <bool kAdds>
 void requantize(const Tile& tile, const Scaling& scaling, const Epilogue& e, const Region& region, const int64_t* starts) {
   const float inverse = 1 / e.output.scale, zero_point = e.output.zero_point, residual_scale = e.residual.scale * inverse;
-  const F32 low = clamp(splat(e.low * inverse + zero_point), 0, 255), high = clamp(splat(e.high * inverse + zero_point), 0, 255);
+  const uint8_t low = round_to_int(clamp(splat(e.low * inverse + zero_point), 0, 255))[0];
+  const F32 high = clamp(splat(e.high * inverse + zero_point), 0, 255);
   const float offset = zero_point - (kAdds ? e.residual.zero_point * residual_scale : 0);
   const int rows = region.rows;
   along_row(region.columns, [&](int64_t column, int columns) __attribute__((always_inline)) {
@@ -142,22 +142,29 @@ void requantize(const Tile& tile, const Scaling& scaling, const Epilogue& e, con
       scale[v] = load<F32>(scaling.columns + column + v * kLanes) * inverse;
       bias[v] = load<F32>(scaling.bias + column + v * kLanes) * inverse + offset;
     }
-    _Pragma("GCC unroll 2") for (int r = 0; r < rows; ++r) {
+    const auto round_row = [&](int r, I32* codes) __attribute__((always_inline)) {
       const PanelValues added = kAdds ? residual.read(starts[r], columns) : PanelValues{};
-      I32 codes[kPerPanel];
       PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
         F32 value = to_float(load<I32>(&tile.sums[r][column + v * kLanes])) * scale[v] + bias[v];
         if (kAdds) value += added.vectors[v] * residual_scale;
-        codes[v] = round_to_int(min(max(value, low), high));
+        codes[v] = round_to_int(min(kPacksSaturate ? value : max(value, F32{}), high));
       }
-      store_codes(output + starts[r], codes, columns);
+    };
+    for (int r = 0; r < rows; r += 2) {
+      I32 codes[2][kPerPanel];
+      const int next = min(r + 1, rows - 1);
+      round_row(r, codes[0]), round_row(next, codes[1]);
+      const auto [first, second] = to_bytes(codes, low);
+      store_bytes(output + starts[r], first, columns), store_bytes(output + starts[next], second, columns);
     }
   });
 }
 
 void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, const Region& region) {
   int64_t starts[kTileRows];
-  for (int r = 0; r < region.rows; ++r) starts[r] = region.start_of(r, epilogue.output.stride);
+  const int64_t stride = epilogue.output.stride, corner = region.row * stride + region.column;
+  PQ_UNROLL for (int r = 0; r < kTileRows; ++r) starts[r] = corner + r * stride;
+  for (int r = 0; region.row_offsets && r < region.rows; ++r) starts[r] = corner + region.row_offsets[r] * stride;
   const float* const row_scales = scaling.rows;
   const bool floats = scaling.floats;
   const Storage residual = storage_of(epilogue.residual);

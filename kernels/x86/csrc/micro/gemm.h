@@ -58,13 +58,14 @@ void multiply_rows(const PackedRows& rows, Columns<Vectors> columns, Prefetch ne
 
 #else
 
-// Adds `factor` times one chunk's product to the tile, and sums Steps steps in 16 bits before it widens them. The
+// Writes `before` plus `factor` times one chunk's product to the tile, and sums Steps steps in 16 bits before it widens them. The
 // weights, changed by `change`, stay in registers while the rows pass.
 //
 // Centered rows are the signed operand, so their weights get 128 added, which the row's start takes out again.
 // Sums wrap, so only the final one has to fit.
 template <int Steps, bool Centered, int Vectors, class Change>
-PQ_INLINE void add_chunk(const RowChunk& rows, int count, Columns<Vectors> columns, Change change, int16_t factor, int32_t* tile) {
+PQ_INLINE void add_chunk(const RowChunk& rows, int count, Columns<Vectors> columns, Change change, int16_t factor,
+                         const int32_t* before, int32_t* tile) {
   asm volatile("" : "+r"(columns.weights));  // each way of summing loads for itself; sharing the loads makes GCC spill them
   I32 weights[kSteps][Vectors];
   PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
@@ -85,12 +86,12 @@ PQ_INLINE void add_chunk(const RowChunk& rows, int count, Columns<Vectors> colum
         }
       }
       PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
-        sums[v] = pinned(add(first ? sums[v] : load<I32>(tile + v * kLanes), multiply_words(I16(narrow[v]), factors)));
+        sums[v] = pinned(add(first ? sums[v] : load<I32>(before + v * kLanes), multiply_words(I16(narrow[v]), factors)));
       }
     }
     const I32 late_start = Centered && Steps < kSteps ? multiply_words(I16(broadcast(start)), factors) : I32{};
     PQ_UNROLL for (int v = 0; v < Vectors; ++v) store(tile + v * kLanes, add(sums[v], late_start));
-    row += kChunk, start += 2, tile += kTileColumns;
+    row += kChunk, start += 2, before += kTileColumns, tile += kTileColumns;
   };
   const int32_t *const end_of_fours = tile + (count & -4) * kTileColumns, *const end = tile + count * kTileColumns;
   while (tile != end_of_fours) add_row(), add_row(), add_row(), add_row();
@@ -114,15 +115,14 @@ void multiply_rows(const PackedRows& rows, Columns<Vectors> columns, Prefetch ne
   const auto same = [](U8 weights) { return weights; };
   const auto made_unsigned = [](U8 weights) { return weights ^ 128; };
   const int count = rows.count;
-  PQ_UNROLL for (int r = 0; r < kTileRows; ++r) {
-    PQ_UNROLL for (int v = 0; v < Vectors; ++v) store(tile + r * kTileColumns + v * kLanes, I32{});
-  }
-  for (const RowChunk *chunk = rows.chunks, *end = chunk + columns.chunks; chunk != end; ++chunk, columns.advance()) {
+  static constexpr Tile kZeros{};
+  const int32_t* before = kZeros.sums[0];
+  for (const RowChunk *chunk = rows.chunks, *end = chunk + columns.chunks; chunk != end; ++chunk, columns.advance(), before = tile) {
     __builtin_prefetch(next.data, 0, 2);
     next.data += next.step;
     if (uncentered && chunk->centered) {
-      columns.allow(chunk->length, &Limits::length) ? add_chunk<4, true>(*chunk, count, columns, made_unsigned, 1, tile)
-                                                    : add_chunk<1, true>(*chunk, count, columns, made_unsigned, 1, tile);
+      columns.allow(chunk->length, &Limits::length) ? add_chunk<4, true>(*chunk, count, columns, made_unsigned, 1, before, tile)
+                                                    : add_chunk<1, true>(*chunk, count, columns, made_unsigned, 1, before, tile);
       continue;
     }
     PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -132,15 +132,15 @@ void multiply_rows(const PackedRows& rows, Columns<Vectors> columns, Prefetch ne
       uncentered[v] += multiply_words(sums, I16{} + 1);
     }
     if (__builtin_expect(columns.allow(chunk->peak, &Limits::four_steps), true)) {
-      add_chunk<4, false>(*chunk, count, columns, same, 1, tile);
+      add_chunk<4, false>(*chunk, count, columns, same, 1, before, tile);
     } else if (columns.allow(chunk->peak, &Limits::two_steps)) {
-      add_chunk<2, false>(*chunk, count, columns, same, 1, tile);
+      add_chunk<2, false>(*chunk, count, columns, same, 1, before, tile);
     } else if (columns.allow(chunk->peak, &Limits::one_step) || pairs_fit(*chunk, columns)) {
-      add_chunk<1, false>(*chunk, count, columns, same, 1, tile);
+      add_chunk<1, false>(*chunk, count, columns, same, 1, before, tile);
     } else {
       // A weight's upper five bits, and its lower three, each fit whatever the activations are.
-      add_chunk<4, false>(*chunk, count, columns, [](U8 weights) { return ((weights ^ 128) >> 3) - 16; }, 8, tile);
-      add_chunk<4, false>(*chunk, count, columns, [](U8 weights) { return weights & 7; }, 1, tile);
+      add_chunk<4, false>(*chunk, count, columns, [](U8 weights) { return ((weights ^ 128) >> 3) - 16; }, 8, before, tile);
+      add_chunk<4, false>(*chunk, count, columns, [](U8 weights) { return weights & 7; }, 1, tile, tile);
     }
   }
 }
@@ -151,7 +151,7 @@ template <int Vectors>
 void multiply_columns(const PackedRows& rows, Columns<Vectors> columns, const int32_t* weight_sums, Prefetch next, int32_t* tile) {
   I32 uncentered[Vectors] = {};
   multiply_rows(rows, columns, next, tile, rows.centered ? uncentered : nullptr);
-  if (!rows.zero_points) return;
+  if (!rows.zero_points || rows.centered == columns.chunks) return;
   U32 sums[Vectors];
   PQ_UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = rows.centered ? U32(uncentered[v]) : load<U32>(weight_sums + v * kLanes);
   for (const int32_t *zero_point = rows.zero_points, *end = zero_point + rows.count; zero_point != end; ++zero_point, tile += kTileColumns) {

@@ -1,53 +1,66 @@
 // Depthwise convolution and pooling: each channel is reduced over a window of pixels.
 #pragma once
 
+#include <type_traits>
+
 #include "simd.h"
 
 namespace pq {
 namespace {
 
-constexpr int kWords = 2 * kLanes;
+constexpr int kPairsInWords = 8;  // so many byte products with halves of weights fit in 16 bits
 
-// Sums Pixels pixels of kWords channels, two taps to each 16-bit multiply.
-template <int Pixels>
-PQ_INLINE void depthwise_pixels(const Windows& windows, const uint8_t* first, const int8_t* weights,
-                                int64_t weight_stride, I32 start_low, I32 start_high, int32_t* tile) {
-  I32 low[Pixels], high[Pixels];
-  PQ_UNROLL for (int p = 0; p < Pixels; ++p) low[p] = start_low, high[p] = start_high;
-  const auto add_taps = [&](int tap, auto second_of) __attribute__((always_inline)) {
-    const int8_t* pair = weights + tap * weight_stride;
-    const I16 weight = load_as_words(pair), next_weight = second_of(pair, weight_stride);
-    const I16 low_weights = interleave_low(weight, next_weight), high_weights = interleave_high(weight, next_weight);
-    const uint8_t* pixel = first + windows.offsets[tap];
-    const int64_t distance = windows.offsets[min(tap + 1, windows.taps - 1)] - windows.offsets[tap];
-    PQ_UNROLL for (int p = 0; p < Pixels; ++p, pixel += windows.pixel_stride) {
-      const I16 value = load_as_words(pixel), next_value = second_of(pixel, distance);
-      low[p] = add(low[p], multiply_words(interleave_low(value, next_value), low_weights));
-      high[p] = add(high[p], multiply_words(interleave_high(value, next_value), high_weights));
+// Sums up to kPairsInWords pairs of taps, for two pixels and kBytes channels. Pairs is 0 unless it is known.
+template <int Pairs>
+PQ_INLINE void depthwise_pixels(const uint8_t* const (&pixels)[2], const int64_t* offsets, const int8_t* weights, int pairs,
+                                bool adds, int32_t* tile) {
+  I16 sums[2][2][2] = {};  // [pixel], and then as in TapPair
+  const auto add_pair = [&](int pair) __attribute__((always_inline)) {
+    PQ_UNROLL for (int p = 0; p < 2; ++p) {
+      const U8 first = load<U8>(pixels[p] + offsets[2 * pair]), second = load<U8>(pixels[p] + offsets[2 * pair + 1]);
+      const I32 taps[2] = {interleave_low(first, second), interleave_high(first, second)};
+      PQ_UNROLL for (int i = 0; i < 4; ++i) {
+        I16& sum = sums[p][i / 2][i % 2];
+        sum = pinned(sum + multiply_bytes(taps[i / 2], load<I32>(weights + pair * sizeof(TapPair) + i * kTileColumns)));
+      }
     }
   };
-  int tap = 0;
-  for (; tap + 1 < windows.taps; tap += 2) add_taps(tap, [](auto* p, int64_t step) { return load_as_words(p + step); });
-  if (tap < windows.taps) add_taps(tap, [](auto*, int64_t) { return I16{}; });
-  PQ_UNROLL for (int p = 0; p < Pixels; ++p) store_deinterleaved(tile + p * kTileColumns, low[p], high[p]);
+  add_pair(0);
+  PQ_UNROLL for (int pair = 1; pair < Pairs; ++pair) add_pair(pair);
+  for (int pair = 1; !Pairs && pair < pairs; ++pair) add_pair(pair);
+
+  typedef std::uint32_t Four __attribute__((vector_size(16)));
+  const I16 factors = I16(splat(16 + (1 << 16)));
+  PQ_UNROLL for (int p = 0; p < 2; ++p) {
+    PQ_UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
+      const auto& [high, low] = sums[p][quarter / 2];
+      const I32 whole = multiply_words(quarter % 2 ? interleave_high(high, low) : interleave_low(high, low), factors);
+      PQ_UNROLL for (int lane = 0; lane < kBytes / 16; ++lane) {
+        int32_t* const target = tile + p * kTileColumns + lane * 16 + quarter * 4;
+        const Four part = load<Four>(reinterpret_cast<const char*>(&whole) + 16 * lane);
+        store(target, adds ? part + load<Four>(target) : part);
+      }
+    }
+  }
 }
 
-void depthwise(const Windows& windows, int channels, const int8_t* weights, int64_t weight_stride,
-               const int32_t* weight_sums, int32_t zero_point, Tile& tile) {
-  for (int c = 0; c < channels; c += kWords) {
-    I32 start[2];  // in the order that interleaving gives
-    PQ_UNROLL for (int i = 0; i < kWords / 4; ++i) {
-      __builtin_memcpy(reinterpret_cast<char*>(&start[i % 2]) + i / 2 * 16, weight_sums + c + 4 * i, 16);
+void depthwise(const Windows& windows, int channels, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point,
+               Tile& tile) {
+  const auto sum_pairs = [&](int first, auto known, bool adds) __attribute__((always_inline)) {
+    const Windows w = windows;
+    for (int c = 0; c < channels; c += kBytes) {
+      for (int p = 0; p < w.pixels; p += 2) {
+        const uint8_t* const pixels[2] = {w.first + p * w.pixel_stride + c, w.first + min(p + 1, w.pixels - 1) * w.pixel_stride + c};
+        depthwise_pixels<decltype(known)::value>(pixels, w.offsets + 2 * first, weights[first].weights[0][0] + c,
+                                      min(kPairsInWords, w.pairs - first), adds, &tile.sums[p][c]);
+      }
     }
-    const I32 low = start[0] * -zero_point, high = start[1] * -zero_point;
-    const auto first = [&](int pixel) { return windows.first + pixel * windows.pixel_stride + c; };
-    int p = 0;
-    for (; p + 4 <= windows.pixels; p += 4) {
-      depthwise_pixels<4>(windows, first(p), weights + c, weight_stride, low, high, &tile.sums[p][c]);
-    }
-    for (; p < windows.pixels; ++p) {
-      depthwise_pixels<1>(windows, first(p), weights + c, weight_stride, low, high, &tile.sums[p][c]);
-    }
+  };
+  windows.pairs == 5 ? sum_pairs(0, std::integral_constant<int, 5>(), false) : sum_pairs(0, std::integral_constant<int, 0>(), false);
+  for (int first = kPairsInWords; first < windows.pairs; first += kPairsInWords) sum_pairs(first, std::integral_constant<int, 0>(), true);
+  for (int c = 0; zero_point && c < channels; c += kLanes) {
+    const I32 offset = load<I32>(weight_sums + c) * -zero_point;
+    for (int p = 0; p < windows.pixels; ++p) store(&tile.sums[p][c], add(load<I32>(&tile.sums[p][c]), offset));
   }
 }
 

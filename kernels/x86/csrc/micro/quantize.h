@@ -39,7 +39,7 @@ RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
     PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
       codes[v] = round_to_int(clamp(values.vectors[v] * inverse + float(zero_point), 0, 255));
     }
-    store_codes(output + i, codes, columns);
+    store_bytes(output + i, to_bytes(codes), columns);
   });
   return {scale, zero_point};
 }

@@ -28,7 +28,7 @@ PQ_INLINE U16 sum_steps(U16 words) {
 
 // Bytes that scatter around a high zero point are all large, though what they stand for is small. A chunk is centered
 // if its values, and the sums of adjacent ones, fit in int8: no unsigned weights can then saturate a pair.
-bool center_rows(const int32_t* zero_points, int count, int64_t chunks, RowChunk* packed) {
+int64_t center_rows(const int32_t* zero_points, int count, int64_t chunks, RowChunk* packed) {
   constexpr int kRowsAtOnce = kBytes / kChunk, kWords = kChunk / 2;
   const int vectors = (count + kRowsAtOnce - 1) / kRowsAtOnce;
   I16 centers[kTileRows / kRowsAtOnce];
@@ -38,7 +38,7 @@ bool center_rows(const int32_t* zero_points, int count, int64_t chunks, RowChunk
   }
   for (int i = 0; i < kBytes / 2; ++i) first_pairs[i] = i % kWords < 2 ? 0xffff : 0;
 
-  bool any = false;
+  int64_t centered = 0;
   for (const RowChunk* end = packed + chunks; packed != end; ++packed) {
     for (int r = count; r < vectors * kRowsAtOnce; ++r) store(packed->bytes[r], load<Bytes16>(packed->bytes[count - 1]));
     U16 reach{}, quarter_squares{};
@@ -53,13 +53,13 @@ bool center_rows(const int32_t* zero_points, int count, int64_t chunks, RowChunk
     const int length = 1 + int(2 * __builtin_sqrtf(largest(quarter_squares & first_pairs)));
     packed->centered = largest(reach) <= INT8_MAX && length <= UINT8_MAX;
     if (!packed->centered) continue;
-    any = true, packed->length = length;
+    ++centered, packed->length = length;
     for (int v = 0; v < vectors; ++v) {
       uint8_t* const bytes = packed->bytes[v * kRowsAtOnce];
       store(bytes, load<U8>(bytes) - U8(U16(centers[v]) * 257));
     }
   }
-  return any;
+  return centered;
 }
 
 }  // namespace

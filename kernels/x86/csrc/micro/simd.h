@@ -82,7 +82,9 @@ using FloatRegister = __m256;
 PQ_INLINE I16 multiply_bytes(I32 a, I32 b) { return I16(PQ_OP(maddubs_epi16)(Register(a), Register(b))); }
 // Adjacent pairs of words, multiplied and summed.
 PQ_INLINE I32 multiply_words(I16 a, I16 b) { return I32(PQ_OP(madd_epi16)(Register(a), Register(b))); }
-// Words of a and b in turn, from the low or the high half of each 128-bit lane.
+// Elements of a and b in turn, from the low or the high half of each 128-bit lane.
+PQ_INLINE I32 interleave_low(U8 a, U8 b) { return I32(PQ_OP(unpacklo_epi8)(Register(a), Register(b))); }
+PQ_INLINE I32 interleave_high(U8 a, U8 b) { return I32(PQ_OP(unpackhi_epi8)(Register(a), Register(b))); }
 PQ_INLINE I16 interleave_low(I16 a, I16 b) { return I16(PQ_OP(unpacklo_epi16)(Register(a), Register(b))); }
 PQ_INLINE I16 interleave_high(I16 a, I16 b) { return I16(PQ_OP(unpackhi_epi16)(Register(a), Register(b))); }
 // The high half of each 128-bit lane, in both halves.
@@ -102,6 +104,13 @@ PQ_INLINE I16 multiply_bytes(I32 a, I32 b) {
   const U16 even = (U16(a) & 255) * U16(I16(U16(b) << 8) >> 8), odd = (U16(a) >> 8) * U16(I16(b) >> 8);
   return I16(even + odd);  // callers have proved that this cannot overflow
 }
+PQ_INLINE I32 interleave_from(int first, U8 a, U8 b) {
+  U8 bytes;
+  for (int i = 0; i < kBytes; ++i) bytes[i] = (i % 2 ? b : a)[first + i / 2];
+  return I32(bytes);
+}
+PQ_INLINE I32 interleave_low(U8 a, U8 b) { return interleave_from(0, a, b); }
+PQ_INLINE I32 interleave_high(U8 a, U8 b) { return interleave_from(kBytes / 2, a, b); }
 PQ_INLINE I16 interleave_low(I16 a, I16 b) { return I16{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]}; }
 PQ_INLINE I16 interleave_high(I16 a, I16 b) { return I16{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]}; }
 PQ_INLINE U64 high_halves(U64 a) { return U64{a[1], a[1]}; }
@@ -126,7 +135,6 @@ PQ_INLINE I32 round_to_int(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
 PQ_INLINE I32 load_as_ints(const std::uint16_t* p) { return I32(_mm512_cvtepu16_epi32(load<__m256i>(p))); }
 PQ_INLINE I32 load_as_ints(const uint8_t* p) { return I32(_mm512_cvtepu8_epi32(load<__m128i>(p))); }
 PQ_INLINE I16 load_as_words(const uint8_t* p) { return I16(_mm512_cvtepu8_epi16(load<__m256i>(p))); }
-PQ_INLINE I16 load_as_words(const int8_t* p) { return I16(_mm512_cvtepi8_epi16(load<__m256i>(p))); }
 PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) { return Bytes16(_mm512_cvtepi32_epi8(Register(panel[0]))); }
 
 #elif PQ_BITS == 256
@@ -135,7 +143,6 @@ PQ_INLINE I32 round_to_int(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
 PQ_INLINE I32 load_as_ints(const std::uint16_t* p) { return I32(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
 PQ_INLINE I32 load_as_ints(const uint8_t* p) { return I32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))); }
 PQ_INLINE I16 load_as_words(const uint8_t* p) { return I16(_mm256_cvtepu8_epi16(load<__m128i>(p))); }
-PQ_INLINE I16 load_as_words(const int8_t* p) { return I16(_mm256_cvtepi8_epi16(load<__m128i>(p))); }
 PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) {
   const Register words = _mm256_packs_epi32(Register(panel[0]), Register(panel[1]));
   const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
@@ -154,8 +161,7 @@ PQ_INLINE Vector load_widened(const Byte* p) {
 }
 template <class Narrow>
 PQ_INLINE I32 load_as_ints(const Narrow* p) { return load_widened<I32>(p); }
-template <class Byte>
-PQ_INLINE I16 load_as_words(const Byte* p) { return load_widened<I16>(p); }
+PQ_INLINE I16 load_as_words(const uint8_t* p) { return load_widened<I16>(p); }
 PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) {
   Bytes16 bytes;
   for (int i = 0; i < kPanel; ++i) bytes[i] = panel[i / kLanes][i % kLanes];
@@ -164,18 +170,20 @@ PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) {
 
 #endif
 
-// Stores sums that were made from interleave_low and interleave_high in their original order.
-PQ_INLINE void store_deinterleaved(int32_t* target, I32 low, I32 high) {
-#if PQ_BITS == 512
-  const I32 first{0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23};
-  store(target, _mm512_permutex2var_epi32(Register(low), Register(first), Register(high)));
-  store(target + 16, _mm512_permutex2var_epi32(Register(low), Register(first + 8), Register(high)));
-#elif PQ_BITS == 256
-  store(target, _mm256_permute2x128_si256(Register(low), Register(high), 0x20));
-  store(target + 8, _mm256_permute2x128_si256(Register(low), Register(high), 0x31));
+struct TwoPanels {
+  Bytes16 first, second;
+};
+
+// Packs two panels, and raises their codes to `low`. Only where kPacksSaturate may they be negative.
+constexpr bool kPacksSaturate = PQ_BITS == 256;
+PQ_INLINE TwoPanels to_bytes(const I32 (&panels)[2][kPerPanel], uint8_t low) {
+#if PQ_BITS == 256
+  const auto words = [&](int i) { return _mm256_packs_epi32(Register(panels[i][0]), Register(panels[i][1])); };
+  const Register packed = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(words(0), words(1)), Register(I32{0, 4, 1, 5, 2, 6, 3, 7}));
+  const Register bytes = Register(max(U8(packed), U8{} + low));
+  return {Bytes16(_mm256_castsi256_si128(bytes)), Bytes16(_mm256_extracti128_si256(bytes, 1))};
 #else
-  store(target, low);
-  store(target + 4, high);
+  return {max(to_bytes(panels[0]), Bytes16{} + low), max(to_bytes(panels[1]), Bytes16{} + low)};
 #endif
 }
 
