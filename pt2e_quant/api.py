@@ -15,6 +15,7 @@ from pt2e_quant.config import QuantizationConfig
 from pt2e_quant.convert import convert_opened, convert_pt2e
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.tracing import trace
+from pt2e_quant.files import PathLike
 from pt2e_quant.graph.modules import Program, opened
 from pt2e_quant.lowering import cuda, x86
 from pt2e_quant.prepare import needs_calibration, prepare
@@ -56,6 +57,7 @@ def quantize(
     dynamic_shapes: Any = None,
     algorithms: Any = None,
     strict: bool = False,
+    checkpoint: PathLike | None = None,
 ) -> GraphModule:
     """Export, prepare, calibrate, convert and lower a model, which stays as it is.
 
@@ -65,13 +67,13 @@ def quantize(
     chosen = _backend(backend)
     quantizer = _quantizer(chosen, config)
     prepared = prepare_pt2e(trace(model, example_args, dynamic_shapes), quantizer)
-    if calibration is not None:
-        calibrate(prepared, calibration, algorithms=algorithms)
-    elif algorithms or needs_calibration(prepared):
+    if calibration is None and needs_calibration(prepared):
         raise QuantizationError(
             "This config needs calibration data. Pass some typical batches as `calibration`, or use a preset that "
             "needs none, such as 'w8a8-dynamic'."
         )
+    if calibration is not None or algorithms or checkpoint:
+        calibrate(prepared, calibration, algorithms=algorithms, checkpoint=checkpoint)
     if chosen.rules:
         return lower_with(convert_opened(prepared), chosen, strict=strict)
     converted = convert_pt2e(prepared)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from pt2e_quant.calibration import Batch
+from pt2e_quant.batches import Batch
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.modules import Program, opened
 from pt2e_quant.graph.nodes import all_nodes, graphs

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.calibration import Batch, calls
+from pt2e_quant.batches import Batch, calls
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.guard import export_like

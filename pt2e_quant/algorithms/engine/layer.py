@@ -1,0 +1,152 @@
+"""A layer, as a recovery method sees it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from pt2e_quant.algorithms.engine import matrices
+from pt2e_quant.algorithms.engine.simulation import observer_at, qparams_for, unobserved
+from pt2e_quant.algorithms.engine.totals import Totals
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.graph import ops
+from pt2e_quant.graph.builder import Builder
+from pt2e_quant.graph.modules import set_tensor
+from pt2e_quant.graph.nodes import arguments, attribute, layer_name, op_of, operand, value
+from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.observers import Observer
+from pt2e_quant.observers.given import GivenObserver
+from pt2e_quant.prepare import observer_nodes
+
+
+class FittedObserver(GivenObserver):
+    """Holds the parameters that a recovery method chose for a weight."""
+
+
+class Rows(NamedTuple):
+    """Some of a layer's data. Both tensors are [groups, rows, ...], in float32."""
+
+    inputs: Tensor  # as the quantized model has them, with a convolution's patches as rows
+    errors: Tensor  # what the layer's float weights, given those inputs, lack of the float model's output
+    half: int  # 0 or 1: the batches fall in two halves, to tell a finding from chance
+
+
+class Layer:
+    """A quantized weight, with its layer.
+
+    A method assigns to `weight`, `qparams` and `bias`. Conversion rounds `weight` to the nearest codes of `qparams`.
+    The weight of an embedding or a recurrent layer has no bias and no data.
+    """
+
+    def __init__(self, weight: Node, rows: Callable[["Layer"], Iterator[Rows]] | None) -> None:
+        self._weight, self._node, self._rows = weight, min(weight.users), rows
+        self._observer: Observer = attribute(weight)
+        self.name = layer_name(self._node)
+        self.encoding = self._observer.encoding
+        self.float_weight: Tensor = attribute(operand(weight)).detach().float()
+        self.block = blocks.resolve(self.encoding.block, self.float_weight.dim(), weight=True)
+        self.float_bias = self._read_bias()
+        self.weight, self.bias = self.float_weight, self.float_bias
+
+    @cached_property
+    def qparams(self) -> QParams:
+        """A scale and a zero point for each block. They start as the observer chooses them."""
+        return qparams_for(self._observer, self.weight)
+
+    @property
+    def has_data(self) -> bool:
+        return self._rows is not None
+
+    @property
+    def has_float_inputs(self) -> bool:
+        return observer_at(self._node.args[0]) is None
+
+    @property
+    def takes_bias(self) -> bool:
+        """Whether `bias` may be set. One is added to a layer that has none."""
+        if op_of(self._node) not in ops.LAYERS or len(self._weight.users) > 1:
+            return False
+        if (bias := self._bias_node()) is not None:
+            is_own = len(bias.users) == 1 == len(operand(self._node, 2).users)
+            return is_own and self.float_bias is not None and value(bias).shape == self.float_bias.shape
+        # A backend that quantizes biases could not run a new one, which would be float.
+        layers = (user for node in observer_nodes(self._module) for user in node.users if op_of(user) in ops.LAYERS)
+        return not any(observer_at(arguments(layer)["bias"]) for layer in layers)
+
+    def rounded(self, qparams: QParams | None = None) -> Tensor:
+        """Return the values that `weight` will have in the converted model, or would have with other parameters."""
+        encoding = qparams or self.qparams, self.encoding.format, self.block
+        return affine.dequantize(affine.quantize(self.weight, *encoding), *encoding)
+
+    def as_matrices(self, weight: Tensor) -> Tensor:
+        """Rearrange a tensor that is shaped like the weight as [groups, outputs, inputs], to match `Rows`."""
+        return matrices.as_matrices(self._node, weight)
+
+    def as_weight(self, rearranged: Tensor) -> Tensor:
+        return matrices.as_weight(self._node, rearranged, self.float_weight.shape)
+
+    def total(self, statistics: Callable[[Rows], Mapping[str, Tensor | float]]) -> dict[str, Tensor]:
+        """Sum new tensors or numbers over the layer's data. The result is empty if no batch reached the layer."""
+        totals = Totals()
+        for rows in self._rows(self) if self._rows else ():
+            for name, part in statistics(rows).items():
+                totals.add(name, part)
+        return {str(name): total for name, total in totals.result().items()}
+
+    def _bias_node(self) -> Node | None:
+        bias = arguments(self._node)["bias"] if op_of(self._node) in ops.LAYERS else None
+        return None if bias is None else unobserved(bias)
+
+    def _read_bias(self) -> Tensor | None:
+        bias = self._bias_node()
+        if bias is None or bias.op != "get_attr":
+            return None
+        stored: Tensor = attribute(bias).detach().float()
+        return stored.expand(math.prod(self.as_matrices(self.float_weight).shape[:2]))
+
+    @property
+    def _module(self) -> torch.fx.GraphModule:
+        module = self._weight.graph.owning_module
+        assert module is not None
+        return module
+
+
+def changes(layer: Layer) -> dict[str, Tensor]:
+    """Return what the methods did to a layer."""
+    found = {"scale": layer.qparams.scale.float(), "zero_point": layer.qparams.zero_point}
+    shapes = dict.fromkeys(found, blocks.grid(layer.float_weight.shape, layer.block))
+    if layer.weight is not layer.float_weight:
+        found["weight"], shapes["weight"] = layer.weight, layer.float_weight.shape
+    if layer.bias is not layer.float_bias and layer.bias is not None:
+        if not layer.takes_bias:
+            raise QuantizationError(f"A recovery method set the bias of '{layer.name}'. Check `takes_bias` first.")
+        found["bias"], shapes["bias"] = layer.bias, (math.prod(layer.as_matrices(layer.float_weight).shape[:2]),)
+    for name, tensor in found.items():
+        if tensor.shape != shapes[name] or not tensor.isfinite().all():
+            raise QuantizationError(
+                f"A recovery method gave '{layer.name}' a {name} of shape {list(tensor.shape)}. "
+                f"It must have the shape {list(shapes[name])}, and be finite."
+            )
+    return found
+
+
+def apply_changes(weight: Node, changed: Mapping[str, Tensor]) -> None:
+    module, node, source = weight.graph.owning_module, min(weight.users), operand(weight)
+    assert module is not None
+    like = attribute(source)
+    qparams = (changed[name].to(like.device) for name in ("scale", "zero_point"))
+    module.add_submodule(str(weight.target), FittedObserver(attribute(weight).encoding, *qparams))
+    if "weight" in changed:
+        set_tensor(module, str(source.target), changed["weight"].to(like).contiguous())
+    if "bias" not in changed:
+        return
+    bias, old = changed["bias"].to(like).contiguous(), arguments(node)["bias"]
+    if old is None:
+        node.args = (*node.args[:2], Builder(node).constant(bias, f"{layer_name(node)}_bias"), *node.args[3:])
+    else:
+        set_tensor(module, str(unobserved(old).target), bias)

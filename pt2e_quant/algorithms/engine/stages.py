@@ -1,0 +1,101 @@
+"""The three stages of a run, each of which edits a prepared model in place: rescale, observe, fit."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cache, partial
+
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from pt2e_quant.algorithms.engine.algorithm import Algorithm
+from pt2e_quant.algorithms.engine.channels import Channels, gather_activities
+from pt2e_quant.algorithms.engine.checkpoint import Checkpoint, Tensors
+from pt2e_quant.algorithms.engine.data import Data
+from pt2e_quant.algorithms.engine.layer import Layer, apply_changes, changes
+from pt2e_quant.algorithms.engine.links import Link, apply_factors, find_links, weight_of
+from pt2e_quant.algorithms.engine.simulation import Observing, observer_at
+from pt2e_quant.algorithms.engine.sweep import Reader, fittable_weights, sweep
+from pt2e_quant.batches import progress
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.graph.nodes import graphs
+from pt2e_quant.observers import Observer
+from pt2e_quant.prepare import needs_calibration
+
+
+def rescale(model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint) -> bool:
+    """Return whether anything changed."""
+    changed = False
+    for method in (method for method in methods if type(method).rescale is not Algorithm.rescale):
+        links = find_links(model)
+        for _ in range(method.rounds):
+            if not _rescale_once(model, links, method, data, checkpoint):
+                break
+            changed, links = True, find_links(model)
+    return changed
+
+
+def observe(model: GraphModule, data: Data) -> None:
+    if needs_calibration(model):
+        observing = Observing(model)
+        for inputs in progress(data, "Calibrating", "batch"):
+            observing(inputs)
+
+
+def fit(model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint) -> None:
+    fitting = [method for method in methods if type(method).fit is not Algorithm.fit]
+    if not fitting:
+        return
+
+    def fitted(weight: Node, rows: Reader | None) -> Tensors:
+        layer = Layer(weight, rows)
+        for method in fitting:
+            method.fit(layer)
+        return changes(layer)
+
+    count = sum(len(fittable_weights(module)) for module in graphs(model))
+    with closing(sweep(model, data.__iter__ if len(data) else None)) as weights:
+        for weight, rows in progress(weights, "Fitting", "layer", count):
+            apply_changes(weight, checkpoint.step(partial(fitted, weight, rows)))
+
+
+def _rescale_once(model: GraphModule, links: list[Link], method: Algorithm, data: Data, checkpoint: Checkpoint) -> bool:
+    """Show the method each link after those before it have changed. That leaves every other link's tensors alone."""
+    activities = cache(partial(gather_activities, model, links, data))
+    chosen: Tensors = {}
+
+    def choose() -> Tensors:
+        for index, link in enumerate(progress(links, "Rescaling", "tensor")):
+            channels = Channels(link, activities)
+            if (factors := method.rescale(channels)) is not None:
+                chosen[str(index)] = _checked(factors, link, f"{type(method).__name__} gave '{channels.name}'")
+                _apply(link, chosen[str(index)])
+        return chosen
+
+    if (kept := checkpoint.step(choose)) is not chosen:
+        for index in sorted(kept, key=int):
+            _apply(links[int(index)], kept[index])
+    return bool(kept)
+
+
+def _checked(factors: Tensor, link: Link, context: str) -> Tensor:
+    if not (isinstance(factors, Tensor) and factors.shape == (link.channels,) and factors.log().isfinite().all()):
+        raise QuantizationError(f"{context} bad factors. Return {link.channels} positive, finite numbers, or None.")
+    return factors.float()
+
+
+def _apply(link: Link, factors: Tensor) -> None:
+    apply_factors(link, factors.to(weight_of(link.consumers[0]).device))
+    for observer in filter(None, map(observer_at, link.tensors)):
+        if observer.calls:
+            _forget(observer)
+
+
+def _forget(observer: Observer) -> None:
+    """Drop the statistics of an earlier calibration, and keep the observer's options."""
+    try:
+        observer.load_state_dict(type(observer)(observer.encoding).state_dict())
+    except TypeError:
+        raise QuantizationError(
+            f"A {type(observer).__name__} has seen values that are now rescaled. Prepare the model again, and "
+            "calibrate it once, with `algorithms`."
+        ) from None

@@ -1,0 +1,197 @@
+"""Takes all batches through a graph together, one layer at a time.
+
+Two copies of the activations move along: the float model's, and the quantized model's with the layers fitted so
+far. They move only when a layer asks for its data, so layers from a checkpoint cost a forward pass at most.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+
+from pt2e_quant import patterns
+from pt2e_quant.algorithms.engine import matrices
+from pt2e_quant.algorithms.engine.data import copied
+from pt2e_quant.algorithms.engine.layer import Layer, Rows
+from pt2e_quant.algorithms.engine.simulation import Rounding, Simulation, Values, is_constant, observer_at, unobserved
+from pt2e_quant.algorithms.engine.store import Store
+from pt2e_quant.graph import ops, regions
+from pt2e_quant.graph.nodes import all_nodes, attribute, op_of, operand, same_shape, sole_user
+from pt2e_quant.observers.base import MASK_MAGNITUDE
+from pt2e_quant.observers.given import DerivedObserver, GivenObserver
+from pt2e_quant.prepare import observer_nodes
+
+_ROWS_PER_INPUT, _FEWEST_ROWS = 32, 2**15  # of a layer that has more, a sample is enough
+_ROWS_AT_ONCE = 512  # fewer multiply slowly
+
+Reader = Callable[[Layer], Iterator[Rows]]
+Inputs = Callable[[], Iterable[list[Any]]]
+Pair = tuple[Tensor, Tensor, Tensor | None]  # a layer's float and quantized input, and the error of its residual
+
+
+def fittable_weights(module: GraphModule) -> list[Node]:
+    """Return the observers of the weights of one graph whose scales and values are free to choose."""
+    nodes = observer_nodes(module)
+    uses = Counter(node.target for node in nodes)
+    return [
+        node
+        for node in nodes
+        if is_constant(node)
+        and uses[node.target] == len(operand(node).users) == 1
+        and all(node in ops.weights_of(user) for user in node.users)
+        and not (attribute(node).encoding.dynamic or isinstance(attribute(node), GivenObserver | DerivedObserver))
+        and attribute(operand(node)).numel()
+        and attribute(operand(node)).isfinite().all()  # conversion says what is wrong with the others
+    ]
+
+
+def sweep(module: GraphModule, inputs: Inputs | None) -> Generator[tuple[Node, Reader | None], None, None]:
+    """Yield each weight in the order of its last use, with a way to read its data. Fit it before taking the next."""
+    weights: dict[Node, list[Node]] = defaultdict(list)
+    for weight in fittable_weights(module):
+        for user in weight.users:
+            weights[user].append(weight)
+    with ExitStack() as cleanup:
+        streams = inputs and cleanup.enter_context(closing(_Streams(module, inputs)))
+        earlier_uses: dict[Node, list[tuple[Node, Store]]] = defaultdict(list)
+        for node in list(module.graph.nodes):
+            for body, _ in regions.bodies(node):
+                yield from sweep(body, streams and partial(streams.calls_of, body, node))
+            for weight in weights[node]:
+                has_data = streams and all(op_of(user) in ops.LAYERS for user in weight.users)
+                if streams and has_data and len(weight.users) > 1:
+                    # Errors are left out, because fitting the weight changes what its later uses are given.
+                    store = cleanup.enter_context(closing(Store(share=0.25 / len(weight.users))))
+                    for _, quantized, _ in streams.pairs(node):
+                        store.append((quantized, quantized, None))
+                    earlier_uses[weight].append((node, store))
+                if node is max(weight.users):
+                    uses = earlier_uses.pop(weight, [])
+                    yield weight, partial(streams.rows, node, uses) if streams and has_data else None
+                    for _, store in uses:
+                        store.close()
+
+
+class _Float(Simulation):
+    """Computes with the weights as they are now, whatever fitting then does to them."""
+
+    def __init__(self, model: GraphModule) -> None:
+        super().__init__(model)
+        self._known = set(all_nodes(model))
+        self.constants = {node: self.read({}, node) for node in self._known if is_constant(node)}
+
+    def read(self, values: Values, node: Node) -> Any:
+        return super().read(values, node) if node in self._known else None  # a bias that fitting added
+
+
+class _Streams:
+    def __init__(self, module: GraphModule, inputs: Inputs) -> None:
+        self._module, self._inputs = module, inputs
+        self._next: Node | None = None  # the first node that has not run
+        self._values = Store(share=0.75)  # for each batch, the float and the quantized model's live values
+        self._float, self._quantized = _Float(module), Rounding(module)
+
+    def close(self) -> None:
+        self._values.close()
+
+    def pairs(self, layer: Node) -> Iterator[Pair]:
+        self._advance_to(layer)
+        residual = _residual_of(layer)
+        for exact, rounded in self._values:
+            error = exact[residual].float() - rounded[residual].float() if residual in exact else None
+            yield self._float.read(exact, operand(layer)), self._quantized.read(rounded, operand(layer)), error
+
+    def calls_of(self, body: GraphModule, call: Node) -> Iterator[list[Any]]:
+        """Yield what the float model passes to a branch or to the body of a loop."""
+        self._advance_to(call)
+        seen: list[list[Any]] = []
+
+        def recording(*inputs: Any) -> Any:
+            seen.append(copied(list(inputs)))
+            return self._float.run_graph(body, *inputs)
+
+        def read(values: Values, node: Node) -> Any:
+            return recording if node.op == "get_attr" and attribute(node) is body else self._float.read(values, node)
+
+        for exact, _ in self._values:
+            self._float.compute(call, *map_arg((call.args, call.kwargs), partial(read, exact)))
+            yield from seen
+            seen.clear()
+
+    def rows(self, node: Node, shared_uses: list[tuple[Node, Store]], layer: Layer) -> Iterator[Rows]:
+        weight, generator = layer.as_matrices(layer.float_weight), torch.Generator().manual_seed(0)
+        self._advance_to(node)
+        count = max(_FEWEST_ROWS, _ROWS_PER_INPUT * weight.shape[2]) // max(len(self._values), 1) + 1
+        waiting: tuple[list[Tensor], list[Tensor]] = [], []
+        uses = shared_uses or [(node, self.pairs(node))]
+        for index, (use, pair) in enumerate((use, pair) for use, pairs in uses for pair in pairs):
+            (parts := waiting[index % 2]).append(_sampled(use, pair, weight, count, generator))
+            if sum(part.shape[1] for part in parts) >= _ROWS_AT_ONCE:
+                yield _joined(parts, weight, index % 2)
+        yield from (_joined(parts, weight, half) for half, parts in enumerate(waiting) if parts)
+
+    def _advance_to(self, target: Node) -> None:
+        if self._next is None:
+            placeholders = self._module.graph.find_nodes(op="placeholder")
+            for inputs in self._inputs():
+                self._values.append([dict(zip(placeholders, each, strict=True)) for each in (inputs, copied(inputs))])
+            self._next = next(iter(self._module.graph.nodes))
+        while self._next is not target:
+            stretch = [self._next]
+            while (node := stretch[-1].next) is not target and not ops.weights_of(node):
+                stretch.append(node)
+            self._run(stretch)
+            self._next = node
+
+    def _run(self, stretch: list[Node]) -> None:
+        for index, both in enumerate(self._values):
+            for stream, values in zip((self._float, self._quantized), both, strict=True):
+                stream.run(stretch, values)
+                stream.detach(values)
+            self._values[index] = both
+        self._quantized.constants.clear()
+        for weight in ops.weights_of(stretch[0]):
+            if max(weight.users) is stretch[0]:
+                self._float.constants.pop(weight, None)
+                self._float.constants.pop(unobserved(weight), None)
+
+
+def _residual_of(layer: Node) -> Node | None:
+    """Return what is added to a layer's output. The layer can make up for the error in that too."""
+    output, user = layer, sole_user(layer)
+    while user is not None and observer_at(user):
+        output, user = user, sole_user(user)
+    if user is None or not patterns.ADD.matches(user):
+        return None
+    other = operand(user, int(user.args[0] is output))
+    while observer_at(other) and other > layer:
+        other = operand(other)
+    return other if same_shape(other, layer) else None
+
+
+def _sampled(layer: Node, pair: Pair, weight: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Return at most `count` of a batch's rows, as [groups, rows, inputs and then errors]."""
+    exact, rounded, residual = pair
+    groups, outputs, inputs = weight.shape
+    views = [matrices.patches(layer, x) for x in (rounded.float(), exact.float() - rounded.float())]
+    positions = views[0].shape[: -1 if op_of(layer) in ops.LINEAR else exact.dim() - 1]
+    index = matrices.sample(positions, count, generator)
+    x, difference = (view[index].reshape(-1, groups, inputs).transpose(0, 1) for view in views)
+    errors = difference @ weight.mT
+    if residual is not None:
+        errors += matrices.at_positions(layer, residual)[index].reshape(-1, groups, outputs).transpose(0, 1)
+    rows = torch.cat([x, errors], 2)
+    sizes = torch.linalg.vector_norm(rows, dim=(0, 2))
+    return rows if sizes.lt(MASK_MAGNITUDE).all() else rows[:, sizes < MASK_MAGNITUDE]
+
+
+def _joined(parts: list[Tensor], weight: Tensor, half: int) -> Rows:
+    """Use up the results of `_sampled`."""
+    inputs, errors = torch.cat(parts, 1).split([weight.shape[2], weight.shape[1]], 2)
+    parts.clear()
+    return Rows(inputs, errors, half)

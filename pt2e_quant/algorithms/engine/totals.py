@@ -1,0 +1,25 @@
+"""The one place where statistics are combined over batches."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+
+class Totals:
+    """Named sums and maxima. Neither depends on the order of the batches, or on who has seen which."""
+
+    def __init__(self) -> None:
+        self._sums: dict[Hashable, Tensor] = {}
+        self._maxima: dict[Hashable, Tensor] = {}
+
+    def add(self, name: Hashable, part: Tensor | float) -> None:
+        """Add to a sum. A tensor is used up."""
+        part = part if isinstance(part, Tensor) else torch.tensor(part, dtype=torch.float64)
+        self._sums[name] = part.add_(self._sums[name]) if name in self._sums else part
+
+    def raise_to(self, name: Hashable, part: Tensor) -> None:
+        self._maxima[name] = torch.maximum(self._maxima.get(name, part), part)
+
+    def result(self) -> dict[Hashable, Tensor]:
+        return self._sums | self._maxima

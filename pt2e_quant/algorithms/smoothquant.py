@@ -1,0 +1,29 @@
+"""SmoothQuant: moves the outliers of an activation's channels into the weights that read them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from pt2e_quant.algorithms.engine.algorithm import Algorithm
+from pt2e_quant.algorithms.engine.channels import Channels, tamed
+
+_STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 1.0)
+
+
+@dataclass(frozen=True)
+class SmoothQuant(Algorithm):
+    """At a `strength` of 1 all channels get the same peak, and at 0 all weights do. None searches it for each layer."""
+
+    strength: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.strength is not None:
+            self._require("strength", 0, 1)
+
+    def rescale(self, channels: Channels) -> Tensor | None:
+        candidates = self.candidates(channels)
+        return channels.least_error(candidates) if self.strength is None else tamed(candidates[0])
+
+    def candidates(self, channels: Channels) -> list[Tensor]:
+        strengths = _STRENGTHS if self.strength is None else (self.strength,)
+        return [channels.activation_peaks**each / channels.weight_peaks ** (1 - each) for each in strengths]

@@ -1,0 +1,74 @@
+"""Feeding batches to a model."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from pt2e_quant.errors import QuantizationError
+
+Item = TypeVar("Item")
+Batch = Tensor | Sequence[Any] | Mapping[str, Any]
+
+
+class Call(NamedTuple):
+    """A batch as arguments."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Call":
+        if isinstance(batch, Mapping):
+            return cls((), dict(batch))
+        if isinstance(batch, Tensor | tuple | list):
+            return cls((batch,) if isinstance(batch, Tensor) else tuple(batch), {})
+        raise QuantizationError(
+            f"A batch is a tensor, a tuple of arguments or a dict of keywords, not a {type(batch).__name__}."
+        )
+
+    def on(self, model: Any) -> Any:
+        return model(*self.args, **self.kwargs)
+
+
+def calls(batches: Iterable[Batch], activity: str) -> Iterator[Call]:
+    """Go through batches once."""
+    if isinstance(batches, Tensor | Mapping) or (
+        not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__")
+    ):
+        raise QuantizationError(
+            f"Expected an iterable of batches, but got a {type(batches).__name__}. Put a single batch in a list."
+        )
+    empty = True
+    for batch in progress(batches, activity, "batch"):
+        empty = False
+        yield Call.of(batch)
+    if empty:
+        raise QuantizationError(
+            "The calibration data is empty. Pass at least one batch; an iterator can be used only once."
+        )
+
+
+def feed(model: nn.Module, batches: Iterable[Batch], activity: str, consume: Callable[[Call], Any]) -> None:
+    """Pass on each batch, and say which one it is that does not fit the model."""
+    signature = inspect.signature(model.forward)
+    for index, call in enumerate(calls(batches, activity)):
+        try:
+            signature.bind(*call.args, **call.kwargs)
+        except TypeError as error:
+            raise QuantizationError(
+                f"Batch {index} does not fit the model's arguments {signature}: {error}. "
+                "Pass only the model's inputs, without labels."
+            ) from None
+        try:
+            consume(call)
+        except QuantizationError as error:
+            raise QuantizationError(f"Batch {index}: {error}") from None
+
+
+def progress(items: Iterable[Item], activity: str, unit: str, total: int | None = None) -> Iterable[Item]:
+    """Show a progress bar, on a terminal."""
+    bar: Iterable[Item] = tqdm(items, desc=activity, unit=unit, total=total, disable=None, leave=False)
+    return bar
