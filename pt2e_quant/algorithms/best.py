@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import closing
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -15,17 +16,21 @@ from pt2e_quant.algorithms.engine.algorithm import Algorithm
 from pt2e_quant.algorithms.engine.channels import Channels
 from pt2e_quant.algorithms.engine.checkpoint import Checkpoint
 from pt2e_quant.algorithms.engine.data import Data
+from pt2e_quant.algorithms.engine.influence import Influence
 from pt2e_quant.algorithms.engine.noise import output_noise
 from pt2e_quant.algorithms.engine.simulation import Simulation
 from pt2e_quant.algorithms.engine.sweep import fittable_weights
 from pt2e_quant.algorithms.equalize import Equalize
 from pt2e_quant.algorithms.gptq import GPTQ
+from pt2e_quant.algorithms.ranges import widen_ranges
 from pt2e_quant.algorithms.smoothquant import SmoothQuant
 from pt2e_quant.convert import convert_opened
 from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.graph.nodes import attribute, graphs
 
 _HELD_OUT = 8  # one batch in so many
+_BATCHES_TO_RESCALE = 64
+_DOUBT = 2  # a ratio of errors that may be chance
 _LEFT_BY_GPTQ = 0.3  # about this share of the weights' error
 
 _log = logging.getLogger(__name__)
@@ -50,38 +55,54 @@ def rescaling_for(model: GraphModule) -> Algorithm:
 
 def best_of(prepared: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphModule:
     """Return a calibrated copy of a model."""
-    if not len(data):
-        model = editable_copy(prepared)
-        stages.fit(model, [Clip()], data, checkpoint)
-        return model
-    fitting, held_out = data.holding_out(_HELD_OUT)
-    winner, least = prepared, math.inf
-
-    def wins(candidate: GraphModule, name: str) -> bool:
-        nonlocal winner, least
-        # Each verdict is a step, so that a resumed run takes the same turns.
-        verdict = checkpoint.step(lambda: {"noise": output_noise(Simulation(prepared), _converted(candidate), held_out)})
-        noise = float(verdict["noise"])
-        _log.info("%s: %.1f dB on %d held-out batches", name, -10 * math.log10(noise or 1e-30), len(held_out))
-        if won := noise < least or winner is prepared:
-            winner, least = candidate, noise
-        return won
-
     plain = editable_copy(prepared)
+    if not len(data):
+        stages.fit(plain, [Clip()], data, checkpoint, Influence(plain, data))
+        return plain
+    fitting, held_out = data.holding_out(_HELD_OUT)
     stages.observe(plain, data)
-    wins(plain, "plain rounding")
-    rescaled = editable_copy(prepared)
-    if stages.rescale(rescaled, [rescaling_for(prepared)], fitting, checkpoint):
-        stages.observe(rescaled, data)
-        wins(rescaled, "rescaled")
-    del rescaled
-    for method in (GPTQ(), BiasCorrection()):
-        fitted = editable_copy(winner)
-        stages.fit(fitted, [method], fitting, checkpoint)
-        if wins(fitted, type(method).__name__):
-            break
-    return winner
+    contest = _Contest(plain, held_out, checkpoint)
+
+    model = editable_copy(prepared)
+    if stages.rescale(model, [rescaling_for(prepared)], fitting.at_most(_BATCHES_TO_RESCALE), checkpoint):
+        stages.observe(model, data)
+    else:
+        model = editable_copy(plain)
+    with closing(Influence(model, fitting, with_exposures=True)) as influence:
+        widen_ranges(model, influence)
+        contest.enter(model, "rescaling and ranges")
+        for method in (GPTQ(), BiasCorrection()):
+            model = editable_copy(contest.base)
+            stages.fit(model, [method], fitting, checkpoint, influence)
+            if contest.enter(model, type(method).__name__):
+                break
+    return contest.winner
 
 
-def _converted(model: GraphModule) -> Simulation:
-    return Simulation(convert_opened(model))
+class _Contest:
+    """Judges candidates on held-out batches, as converted models.
+
+    A few batches judge roughly, so a later stage gets the benefit of the doubt over an earlier one. It never gets
+    that over plain rounding.
+    """
+
+    def __init__(self, plain: GraphModule, held_out: Data, checkpoint: Checkpoint) -> None:
+        self._plain, self._held_out, self._checkpoint = plain, held_out, checkpoint
+        self.winner = self.base = plain  # the next stage builds on `base`
+        self._plain_noise = self._least = self._noise(plain, "plain rounding")
+
+    def enter(self, candidate: GraphModule, name: str) -> bool:
+        """Return whether the candidate is now the winner."""
+        noise = self._noise(candidate, name)
+        if noise < _DOUBT * self._least:
+            self.base, self._least = candidate, min(noise, self._least)
+            self.winner = candidate if noise < self._plain_noise else self.winner
+        return self.winner is candidate
+
+    def _noise(self, model: GraphModule, name: str) -> float:
+        def measure() -> dict[str, Tensor]:
+            return {"noise": output_noise(Simulation(self._plain), Simulation(convert_opened(model)), self._held_out)}
+
+        noise = float(self._checkpoint.step(measure)["noise"])  # a resumed run has to take the same turns
+        _log.info("%s: %.1f dB on %d held-out batches", name, -10 * math.log10(noise or 1e-30), len(self._held_out))
+        return noise

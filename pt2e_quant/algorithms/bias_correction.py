@@ -21,4 +21,4 @@ class BiasCorrection(Algorithm):
 
 
 def _sums(rows: Rows) -> dict[str, Tensor | float]:
-    return {"rows": rows.inputs.shape[1], "inputs": rows.inputs.sum(1), "errors": rows.errors.sum(1)}
+    return {"rows": rows.weights.sum(), "inputs": rows.weights @ rows.inputs, "errors": rows.weights @ rows.errors}

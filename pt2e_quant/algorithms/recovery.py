@@ -1,6 +1,7 @@
 """Runs a list of recovery methods, or "best", on a prepared model."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from difflib import get_close_matches
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from pt2e_quant.algorithms.best import best_of
 from pt2e_quant.algorithms.engine import stages
 from pt2e_quant.algorithms.engine.checkpoint import Checkpoint
 from pt2e_quant.algorithms.engine.data import stored
+from pt2e_quant.algorithms.engine.influence import Influence
 from pt2e_quant.algorithms.engine.layer import FittedObserver
 from pt2e_quant.batches import Batch
 from pt2e_quant.errors import QuantizationError
@@ -53,7 +55,8 @@ def recover(
             model = editable_copy(prepared)
             stages.rescale(model, methods, data, checkpoint)
             stages.observe(model, data)
-            stages.fit(model, methods, data, checkpoint)
+            with closing(Influence(model, data)) as influence:
+                stages.fit(model, methods, data, checkpoint, influence)
     _become(prepared, finish(model))
 
 
@@ -78,7 +81,7 @@ def _described(method: Algorithm) -> str:
 def _require_usable(prepared: GraphModule, methods: list[Algorithm] | None, *, has_batches: bool) -> None:
     if any(isinstance(module, FittedObserver) for module in prepared.modules()):
         raise QuantizationError(
-            "Recovery methods have fitted this model's weights already. Prepare it again, and pass all in one list."
+            "Recovery methods have fitted this model already. Prepare it again, and pass all in one list."
         )
     if any(parameter.requires_grad for parameter in prepared.parameters()):
         raise QuantizationError("Recovery methods do not apply to a model in training. Prepare it with prepare_pt2e.")

@@ -1,6 +1,6 @@
 """The channels between some layers, as a method that rescales them sees them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ _WORTH_ABSORBING, _WORTH_MULTIPLYING = 0.98, 0.8  # the error must fall to this 
 class Activity(NamedTuple):
     """A layer's input in the float model, by channel."""
 
+    peak: Tensor  # the largest magnitude in every other batch, so that the rest can show how well it holds
     low: Tensor
     high: Tensor
     energy: Tensor  # the mean square
@@ -64,7 +65,7 @@ class Channels:
     @cached_property
     def activation_peaks(self) -> Tensor:
         """The largest magnitude, as a share of the largest of all channels."""
-        return self._relative(lambda seen: torch.maximum(-seen.low, seen.high))
+        return self._relative(lambda seen: seen.peak)
 
     @cached_property
     def activation_sizes(self) -> Tensor:
@@ -159,6 +160,7 @@ def gather_activities(model: GraphModule, links: list[Link], data: Data) -> dict
     totals = gathering.totals.result()
     return {
         node: Activity(
+            totals[name, "peak"],
             -totals[name, "low"],
             totals[name, "high"],
             totals[name, "energy"] / float(totals[name, "rows"]),
@@ -175,6 +177,7 @@ class _Gathering(Simulation):
         super().__init__(model)
         self.readers = {operand(layer): layer for link in links for layer in link.consumers}
         self._names = {layer: name for name, layer in enumerate(self.readers.values())}
+        self._calls: Counter[Node] = Counter()
         self.totals = Totals()
         self.samples: dict[Node, list[Tensor]] = defaultdict(list)
         self._rows_per_batch = -(-_SAMPLED_ROWS // max(batches, 1))
@@ -193,9 +196,12 @@ class _Gathering(Simulation):
         if encoding is None or encoding.dynamic:  # no range has to hold the huge rows
             rows = rows * matrices.row_weights(rows)
         if encoding and encoding.dynamic and sum(map(len, sample := self.samples[operand(layer)])) < _SAMPLED_ROWS:
-            sample.append(rows[matrices.sample(rows.shape[:1], self._rows_per_batch, self._generator)])
-        self.totals.raise_to((name, "low"), -rows.amin(0))
-        self.totals.raise_to((name, "high"), rows.amax(0))
+            sample.append(rows[torch.randperm(len(rows), generator=self._generator)[: self._rows_per_batch]])
+        low, high = rows.amin(0), rows.amax(0)
+        self._calls[layer] += 1
+        self.totals.raise_to((name, "peak"), torch.maximum(-low, high) * (self._calls[layer] % 2))
+        self.totals.raise_to((name, "low"), -low)
+        self.totals.raise_to((name, "high"), high)
         self.totals.add((name, "energy"), rows.square().sum(0))
         self.totals.add((name, "nonzero"), rows.sign().abs_().sum(0))
         self.totals.add((name, "rows"), len(rows))

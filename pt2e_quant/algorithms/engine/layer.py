@@ -25,14 +25,15 @@ from pt2e_quant.prepare import observer_nodes
 
 
 class FittedObserver(GivenObserver):
-    """Holds the parameters that a recovery method chose for a weight."""
+    """Holds the parameters that a recovery method chose."""
 
 
 class Rows(NamedTuple):
-    """Some of a layer's data. Both tensors are [groups, rows, ...], in float32."""
+    """Some of a layer's data, in float32. `inputs` and `errors` are [groups, rows, ...]."""
 
     inputs: Tensor  # as the quantized model has them, with a convolution's patches as rows
     errors: Tensor  # what the layer's float weights, given those inputs, lack of the float model's output
+    weights: Tensor  # [rows], for their squared errors
     half: int  # 0 or 1: the batches fall in two halves, to tell a finding from chance
 
 
@@ -43,7 +44,7 @@ class Layer:
     The weight of an embedding or a recurrent layer has no bias and no data.
     """
 
-    def __init__(self, weight: Node, rows: Callable[["Layer"], Iterator[Rows]] | None) -> None:
+    def __init__(self, weight: Node, rows: Callable[["Layer", bool], Iterator[Rows]] | None) -> None:
         self._weight, self._node, self._rows = weight, min(weight.users), rows
         self._observer: Observer = attribute(weight)
         self.name = layer_name(self._node)
@@ -57,10 +58,6 @@ class Layer:
     def qparams(self) -> QParams:
         """A scale and a zero point for each block. They start as the observer chooses them."""
         return qparams_for(self._observer, self.weight)
-
-    @property
-    def has_data(self) -> bool:
-        return self._rows is not None
 
     @property
     def has_float_inputs(self) -> bool:
@@ -90,10 +87,13 @@ class Layer:
     def as_weight(self, rearranged: Tensor) -> Tensor:
         return matrices.as_weight(self._node, rearranged, self.float_weight.shape)
 
-    def total(self, statistics: Callable[[Rows], Mapping[str, Tensor | float]]) -> dict[str, Tensor]:
-        """Sum new tensors or numbers over the layer's data. The result is empty if no batch reached the layer."""
+    def total(self, statistics: Callable[[Rows], Mapping[str, Tensor | float]], *, weighted: bool = False) -> dict[str, Tensor]:
+        """Sum new tensors or numbers over the layer's data. The result is empty if no batch reached the layer.
+
+        If `weighted`, rows are sampled and weighted by their influence on the model's outputs.
+        """
         totals = Totals()
-        for rows in self._rows(self) if self._rows else ():
+        for rows in self._rows(self, weighted) if self._rows else ():
             for name, part in statistics(rows).items():
                 totals.add(name, part)
         return {str(name): total for name, total in totals.result().items()}

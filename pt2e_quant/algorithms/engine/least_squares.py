@@ -10,6 +10,7 @@ from pt2e_quant.algorithms.engine import matrices
 from pt2e_quant.algorithms.engine.layer import Layer, Rows
 
 _SHRINKAGE = 0.25  # of the correlations between inputs, when there are as many inputs as rows
+_BAND = 384
 _NEIGHBOURS = 33  # directions that pool their evidence on whether a correction is real
 
 
@@ -31,35 +32,49 @@ class Quadratic(NamedTuple):
 
 def quadratic_of(layer: Layer, damping: float, *, ordered: bool = True) -> Quadratic | None:
     """Return None for a layer that has no data."""
-    sums = layer.total(_moments)
-    if not sums or not sums["rows"] or not all(each.isfinite().all() for each in sums.values()):
+    sums = layer.total(_moments, weighted=True)
+    if not sums or not sums["rows"] > 0 or not all(each.isfinite().all() for each in sums.values()):
         return None
     # Index 0 is a constant input, whose weight is the bias.
     has_bias = layer.float_bias is not None and layer.takes_bias
-    hessian = sums["hessian"].double() / float(sums["rows"])
+    hessian = sums.pop("hessian").tril_().div_(rows := float(sums["rows"]))
+    hessian = hessian + hessian.tril(-1).mT
     mean = hessian[:, 1:, :1] / hessian[:, :1, :1]
-    variance = hessian.diagonal(dim1=1, dim2=2)[:, 1:] - has_bias * (mean * hessian[:, 1:, :1])[..., 0]
+    variance = (hessian.diagonal(dim1=1, dim2=2)[:, 1:] - has_bias * (mean * hessian[:, 1:, :1])[..., 0]).clamp(min=0)
     count = variance.shape[1]
     order = variance.sum(0).argsort(stable=True) if ordered else torch.arange(count - 1, -1, -1, device=mean.device)
     kept = F.pad(order + 1, (int(has_bias), 0))
     # The ridge makes a singular Hessian regular, and keeps the weights of dead inputs where they are.
-    typical = variance.clamp(min=0).mean(1, keepdim=True) + 1e-6 * hessian.diagonal(dim1=1, dim2=2)[:, 1:].mean()
-    ridge = damping * typical.where(typical > 0, 1) + _SHRINKAGE * count / float(sums["rows"]) * variance.clamp(min=0)
-    root = _cholesky(hessian[:, kept][:, :, kept], F.pad(ridge[:, order], (int(has_bias), 0))).float()
+    scarcity = count * float(sums["squared weights"]) / rows**2
+    typical = variance.mean(1, keepdim=True) + 1e-6 * hessian.diagonal(dim1=1, dim2=2)[:, 1:].mean()
+    ridge = damping * typical.where(typical > 0, 1) + _SHRINKAGE * scarcity * variance
+    root = _cholesky(hessian[:, kept[:, None], kept], F.pad(ridge[:, order], (int(has_bias), 0)))
 
-    shift = _correction(root, *(sums[name][:, kept] / float(sums["rows"]) for name in ("errors", "chance")))
+    shift = _correction(root, *(sums[name][:, kept] / rows for name in ("errors", "chance")))
     ideal = layer.as_matrices(layer.float_weight) + shift[:, int(has_bias) :][:, order.argsort()].mT
     if layer.float_bias is None or not has_bias:
         return Quadratic(root, order, ideal, None, None)
-    return Quadratic(root[:, 1:, 1:], order, ideal, mean.float(), layer.float_bias + shift[:, 0].flatten())
+    return Quadratic(root[:, 1:, 1:], order, ideal, mean, layer.float_bias + shift[:, 0].flatten())
 
 
 def _moments(rows: Rows) -> dict[str, Tensor | float]:
-    weights = matrices.row_weights(rows.inputs)
-    inputs = F.pad(rows.inputs, (1, 0), value=1).mul_(weights)
-    errors = inputs.mT @ (rows.errors * weights)
-    chance = errors * (1 - 2 * rows.half)
-    return {"rows": inputs.shape[1], "hessian": inputs.mT @ inputs, "errors": errors, "chance": chance}
+    factors = matrices.row_weights(rows.inputs) * rows.weights.sqrt()[:, None]
+    inputs = F.pad(rows.inputs, (1, 0), value=1).mul_(factors)
+    errors = inputs.mT @ (rows.errors * factors)
+    return {
+        "rows": rows.weights.sum(),
+        "squared weights": rows.weights.square().sum(),
+        "hessian": _lower_half_of_gram(inputs),
+        "errors": errors,
+        "chance": errors * (1 - 2 * rows.half),
+    }
+
+
+def _lower_half_of_gram(x: Tensor) -> Tensor:
+    gram = x.new_zeros(len(x), x.shape[2], x.shape[2])
+    for start in range(0, x.shape[2], _BAND):
+        gram[:, start : start + _BAND, : start + _BAND] = x[..., start : start + _BAND].mT @ x[..., : start + _BAND]
+    return gram
 
 
 def _cholesky(hessian: Tensor, ridge: Tensor) -> Tensor:

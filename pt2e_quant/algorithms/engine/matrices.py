@@ -71,16 +71,6 @@ def patches(layer: Node, x: Tensor) -> Tensor:
     return x.flip(list(range(-count, 0))) if transposed else x
 
 
-def sample(positions: torch.Size, count: int, generator: torch.Generator) -> tuple[Tensor, ...]:
-    """Return the index of at most `count` random positions."""
-    chosen = torch.randperm(positions.numel(), generator=generator)[:count].sort().values
-    index = []
-    for size in reversed(positions):
-        index.append(chosen % max(size, 1))
-        chosen = chosen // max(size, 1)
-    return tuple(reversed(index))
-
-
 def row_weights(rows: Tensor) -> Tensor:
     """Return a factor for each row, on the last axis but one, that shrinks the huge ones and leaves the rest.
 

@@ -49,7 +49,7 @@ class Simulation:
         self.model = model
         self.constants: Values = {}  # those read so far
         self._written = aliasing.written(model.graph)
-        self._state: dict[Any, Tensor] = {}
+        self.state: dict[Any, Tensor] = {}  # its own copies of the buffers that are written to
         self._last_user = {node: max(node.users) for node in model.graph.nodes if node.users}
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
@@ -99,9 +99,9 @@ class Simulation:
         found = attribute(node)
         if isinstance(found, GraphModule):
             return partial(self.run_graph, found)
-        if node in self._written and node.target not in self._state:
-            self._state[node.target] = found.detach().clone()
-        return self._state[node.target] if node in self._written else found
+        if node in self._written and node.target not in self.state:
+            self.state[node.target] = found.detach().clone()
+        return self.state[node.target] if node in self._written else found
 
 
 class Observing(Simulation):

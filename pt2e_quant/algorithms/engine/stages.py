@@ -11,6 +11,7 @@ from pt2e_quant.algorithms.engine.algorithm import Algorithm
 from pt2e_quant.algorithms.engine.channels import Channels, gather_activities
 from pt2e_quant.algorithms.engine.checkpoint import Checkpoint, Tensors
 from pt2e_quant.algorithms.engine.data import Data
+from pt2e_quant.algorithms.engine.influence import Influence
 from pt2e_quant.algorithms.engine.layer import Layer, apply_changes, changes
 from pt2e_quant.algorithms.engine.links import Link, apply_factors, find_links, weight_of
 from pt2e_quant.algorithms.engine.simulation import Observing, observer_at
@@ -41,7 +42,7 @@ def observe(model: GraphModule, data: Data) -> None:
             observing(inputs)
 
 
-def fit(model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint) -> None:
+def fit(model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint, influence: Influence) -> None:
     fitting = [method for method in methods if type(method).fit is not Algorithm.fit]
     if not fitting:
         return
@@ -53,7 +54,7 @@ def fit(model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint
         return changes(layer)
 
     count = sum(len(fittable_weights(module)) for module in graphs(model))
-    with closing(sweep(model, data.__iter__ if len(data) else None)) as weights:
+    with closing(sweep(model, data.__iter__ if len(data) else None, influence)) as weights:
         for weight, rows in progress(weights, "Fitting", "layer", count):
             apply_changes(weight, checkpoint.step(partial(fitted, weight, rows)))
 

@@ -10,26 +10,22 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from pt2e_quant import patterns
-from pt2e_quant.algorithms.engine import matrices
 from pt2e_quant.algorithms.engine.data import copied
+from pt2e_quant.algorithms.engine.influence import Influence
 from pt2e_quant.algorithms.engine.layer import Layer, Rows
+from pt2e_quant.algorithms.engine.sampling import Seen, sampled_rows
 from pt2e_quant.algorithms.engine.simulation import Rounding, Simulation, Values, is_constant, observer_at, unobserved
 from pt2e_quant.algorithms.engine.store import Store
 from pt2e_quant.graph import ops, regions
 from pt2e_quant.graph.nodes import all_nodes, attribute, op_of, operand, same_shape, sole_user
-from pt2e_quant.observers.base import MASK_MAGNITUDE
 from pt2e_quant.observers.given import DerivedObserver, GivenObserver
 from pt2e_quant.prepare import observer_nodes
 
-_ROWS_PER_INPUT, _FEWEST_ROWS = 32, 2**15  # of a layer that has more, a sample is enough
-_ROWS_AT_ONCE = 512  # fewer multiply slowly
-
-Reader = Callable[[Layer], Iterator[Rows]]
+Reader = Callable[[Layer, bool], Iterator[Rows]]
 Inputs = Callable[[], Iterable[list[Any]]]
 Pair = tuple[Tensor, Tensor, Tensor | None]  # a layer's float and quantized input, and the error of its residual
 
@@ -50,14 +46,14 @@ def fittable_weights(module: GraphModule) -> list[Node]:
     ]
 
 
-def sweep(module: GraphModule, inputs: Inputs | None) -> Generator[tuple[Node, Reader | None], None, None]:
+def sweep(module: GraphModule, inputs: Inputs | None, influence: Influence | None = None) -> Generator[tuple[Node, Reader | None], None, None]:
     """Yield each weight in the order of its last use, with a way to read its data. Fit it before taking the next."""
     weights: dict[Node, list[Node]] = defaultdict(list)
     for weight in fittable_weights(module):
         for user in weight.users:
             weights[user].append(weight)
     with ExitStack() as cleanup:
-        streams = inputs and cleanup.enter_context(closing(_Streams(module, inputs)))
+        streams = inputs and cleanup.enter_context(closing(_Streams(module, inputs, influence)))
         earlier_uses: dict[Node, list[tuple[Node, Store]]] = defaultdict(list)
         for node in list(module.graph.nodes):
             for body, _ in regions.bodies(node):
@@ -90,10 +86,10 @@ class _Float(Simulation):
 
 
 class _Streams:
-    def __init__(self, module: GraphModule, inputs: Inputs) -> None:
-        self._module, self._inputs = module, inputs
+    def __init__(self, module: GraphModule, inputs: Inputs, influence: Influence | None) -> None:
+        self._module, self._inputs, self._influence = module, inputs, influence
         self._next: Node | None = None  # the first node that has not run
-        self._values = Store(share=0.75)  # for each batch, the float and the quantized model's live values
+        self._values = Store(share=0.625)  # for each batch, the float and the quantized model's live values
         self._float, self._quantized = _Float(module), Rounding(module)
 
     def close(self) -> None:
@@ -123,17 +119,16 @@ class _Streams:
             yield from seen
             seen.clear()
 
-    def rows(self, node: Node, shared_uses: list[tuple[Node, Store]], layer: Layer) -> Iterator[Rows]:
-        weight, generator = layer.as_matrices(layer.float_weight), torch.Generator().manual_seed(0)
+    def rows(self, node: Node, shared_uses: list[tuple[Node, Store]], layer: Layer, weighted: bool) -> Iterator[Rows]:
         self._advance_to(node)
-        count = max(_FEWEST_ROWS, _ROWS_PER_INPUT * weight.shape[2]) // max(len(self._values), 1) + 1
-        waiting: tuple[list[Tensor], list[Tensor]] = [], []
         uses = shared_uses or [(node, self.pairs(node))]
-        for index, (use, pair) in enumerate((use, pair) for use, pairs in uses for pair in pairs):
-            (parts := waiting[index % 2]).append(_sampled(use, pair, weight, count, generator))
-            if sum(part.shape[1] for part in parts) >= _ROWS_AT_ONCE:
-                yield _joined(parts, weight, index % 2)
-        yield from (_joined(parts, weight, half) for half, parts in enumerate(waiting) if parts)
+        influence = self._influence if weighted else None
+        batches = (
+            Seen(use, *pair, influence.of_rows(use, index) if influence else None)
+            for use, pairs in uses
+            for index, pair in enumerate(pairs)
+        )
+        return sampled_rows(batches, len(self._values), layer.as_matrices(layer.float_weight))
 
     def _advance_to(self, target: Node) -> None:
         if self._next is None:
@@ -172,26 +167,3 @@ def _residual_of(layer: Node) -> Node | None:
     while observer_at(other) and other > layer:
         other = operand(other)
     return other if same_shape(other, layer) else None
-
-
-def _sampled(layer: Node, pair: Pair, weight: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """Return at most `count` of a batch's rows, as [groups, rows, inputs and then errors]."""
-    exact, rounded, residual = pair
-    groups, outputs, inputs = weight.shape
-    views = [matrices.patches(layer, x) for x in (rounded.float(), exact.float() - rounded.float())]
-    positions = views[0].shape[: -1 if op_of(layer) in ops.LINEAR else exact.dim() - 1]
-    index = matrices.sample(positions, count, generator)
-    x, difference = (view[index].reshape(-1, groups, inputs).transpose(0, 1) for view in views)
-    errors = difference @ weight.mT
-    if residual is not None:
-        errors += matrices.at_positions(layer, residual)[index].reshape(-1, groups, outputs).transpose(0, 1)
-    rows = torch.cat([x, errors], 2)
-    sizes = torch.linalg.vector_norm(rows, dim=(0, 2))
-    return rows if sizes.lt(MASK_MAGNITUDE).all() else rows[:, sizes < MASK_MAGNITUDE]
-
-
-def _joined(parts: list[Tensor], weight: Tensor, half: int) -> Rows:
-    """Use up the results of `_sampled`."""
-    inputs, errors = torch.cat(parts, 1).split([weight.shape[2], weight.shape[1]], 2)
-    parts.clear()
-    return Rows(inputs, errors, half)

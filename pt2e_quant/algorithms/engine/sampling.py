@@ -1,0 +1,69 @@
+"""Turns a layer's tensors for each batch into a sample of rows, in pieces that multiply quickly."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from pt2e_quant.algorithms.engine import matrices
+from pt2e_quant.algorithms.engine.layer import Rows
+from pt2e_quant.graph import ops
+from pt2e_quant.graph.nodes import op_of
+from pt2e_quant.observers.base import MASK_MAGNITUDE
+
+_ROWS_PER_INPUT, _FEWEST_ROWS = 8, 2**14  # of a layer that has more, a sample is enough
+_ROWS_AT_ONCE = 1024
+_LIGHTEST, _HEAVIEST = 0.01, 16.0  # weights of rows, whose mean is about 1
+_ALWAYS_KEPT = 1 / 4  # where there is no need to sample, lighter rows are still thinned out
+
+
+class Seen(NamedTuple):
+    """A layer's tensors for one batch."""
+
+    layer: Node
+    float_input: Tensor
+    quantized_input: Tensor
+    residual_error: Tensor | None
+    influence: Tensor | None  # for each position
+
+
+def sampled_rows(batches: Iterable[Seen], count: int, weight: Tensor) -> Iterator[Rows]:
+    """`weight` is the layer's, as matrices, and `count` the number of batches."""
+    wanted = max(_FEWEST_ROWS, _ROWS_PER_INPUT * weight.shape[2]) / max(count, 1)
+    generator = torch.Generator().manual_seed(0)
+    waiting: tuple[list[tuple[Tensor, ...]], ...] = [], []
+
+    def joined(half: int) -> Rows:
+        inputs, differences, residuals, weights = (torch.cat(parts) for parts in zip(*waiting[half], strict=True))
+        waiting[half].clear()
+        ordinary = torch.linalg.vector_norm(differences, dim=1) + residuals.abs().sum(1) < MASK_MAGNITUDE
+        x, difference, residual = (
+            (each if ordinary.all() else each[ordinary]).unflatten(1, (len(weight), -1)).transpose(0, 1)
+            for each in (inputs, differences, residuals)
+        )
+        return Rows(x, torch.baddbmm(residual, difference, weight.mT), weights[ordinary], half)
+
+    for index, seen in enumerate(batches):
+        waiting[index % 2].append(_sample(seen, wanted, weight, generator))
+        if sum(len(part[0]) for part in waiting[index % 2]) >= _ROWS_AT_ONCE:
+            yield joined(index % 2)
+    yield from (joined(half) for half in range(2) if waiting[half])
+
+
+def _sample(seen: Seen, wanted: float, weight: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
+    """Return some rows' inputs, the errors in those, the errors in their residuals, and their weights."""
+    layer, rounded = seen.layer, seen.quantized_input.float()
+    inputs, differences = (matrices.patches(layer, x) for x in (rounded, seen.float_input.float() - rounded))
+    positions = inputs.shape[: -1 if op_of(layer) in ops.LINEAR else rounded.dim() - 1]
+    weights = rounded.new_ones(positions)
+    if seen.influence is not None and seen.influence.shape == positions and seen.influence.any():
+        weights = (seen.influence / seen.influence.mean()).clamp(_LIGHTEST, _HEAVIEST)
+    odds = (weights * (wanted / positions.numel() if wanted < positions.numel() else 1 / _ALWAYS_KEPT)).clamp(max=1)
+    index = (torch.rand(positions, generator=generator).to(odds.device) < odds).nonzero(as_tuple=True)
+    if seen.residual_error is None:
+        residuals = rounded.new_zeros(len(index[0]), weight.shape[0] * weight.shape[1])
+    else:
+        residuals = matrices.at_positions(layer, seen.residual_error)[index]
+    return inputs[index].flatten(1), differences[index].flatten(1), residuals, (weights / odds)[index]

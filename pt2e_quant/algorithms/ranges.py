@@ -1,0 +1,52 @@
+"""Chooses each activation's range by its effect on the model's outputs, with room for data that is yet to come.
+
+An observer minimizes its own tensor's error on the batches that it saw. But the rare large values of a network's
+last layers decide its answer, and new inputs exceed them, while coarser steps cost next to nothing there.
+"""
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from pt2e_quant.algorithms.engine.influence import Exposure, Influence, has_free_range
+from pt2e_quant.algorithms.engine.layer import FittedObserver
+from pt2e_quant.algorithms.engine.simulation import is_constant
+from pt2e_quant.graph.nodes import attribute
+from pt2e_quant.numerics import affine
+from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.observers import Observer
+from pt2e_quant.prepare import observer_nodes
+
+_STRETCHES = torch.logspace(0, 3, 25, base=2, dtype=torch.float64)  # of each end of the observer's range
+_DEVIATIONS = torch.linspace(-4, 4, 17, dtype=torch.float64)
+_COHERENCE = 4  # neighbours are clipped together, so their errors add up where those of rounding cancel
+
+
+def widen_ranges(model: GraphModule, influence: Influence) -> None:
+    nodes = observer_nodes(model)
+    with_constants = {node.target for node in nodes if is_constant(node)}
+    observers = {str(node.target): attribute(node) for node in nodes if node.target not in with_constants}
+    for name, observer in observers.items():
+        if has_free_range(observer) and observer.has_data() and (exposure := influence.exposure(name)):
+            model.add_submodule(name, FittedObserver(observer.encoding, *_least_error(observer, exposure)))
+
+
+def _least_error(observer: Observer, exposure: Exposure) -> QParams:
+    format, _, symmetric, _ = observer.encoding
+    low, high = observer.range()
+    lows, highs = torch.cartesian_prod(min(float(low), 0) * _STRETCHES, max(float(high), 0) * _STRETCHES).T
+    scale, zero_point = affine.choose_qparams(lows, highs, format, symmetric=symmetric)
+    step, limits = scale.double(), (format.max - zero_point, zero_point - format.min)
+    rounding = (step[:, None].square() / 12).minimum(exposure.magnitudes.square()) @ exposure.weights.sum(0)
+    clipping = sum(_clipping(exposure, side, limit * step) for side, limit in enumerate(limits))
+    best = (rounding + _COHERENCE * clipping).argmin()
+    return QParams(scale[best].to(low.device), zero_point[best].to(low.device))
+
+
+def _clipping(exposure: Exposure, side: int, limits: Tensor) -> Tensor:
+    """Let each value vary as much as the peak does from batch to batch."""
+    odds = (-_DEVIATIONS.square() / 2).softmax(0)
+    values = torch.outer(exposure.magnitudes, (exposure.drift * _DEVIATIONS).exp()).flatten()
+    weights = torch.outer(exposure.weights[side], odds).flatten()
+    reached = (values > limits.min()) & (weights > 0)
+    return (values[reached] - limits[:, None]).clamp(min=0).square() @ weights[reached]
