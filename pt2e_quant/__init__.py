@@ -1,6 +1,6 @@
 """Quantizes torch.export graphs, and runs them on exact, fast integer kernels."""
 
-from pt2e_quant import patterns
+from pt2e_quant import algorithms, patterns
 from pt2e_quant.api import lower, prepare_pt2e, quantize
 from pt2e_quant.backend import Backend, Rule
 from pt2e_quant.calibration import calibrate
@@ -21,6 +21,7 @@ from pt2e_quant.observers import (
 )
 from pt2e_quant.qtensor import QTensor, implements, quantize_tensor, quantize_weights
 from pt2e_quant.quantizer import ComposableQuantizer, Quantizer
+from pt2e_quant.recipe import Recipe
 from pt2e_quant.reporting import report
 from pt2e_quant.reporting.timing import profile
 from pt2e_quant.specs import (
@@ -32,6 +33,7 @@ from pt2e_quant.specs import (
     product_of_scales,
 )
 from pt2e_quant.storage import load, save
+from pt2e_quant.tuning import tune
 
 __all__ = [
     "Backend",
@@ -49,8 +51,10 @@ __all__ = [
     "QuantizationError",
     "QuantizationSpec",
     "Quantizer",
+    "Recipe",
     "Rule",
     "SharedQuantizationSpec",
+    "algorithms",
     "calibrate",
     "check_quantizer",
     "convert_pt2e",
@@ -72,5 +76,6 @@ __all__ = [
     "quantize_weights",
     "report",
     "save",
+    "tune",
     "unpack",
 ]

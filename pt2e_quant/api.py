@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from pt2e_quant import layers
+from pt2e_quant.algorithms.recovery import Algorithms
 from pt2e_quant.annotation import parts_of
 from pt2e_quant.backend import Backend, lower_with
 from pt2e_quant.calibration import Batch, calibrate
@@ -16,11 +17,12 @@ from pt2e_quant.convert import convert_opened, convert_pt2e
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.tracing import trace
 from pt2e_quant.files import PathLike
-from pt2e_quant.graph.modules import Program, opened
+from pt2e_quant.graph.modules import Program, editable_copy, opened
 from pt2e_quant.lowering import cuda, x86
 from pt2e_quant.prepare import needs_calibration, prepare
 from pt2e_quant.quantizers import XNNPACKQuantizer
 from pt2e_quant.quantizers.torchao_adapter import adapt
+from pt2e_quant.recipe import Recipe, configure
 
 _BACKENDS = {"x86": x86.BACKEND, "cuda": cuda.BACKEND, "xnnpack": Backend(XNNPACKQuantizer)}
 _DEFAULT_CONFIG = "w8a8"
@@ -39,7 +41,7 @@ def lower(converted: Program, backend: str | Backend, *, strict: bool = False) -
 
     With `strict`, a linear, convolution or recurrent layer that stays in float is an error.
     """
-    chosen = _backend(backend)
+    chosen = backend_named(backend)
     if not chosen.rules:
         raise QuantizationError(
             "This backend has no lowering rules. For XNNPACK, pass the converted model to export_executorch."
@@ -55,18 +57,23 @@ def quantize(
     backend: str | Backend = "x86",
     config: Any = _DEFAULT_CONFIG,
     dynamic_shapes: Any = None,
-    algorithms: Any = None,
+    algorithms: Algorithms = None,
     strict: bool = False,
     checkpoint: PathLike | None = None,
 ) -> GraphModule:
     """Export, prepare, calibrate, convert and lower a model, which stays as it is.
 
-    `config` is a preset's name, a QuantizationConfig or a configured quantizer. A backend without lowering
-    rules, such as "xnnpack", gives the converted model.
+    `config` is a preset's name, a QuantizationConfig, a configured quantizer or a Recipe. A backend without lowering
+    rules, such as "xnnpack", gives the converted model. `algorithms` and `checkpoint` are as for `calibrate`.
     """
-    chosen = _backend(backend)
-    quantizer = _quantizer(chosen, config)
-    prepared = prepare_pt2e(trace(model, example_args, dynamic_shapes), quantizer)
+    chosen = backend_named(backend)
+    quantizer = quantizer_for(chosen, config)
+    program = trace(model, example_args, dynamic_shapes)
+    if isinstance(config, Recipe):
+        algorithms = config.algorithms if algorithms is None else algorithms
+        if config.config is None and not any(config.layers.values()) and not strict:
+            return editable_copy(program)  # what `tune` gives if nothing is faster than float
+    prepared = prepare_pt2e(program, quantizer)
     if calibration is None and needs_calibration(prepared):
         raise QuantizationError(
             "This config needs calibration data. Pass some typical batches as `calibration`, or use a preset that "
@@ -84,7 +91,7 @@ def quantize(
     return converted
 
 
-def _backend(backend: str | Backend) -> Backend:
+def backend_named(backend: str | Backend) -> Backend:
     if isinstance(backend, Backend):
         return backend
     if not isinstance(backend, str) or backend not in _BACKENDS:
@@ -92,7 +99,10 @@ def _backend(backend: str | Backend) -> Backend:
     return _BACKENDS[backend]
 
 
-def _quantizer(backend: Backend, config: Any) -> Any:
+def quantizer_for(backend: Backend, config: Any) -> Any:
+    if isinstance(config, Recipe):
+        quantizer = backend.new_quantizer()
+        return configure(quantizer if config.config == _DEFAULT_CONFIG else quantizer.set_global(config.config), config)
     if hasattr(config, "annotate") or not isinstance(config, str | QuantizationConfig):
         return adapt(config)
     quantizer = backend.new_quantizer()

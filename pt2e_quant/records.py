@@ -1,6 +1,7 @@
 """What is known about each layer. Lowering records it, because a kernel call no longer shows it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -14,6 +15,15 @@ from pt2e_quant.qdq.read import dequantized, read
 from pt2e_quant.torch_internals import OpOverload
 
 LOWERED = "pt2e_quant_lowered"  # in a lowered module's meta: its layers' records
+
+
+class Detail(NamedTuple):
+    """What it takes to compare a layer's tensors with the float model's."""
+
+    origin: str | None = None  # of the layer itself, whatever is fused into it
+    input_range: tuple[float, float] | None = None  # that its codes cover, if there is one static scale
+    input_factors: Any = 1.0  # by which recovery methods divided the channels, as lists that broadcast
+    output_factors: Any = 1.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,7 @@ class Layer:
     position: int = 0  # in its graph
     own_sqnr: float | None = None  # in dB, given the float model's input to this layer
     accumulated_sqnr: float | None = None
+    detail: Detail = field(default=Detail(), repr=False)
 
 
 def is_layer(node: Node) -> bool:
@@ -55,6 +66,11 @@ def describe_layer(node: Node) -> Layer:
         reason=None if layers.is_quantized(node) else layers.reason_for(node),
         origin=notes(node).get("origin"),
         position=notes(node).get("position", 0),
+        detail=Detail(
+            notes(node).get("origin"),
+            _range_of(factors[0]) if factors else None,
+            *(notes(node).get(name, 1.0) for name in ("input_factors", "output_factors")),
+        ),
     )
 
 
@@ -92,6 +108,15 @@ class Recorder:
 def _format_of(node: Node) -> str:
     quantized = dequantized(node)
     return str(quantized.encoding) if quantized else str(value(node).dtype).removeprefix("torch.")
+
+
+def _range_of(node: Node) -> tuple[float, float] | None:
+    if (quantized := dequantized(node)) is None or not quantized.per_tensor:
+        return None
+    low, high = (
+        (code - quantized.zero_point) * quantized.scale for code in (quantized.format.min, quantized.format.max)
+    )
+    return low, high
 
 
 def _bytes_of(weight: Node) -> int:

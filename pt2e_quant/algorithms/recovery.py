@@ -92,7 +92,9 @@ def _require_usable(prepared: GraphModule, methods: list[Algorithm] | None, *, h
 
 def _become(module: GraphModule, other: GraphModule) -> None:
     def members(owner: GraphModule) -> dict[str, object]:
-        tensors = (each(recurse=False, remove_duplicate=False) for each in (owner.named_parameters, owner.named_buffers))
+        tensors = (
+            each(recurse=False, remove_duplicate=False) for each in (owner.named_parameters, owner.named_buffers)
+        )
         return {name: member for named in (*tensors, owner.named_children()) for name, member in named}
 
     for name in members(module):

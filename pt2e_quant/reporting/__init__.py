@@ -1,18 +1,21 @@
 """What was quantized, what was not and why, and what it costs in accuracy."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
+from pt2e_quant import files
 from pt2e_quant.batches import Batch
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.modules import Program, opened
 from pt2e_quant.graph.nodes import all_nodes, graphs
 from pt2e_quant.prepare import observer_nodes
 from pt2e_quant.records import LOWERED, Layer, describe_layer, describe_unlowered, is_layer
-from pt2e_quant.reporting import table
+from pt2e_quant.reporting import page, table
 from pt2e_quant.reporting.errors import measure_errors
+from pt2e_quant.reporting.histograms import Histogram
+from pt2e_quant.reporting.layer_times import layer_seconds
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,12 +24,21 @@ class Report:
 
     layers: tuple[Layer, ...]
     sqnr: float | None = None  # of the model's outputs
+    _seconds: Mapping[str, float] = field(default_factory=dict, compare=False)
+    _inputs: Mapping[str | None, Histogram | None] = field(default_factory=dict, compare=False)
 
     @property
     def integer_share(self) -> float:
         """The share of multiply-adds whose factors are both integers."""
         total = sum(layer.multiply_adds for layer in self.layers)
         return sum(layer.multiply_adds for layer in self.layers if layer.in_integers) / max(total, 1)
+
+    def to_html(self, path: files.PathLike) -> None:
+        """Write one self-contained page: errors, histograms, time and size by layer, and what to try."""
+        summary = table.summary(self.layers, self.integer_share, self.sqnr)
+        with files.writing(path) as temporary:
+            text = page.render(self.layers, summary, self._seconds, self._inputs)
+            temporary.write_text(text, encoding="utf-8", errors="xmlcharrefreplace")
 
     def __repr__(self) -> str:
         return table.render(self.layers, self.integer_share, self.sqnr)
@@ -46,8 +58,10 @@ def report(model: Program, reference: nn.Module | None = None, batches: Iterable
     layers.sort(key=lambda layer: layer.position)
     if reference is None or batches is None:
         return Report(tuple(layers))
-    own, accumulated, overall = measure_errors(module, reference, batches, {layer.origin for layer in layers})
+    errors = measure_errors(module, reference, batches, layers)
     measured = (
-        replace(each, own_sqnr=own.get(each.origin), accumulated_sqnr=accumulated.get(each.origin)) for each in layers
+        replace(each, own_sqnr=errors.own.get(each.origin), accumulated_sqnr=errors.accumulated.get(each.origin))
+        for each in layers
     )
-    return Report(tuple(measured), overall)
+    seconds = layer_seconds(module, errors.last_call) if LOWERED in module.meta else {}
+    return Report(tuple(measured), errors.overall, seconds, errors.inputs)

@@ -6,20 +6,22 @@ the float model's, so that every layer starts afresh, it gives their own.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.batches import Batch, calls
+from pt2e_quant.batches import Batch, Call, calls
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.guard import export_like
 from pt2e_quant.graph.modules import editable_copy, finish
 from pt2e_quant.graph.nodes import all_nodes, notes
 from pt2e_quant.graph.normalize import normalize
+from pt2e_quant.records import Detail, Layer
+from pt2e_quant.reporting.histograms import Counts, Histogram
 from pt2e_quant.torch_internals import pytree
 
 Visit = Callable[[str, Tensor], Tensor]  # takes a layer's origin and output, and returns the output to go on with
@@ -68,11 +70,31 @@ class _Probe(nn.Module):
         return result
 
 
+class _InputCounter(nn.Module):
+    def __init__(self, counts: Counts, factors: Any) -> None:
+        super().__init__()
+        self.counts, self.factors = counts, torch.tensor(factors)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.counts.add(x / self.factors.to(x))
+        return x
+
+
+class Measurements(NamedTuple):
+    """SQNRs by the origins of the layers' outputs, and histograms by those of the layers."""
+
+    own: dict[str | None, float]
+    accumulated: dict[str | None, float]
+    overall: float
+    inputs: dict[str | None, Histogram | None]
+    last_call: Call
+
+
 @torch.no_grad()
 def measure_errors(
-    model: GraphModule, reference: nn.Module, batches: Iterable[Batch], origins: Collection[str | None]
-) -> tuple[dict[str | None, float], dict[str | None, float], float]:
-    """Return each layer's own and accumulated SQNR by its origin, and that of the outputs."""
+    model: GraphModule, reference: nn.Module, batches: Iterable[Batch], layers: Sequence[Layer]
+) -> Measurements:
+    origins = {layer.origin: torch.tensor(layer.detail.output_factors) for layer in layers}
     expected: dict[str, list[Tensor]] = defaultdict(list)
     own: dict[str, Noise] = defaultdict(Noise)
     accumulated: dict[str, Noise] = defaultdict(Noise)
@@ -87,8 +109,9 @@ def measure_errors(
             seen[origin] += 1
             if seen[origin] > len(expected[origin]):
                 return output
-            noises[origin].add(output, wanted := expected[origin][seen[origin] - 1])
-            return wanted if restart else output
+            factors = origins[origin].to(output.device)
+            noises[origin].add(output * factors, wanted := expected[origin][seen[origin] - 1])
+            return wanted / factors if restart else output
 
         return visit
 
@@ -99,6 +122,8 @@ def measure_errors(
         raise QuantizationError(
             f"The reference has no {min(map(str, missing))}. Pass the float model that was quantized."
         )
+    details = {layer.detail.origin: layer.detail for layer in layers if layer.activations and layer.detail.origin}
+    counts = _counting_inputs(floats, details)
     floats = _probed(floats, origins, keep)
     restarting = _probed(editable_copy(model), origins, comparing(own, restart=True))
     running = _probed(editable_copy(model), origins, comparing(accumulated, restart=False))
@@ -112,11 +137,23 @@ def measure_errors(
         for actual, exact in zip(pytree.tree_leaves(outputs), pytree.tree_leaves(wanted), strict=True):
             if isinstance(exact, Tensor) and exact.is_floating_point():
                 overall.add(actual, exact)
-    return (
+    return Measurements(
         {k: noise.sqnr for k, noise in own.items()},
         {k: noise.sqnr for k, noise in accumulated.items()},
         overall.sqnr,
+        {origin: each.histogram(details[origin].input_range) for origin, each in counts.items()},
+        call,
     )
+
+
+def _counting_inputs(model: GraphModule, details: Mapping[str, Detail]) -> dict[str, Counts]:
+    counts: dict[str, Counts] = defaultdict(Counts)
+    for node in list(all_nodes(model)):
+        if (origin := notes(node).get("origin")) in details:
+            counter = Builder(node).attach(_InputCounter(counts[origin], details[origin].input_factors), "counter")
+            with node.graph.inserting_before(node):
+                node.update_arg(0, node.graph.call_module(counter, node.args[:1]))
+    return counts
 
 
 def _probed(model: GraphModule, origins: Collection[str | None], visit: Visit) -> GraphModule:

@@ -26,14 +26,17 @@ def render(layers: Sequence[Layer], integer_share: float, sqnr: float | None) ->
     if sqnr is not None:
         numbers["own dB"] = lambda layer: _decibels(layer.own_sqnr)
         numbers["accumulated dB"] = lambda layer: _decibels(layer.accumulated_sqnr)
-    columns = text | numbers | {"runs on": _runs_on}
-    summary = (
+    columns = text | numbers | {"runs on": runs_on}
+    return f"{render_columns(layers, columns, numeric=numbers)}\n\n{summary(layers, integer_share, sqnr)}"
+
+
+def summary(layers: Sequence[Layer], integer_share: float, sqnr: float | None) -> str:
+    counts = (
         f"{sum(layer.reason is None for layer in layers)} of {len(layers)} layers are quantized, with "
         f"{sum(layer.bytes for layer in layers):,} bytes of weights. "
         f"{integer_share:.1%} of multiply-adds run in integers."
     )
-    outputs = "" if sqnr is None else f" The outputs have {sqnr:.1f} dB."
-    return f"{render_columns(layers, columns, numeric=numbers)}\n\n{summary}{outputs}"
+    return counts if sqnr is None else f"{counts} The outputs have {sqnr:.1f} dB."
 
 
 def render_columns(
@@ -49,7 +52,7 @@ def render_columns(
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
-def _runs_on(layer: Layer) -> str:
+def runs_on(layer: Layer) -> str:
     if layer.reason is None:
         return layer.kernel or "quantize/dequantize"
     return f"{layer.kernel + ', ' if layer.kernel else ''}in float: {layer.reason}"

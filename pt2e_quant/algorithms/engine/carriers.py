@@ -17,7 +17,9 @@ aten = torch.ops.aten
 Axes = tuple[int, ...]  # those that count a tensor's channels, the slowest first: heads and features make two
 
 _ELEMENTWISE = ops.COPIES | {aten.leaky_relu, aten.neg, aten.to, aten._to_copy}
-_SPATIAL = ops.MAX_POOL | ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL | {aten.upsample_nearest2d, aten.upsample_bilinear2d}
+_SPATIAL = (
+    ops.MAX_POOL | ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL | {aten.upsample_nearest2d, aten.upsample_bilinear2d}
+)
 
 
 def channel_sizes(node: Node, axes: Axes) -> list[int]:

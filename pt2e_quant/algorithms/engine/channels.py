@@ -192,7 +192,11 @@ class _Gathering(Simulation):
         ordinary = torch.linalg.vector_norm(rows, dim=1) < MASK_MAGNITUDE
         if not ordinary.any():
             return
-        rows, name, encoding = rows if ordinary.all() else rows[ordinary], self._names[layer], _encoding_at(operand(layer))
+        rows, name, encoding = (
+            rows if ordinary.all() else rows[ordinary],
+            self._names[layer],
+            _encoding_at(operand(layer)),
+        )
         if encoding is None or encoding.dynamic:  # no range has to hold the huge rows
             rows = rows * matrices.row_weights(rows)
         if encoding and encoding.dynamic and sum(map(len, sample := self.samples[operand(layer)])) < _SAMPLED_ROWS:

@@ -39,7 +39,7 @@ class Data:
 @contextmanager
 def stored(model: GraphModule, batches: Iterable[Batch] | None) -> Iterator[Data]:
     """Go through batches once, check them against a model, and keep them."""
-    flatten, guard = _flattener(model), getattr(model, GUARD)
+    flatten, guard = flattener(model), getattr(model, GUARD)
     with closing(Store(share=0.25)) as store:
 
         def keep(inputs: list[Any]) -> None:
@@ -55,7 +55,7 @@ def copied(values: Any) -> Any:
     return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), values)
 
 
-def _flattener(model: GraphModule) -> GraphModule:
+def flattener(model: GraphModule) -> GraphModule:
     """Return a module that is called like `model`, and returns the values of its placeholders."""
     graph, signature = Graph(), call_signature(model.graph)
     assert signature is not None

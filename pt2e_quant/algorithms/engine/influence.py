@@ -1,12 +1,10 @@
-"""How much an error in each place matters, from the gradient of a random projection of the float model's outputs.
+"""How much an error in each place matters, from the gradient of the float model's outputs.
 
 Padding has no influence at all, for example, and a classifier's last block has it on one token.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,16 +13,16 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.algorithms.engine import matrices
 from pt2e_quant.algorithms.engine.data import Data
-from pt2e_quant.algorithms.engine.simulation import Simulation, is_constant
+from pt2e_quant.algorithms.engine.gradients import Differentiating
+from pt2e_quant.algorithms.engine.simulation import is_constant
 from pt2e_quant.algorithms.engine.store import Store
 from pt2e_quant.algorithms.engine.totals import Totals
 from pt2e_quant.batches import progress
-from pt2e_quant.graph import ops, regions
+from pt2e_quant.graph import ops
 from pt2e_quant.graph.modules import editable_copy
-from pt2e_quant.graph.nodes import attribute, notes, op_of
+from pt2e_quant.graph.nodes import notes, op_of
 from pt2e_quant.observers import HistogramObserver, MinMaxObserver, Observer
 from pt2e_quant.observers.base import largest_ordinary
-from pt2e_quant.torch_internals import pytree
 
 _DROPPED_BITS = 19  # of a float32, which leaves 16 bins to an octave
 _BINS = 2 ** (31 - _DROPPED_BITS)
@@ -42,7 +40,9 @@ class Influence:
     """Measured on first use, for the model as it is now. A model without gradients has none."""
 
     def __init__(self, model: GraphModule, data: Data, *, with_exposures: bool = False) -> None:
-        self._models, self._data, self._with_exposures = [editable_copy(model)], data, with_exposures
+        self._model: GraphModule | None = editable_copy(model)
+        self._data, self._with_exposures = data, with_exposures
+        self._totals: dict[Any, Tensor] = {}
         self._rows = Store(share=0.125)
 
     def close(self) -> None:
@@ -50,10 +50,12 @@ class Influence:
 
     def of_rows(self, layer: Node, batch: int) -> Tensor | None:
         """Return the gradient's norm at each position of a layer's output."""
-        self._totals  # noqa: B018
-        return self._rows[batch].get(notes(layer).get("origin"))  # type: ignore[no-any-return]
+        self._measure()
+        norms: Tensor | None = self._rows[batch].get(notes(layer).get("origin"))
+        return norms
 
     def exposure(self, observer: str) -> Exposure | None:
+        self._measure()
         if (weights := self._totals.get((observer, "weights"))) is None or not weights.sum() > 0:
             return None
         count, total, squares = self._totals[observer, "peaks"].tolist()
@@ -63,13 +65,14 @@ class Influence:
         drift = math.sqrt(max(squares / count - (total / count) ** 2, 0)) if count else 0.0
         return Exposure(centres.view(torch.float32)[used].double(), weights.cpu()[:, used], drift)
 
-    @cached_property
-    def _totals(self) -> dict[Any, Tensor]:
+    def _measure(self) -> None:
+        if self._model is None:
+            return
         totals = Totals()
-        probe = _Probe(self._models.pop(), totals, self._with_exposures)
+        probe = _Probe(self._model, totals, self._with_exposures)
         for inputs in progress(self._data, "Measuring influence", "batch"):
             self._rows.append(probe.measure(inputs))
-        return totals.result()
+        self._model, self._totals = None, totals.result()
 
 
 def has_free_range(observer: Observer) -> bool:
@@ -77,52 +80,35 @@ def has_free_range(observer: Observer) -> bool:
     return type(observer) in (HistogramObserver, MinMaxObserver) and format.is_integer and not (block or dynamic)
 
 
-class _Probe(Simulation):
+class _Probe(Differentiating):
     def __init__(self, model: GraphModule, totals: Totals, with_exposures: bool) -> None:
         super().__init__(model)
         self._totals, self._with_exposures = totals, with_exposures
-        self._generator = torch.Generator().manual_seed(0)
-        stored = (attribute(node) for node in model.graph.find_nodes(op="get_attr"))
-        self._weights = {each.untyped_storage().data_ptr() for each in stored if isinstance(each, Tensor)}
 
     def measure(self, inputs: list[Any]) -> dict[str, Tensor]:
         self._rows: dict[str, Tensor] = {}
         self._peaks: dict[Any, float] = {}
-        self._anchor = torch.zeros((), requires_grad=True)
-        with self._saving(), torch.enable_grad(), suppress(RuntimeError):  # some ops have no gradient
-            outputs = [y for y in pytree.tree_leaves(self(inputs)) if isinstance(y, Tensor) and y.requires_grad]
-            signs = [torch.randn(y.shape, generator=self._generator).sign_().to(y) for y in outputs]
-            torch.autograd.grad(outputs, self._anchor, signs)
-        self.constants.clear()
-        self.state = {name: buffer.detach() for name, buffer in self.state.items()}
+        self.differentiate(inputs)
         for observer, peak in self._peaks.items():
             moments = [math.log(peak) ** power if peak else 0.0 for power in range(3)]
             self._totals.add((observer, "peaks"), torch.tensor(moments, dtype=torch.float64))
         return self._rows
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not regions.bodies(node)):
-            result = super().compute(node, args, kwargs)
-        if op_of(node) in ops.LAYERS and torch.is_grad_enabled():
-            result = result if result.requires_grad else result + self._anchor
-            result.register_hook(partial(self._add_rows, node))
-        return result
+        result = super().compute(node, args, kwargs)
+        return self.watch(result, partial(self._add_rows, node)) if op_of(node) in ops.LAYERS else result
 
     def observe(self, node: Node, observer: Observer, x: Tensor) -> Tensor:
-        if not (self._with_exposures and has_free_range(observer) and torch.is_grad_enabled()) or is_constant(node):
+        if not (self._with_exposures and has_free_range(observer)) or is_constant(node):
             return x
-        watched = x.view_as(x) if x.requires_grad else x + self._anchor
-        watched.register_hook(partial(self._add_exposure, node.target, self._save(x)))
-        return watched
+        return self.watch(x, partial(self._add_exposure, node.target, self.save(x)))
 
-    def _add_rows(self, layer: Node, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            norms = matrices.at_positions(layer, gradient).float().square().sum(-1).sqrt()
-            self._rows[notes(layer)["origin"]] = norms.nan_to_num(0, 0)
+    def _add_rows(self, layer: Node, gradient: Tensor) -> None:
+        norms = matrices.at_positions(layer, gradient).float().square().sum(-1).sqrt()
+        self._rows[notes(layer)["origin"]] = norms.nan_to_num(0, 0)
 
-    def _add_exposure(self, observer: Any, saved: Tensor | int, gradient: Tensor | None) -> None:
-        x = self._load(saved)
-        if gradient is None or not x.numel():
+    def _add_exposure(self, observer: Any, saved: Tensor | int, gradient: Tensor) -> None:
+        if not (x := self.load(saved)).numel():
             return
         if not (peak := x.abs().max()) < largest_ordinary(x.dtype):
             peak = (x := x.where(x.abs() < largest_ordinary(x.dtype), 0)).abs().max()
@@ -130,18 +116,3 @@ class _Probe(Simulation):
         bins = (x.float().flatten().contiguous().view(torch.int32) >> _DROPPED_BITS) & (2 * _BINS - 1)
         weights = torch.bincount(bins, gradient.float().flatten().square(), 2 * _BINS)
         self._totals.add((observer, "weights"), weights.double().nan_to_num(0, 0).view(2, _BINS))
-
-    @contextmanager
-    def _saving(self) -> Iterator[None]:
-        """Keep what the backward pass needs within the store's limit."""
-        with closing(Store(share=0.625)) as self._saved, torch.autograd.graph.saved_tensors_hooks(self._save, self._load):
-            yield
-
-    def _save(self, tensor: Tensor) -> Tensor | int:
-        if tensor.untyped_storage().data_ptr() in self._weights:
-            return tensor
-        self._saved.append(tensor.detach())
-        return len(self._saved) - 1
-
-    def _load(self, saved: Tensor | int) -> Tensor:
-        return saved if isinstance(saved, Tensor) else self._saved[saved]

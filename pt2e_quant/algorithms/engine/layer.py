@@ -87,7 +87,9 @@ class Layer:
     def as_weight(self, rearranged: Tensor) -> Tensor:
         return matrices.as_weight(self._node, rearranged, self.float_weight.shape)
 
-    def total(self, statistics: Callable[[Rows], Mapping[str, Tensor | float]], *, weighted: bool = False) -> dict[str, Tensor]:
+    def total(
+        self, statistics: Callable[[Rows], Mapping[str, Tensor | float]], *, weighted: bool = False
+    ) -> dict[str, Tensor]:
         """Sum new tensors or numbers over the layer's data. The result is empty if no batch reached the layer.
 
         If `weighted`, rows are sampled and weighted by their influence on the model's outputs.

@@ -1,7 +1,7 @@
 """Runs a prepared graph, or a stretch of it, in float or as it will compute once it is converted."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -112,15 +112,14 @@ class Observing(Simulation):
 
 
 class Rounding(Simulation):
-    """Rounds at the observers for which `where` holds."""
+    """Rounds at the observers."""
 
-    def __init__(self, model: GraphModule, where: Callable[[Node], bool] = lambda node: True) -> None:
+    def __init__(self, model: GraphModule) -> None:
         super().__init__(model)
-        self._where = where
         self._ranges: dict[Observer, QParams | None] = {}
 
     def observe(self, node: Node, observer: Observer, x: Tensor) -> Tensor:
-        if isinstance(observer, DerivedObserver) or not self._where(node) or not x.numel():
+        if isinstance(observer, DerivedObserver) or not x.numel():
             return x  # what is derived is a bias of 32 bits, as a rule
         format, block, symmetric, dynamic = observer.encoding
         sizes = blocks.resolve(block, x.dim(), weight=is_constant(node) and not dynamic)

@@ -42,7 +42,9 @@ def observe(model: GraphModule, data: Data) -> None:
             observing(inputs)
 
 
-def fit(model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint, influence: Influence) -> None:
+def fit(
+    model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint, influence: Influence
+) -> None:
     fitting = [method for method in methods if type(method).fit is not Algorithm.fit]
     if not fitting:
         return

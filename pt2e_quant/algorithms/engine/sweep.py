@@ -46,7 +46,9 @@ def fittable_weights(module: GraphModule) -> list[Node]:
     ]
 
 
-def sweep(module: GraphModule, inputs: Inputs | None, influence: Influence | None = None) -> Generator[tuple[Node, Reader | None], None, None]:
+def sweep(
+    module: GraphModule, inputs: Inputs | None, influence: Influence | None = None
+) -> Generator[tuple[Node, Reader | None], None, None]:
     """Yield each weight in the order of its last use, with a way to read its data. Fit it before taking the next."""
     weights: dict[Node, list[Node]] = defaultdict(list)
     for weight in fittable_weights(module):
