@@ -128,7 +128,7 @@ def _decode(entry: Any) -> ConfigLike:
         return None if entry == _FLOAT else entry
     if not (isinstance(entry, dict) and "preset" in entry and set(entry) <= {"preset", *(preset.__kwdefaults__ or ())}):
         raise QuantizationError(
-            f'{json.dumps(entry)} is no config. Write a preset\'s name, "float", or {{"preset": "w4", "group_size": 64}}.'
+            f'{json.dumps(entry)} is no config. Write "float", "w4" or {{"preset": "w4", "group_size": 64}}, say.'
         )
     return preset(entry.pop("preset"), **entry)
 

@@ -41,7 +41,7 @@ class _Balance(Algorithm):
     """Takes whichever of SmoothQuant's and AWQ's factors suit a layer best, and none that would slow the model."""
 
     def rescale(self, channels: Channels) -> Tensor | None:
-        if channels.splits_kernel:
+        if not channels.is_cheap:
             return None
         candidates = SmoothQuant().candidates(channels) + AWQ(steps=4).candidates(channels)
         return channels.least_error(candidates, weight_share=_LEFT_BY_GPTQ)

@@ -4,9 +4,11 @@ An observer minimizes its own tensor's error on the batches that it saw. But the
 last layers decide its answer, and new inputs exceed them, while coarser steps cost next to nothing there.
 """
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from pt2e_quant.algorithms.engine.influence import Exposure, Influence, has_free_range
 from pt2e_quant.algorithms.engine.layer import FittedObserver
@@ -22,10 +24,11 @@ _DEVIATIONS = torch.linspace(-4, 4, 17, dtype=torch.float64)
 _COHERENCE = 4  # neighbours are clipped together, so their errors add up where those of rounding cancel
 
 
-def widen_ranges(model: GraphModule, influence: Influence) -> None:
+def widen_ranges(model: GraphModule, influence: Influence, among: Collection[Node] | None = None) -> None:
     nodes = observer_nodes(model)
     with_constants = {node.target for node in nodes if is_constant(node)}
-    observers = {str(node.target): attribute(node) for node in nodes if node.target not in with_constants}
+    chosen = (node for node in nodes if node.target not in with_constants and (among is None or node in among))
+    observers = {str(node.target): attribute(node) for node in chosen}
     for name, observer in observers.items():
         if has_free_range(observer) and observer.has_data() and (exposure := influence.exposure(name)):
             model.add_submodule(name, FittedObserver(observer.encoding, *_least_error(observer, exposure)))

@@ -11,9 +11,10 @@ from pt2e_quant.algorithms import AWQ, GPTQ, HQQ, AdaRound, Algorithm, BiasCorre
 from pt2e_quant.algorithms.best import best_of
 from pt2e_quant.algorithms.engine import stages
 from pt2e_quant.algorithms.engine.checkpoint import Checkpoint
-from pt2e_quant.algorithms.engine.data import stored
+from pt2e_quant.algorithms.engine.data import Data, stored
 from pt2e_quant.algorithms.engine.influence import Influence
 from pt2e_quant.algorithms.engine.layer import FittedObserver
+from pt2e_quant.algorithms.ranges import widen_ranges
 from pt2e_quant.batches import Batch
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.files import PathLike
@@ -52,12 +53,18 @@ def recover(
         if methods is None:
             model = best_of(prepared, data, checkpoint)
         else:
-            model = editable_copy(prepared)
-            stages.rescale(model, methods, data, checkpoint)
-            stages.observe(model, data)
-            with closing(Influence(model, data)) as influence:
-                stages.fit(model, methods, data, checkpoint, influence)
+            model = _in_order(methods, editable_copy(prepared), data, checkpoint)
     _become(prepared, finish(model))
+
+
+def _in_order(methods: list[Algorithm], model: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphModule:
+    rescaled = {node for link in stages.rescale(model, methods, data, checkpoint) for node in link.tensors}
+    stages.observe(model, data)
+    with closing(Influence(model, data, with_exposures=bool(rescaled))) as influence:
+        # Once all channels reach the ends of a range, new data leaves it far more often.
+        widen_ranges(model, influence, among=rescaled)
+        stages.fit(model, methods, data, checkpoint, influence)
+    return model
 
 
 def _method(choice: object) -> Algorithm:

@@ -17,12 +17,15 @@ from pt2e_quant.algorithms.engine.totals import Totals
 from pt2e_quant.batches import progress
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import layer_name, op_of, operand
+from pt2e_quant.layers import elements, multiply_adds
 from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.observers.base import MASK_MAGNITUDE
 from pt2e_quant.specs import Encoding
 
 _SAMPLED_ROWS = 256  # of an input, and of a weight
-_WORTH_ABSORBING, _WORTH_MULTIPLYING = 0.98, 0.8  # the error must fall to this share
+# A rescaling has to bring the error down to this share, which depends on what it costs at inference.
+_WORTH_ABSORBING, _WORTH_MULTIPLYING, _WORTH_SPLITTING = 0.98, 0.8, 0.3
+_REUSE_THAT_HIDES_A_PASS = 512  # multiply-adds for each value of a tensor
 
 
 class Activity(NamedTuple):
@@ -40,14 +43,17 @@ class Channels:
     """The channels of an activation that one or more layers read. Each statistic has a value for each channel.
 
     Dividing them by factors multiplies those layers' weights by the same. The ops that produce them absorb the
-    division if `is_absorbed`. Otherwise the graph gets a multiplication, which `splits_kernel` if it follows a layer.
+    division if `is_absorbed`. Otherwise the graph gets a multiplication. That `is_cheap` if it joins a float op
+    such as a norm, or if the layers do far more work on each value.
     """
 
     def __init__(self, link: Link, activities: Callable[[], dict[Node, Activity]]) -> None:
         self._link, self._activities = link, activities
         self.name = layer_name(link.consumers[0])
         self.is_absorbed = bool(link.producers)
-        self.splits_kernel = not self.is_absorbed and link.follows_kernel
+        self._splits_kernel = not self.is_absorbed and link.follows_kernel
+        reuse = sum(multiply_adds(layer) / max(elements(operand(layer)), 1) for layer in link.consumers)
+        self.is_cheap = not self._splits_kernel or reuse >= _REUSE_THAT_HIDES_A_PASS
 
     @cached_property
     def weight_peaks(self) -> Tensor:
@@ -84,8 +90,8 @@ class Channels:
             totals.add("errors", torch.stack([model.error(factors, weight_share) for factors in options]))
         if (errors := totals.result().get("errors")) is None:
             return None
-        worthwhile = errors[0] * (_WORTH_ABSORBING if self.is_absorbed else _WORTH_MULTIPLYING)
-        return options[int(errors.argmin())] if errors.min() < worthwhile else None
+        worth = _WORTH_ABSORBING if self.is_absorbed else _WORTH_SPLITTING if self._splits_kernel else _WORTH_MULTIPLYING
+        return options[int(errors.argmin())] if errors.min() < errors[0] * worth else None
 
     @cached_property
     def _seen(self) -> dict[Node, Activity]:
@@ -192,11 +198,8 @@ class _Gathering(Simulation):
         ordinary = torch.linalg.vector_norm(rows, dim=1) < MASK_MAGNITUDE
         if not ordinary.any():
             return
-        rows, name, encoding = (
-            rows if ordinary.all() else rows[ordinary],
-            self._names[layer],
-            _encoding_at(operand(layer)),
-        )
+        rows = rows if ordinary.all() else rows[ordinary]
+        name, encoding = self._names[layer], _encoding_at(operand(layer))
         if encoding is None or encoding.dynamic:  # no range has to hold the huge rows
             rows = rows * matrices.row_weights(rows)
         if encoding and encoding.dynamic and sum(map(len, sample := self.samples[operand(layer)])) < _SAMPLED_ROWS:

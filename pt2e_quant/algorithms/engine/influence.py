@@ -115,4 +115,5 @@ class _Probe(Differentiating):
         self._peaks[observer] = max(self._peaks.get(observer, 0.0), float(peak))
         bins = (x.float().flatten().contiguous().view(torch.int32) >> _DROPPED_BITS) & (2 * _BINS - 1)
         weights = torch.bincount(bins, gradient.float().flatten().square(), 2 * _BINS)
-        self._totals.add((observer, "weights"), weights.double().nan_to_num(0, 0).view(2, _BINS))
+        # Batches count alike, or else the few inputs that a classifier is unsure of would be all that counts.
+        self._totals.add((observer, "weights"), (weights / weights.sum()).double().nan_to_num(0, 0).view(2, _BINS))

@@ -23,15 +23,14 @@ from pt2e_quant.observers import Observer
 from pt2e_quant.prepare import needs_calibration
 
 
-def rescale(model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint) -> bool:
-    """Return whether anything changed."""
-    changed = False
+def rescale(model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint) -> list[Link]:
+    """Return the links that changed."""
+    changed: list[Link] = []
     for method in (method for method in methods if type(method).rescale is not Algorithm.rescale):
-        links = find_links(model)
         for _ in range(method.rounds):
-            if not _rescale_once(model, links, method, data, checkpoint):
+            if not (links := _rescale_once(model, method, data, checkpoint)):
                 break
-            changed, links = True, find_links(model)
+            changed += links
     return changed
 
 
@@ -61,8 +60,9 @@ def fit(
             apply_changes(weight, checkpoint.step(partial(fitted, weight, rows)))
 
 
-def _rescale_once(model: GraphModule, links: list[Link], method: Algorithm, data: Data, checkpoint: Checkpoint) -> bool:
+def _rescale_once(model: GraphModule, method: Algorithm, data: Data, checkpoint: Checkpoint) -> list[Link]:
     """Show the method each link after those before it have changed. That leaves every other link's tensors alone."""
+    links = find_links(model)
     activities = cache(partial(gather_activities, model, links, data))
     chosen: Tensors = {}
 
@@ -77,7 +77,7 @@ def _rescale_once(model: GraphModule, links: list[Link], method: Algorithm, data
     if (kept := checkpoint.step(choose)) is not chosen:
         for index in sorted(kept, key=int):
             _apply(links[int(index)], kept[index])
-    return bool(kept)
+    return [links[int(index)] for index in kept]
 
 
 def _checked(factors: Tensor, link: Link, context: str) -> Tensor:
