@@ -70,10 +70,12 @@ class Recipe:
 
 def configure(quantizer: Quantizer, recipe: Recipe) -> Quantizer:
     """Give a backend's quantizer a recipe's layers."""
-    everywhere = quantizer.selection.everywhere
+    selection = _ByLayer(**vars(quantizer.selection))
     # set_global refuses what the backend cannot run.
-    by_layer = {name: quantizer.set_global(config).selection.everywhere for name, config in recipe.layers.items()}
-    quantizer.selection = _ByLayer(**vars(quantizer.selection) | {"everywhere": everywhere, "by_layer": by_layer})
+    selection.by_layer = {
+        name: quantizer.set_global(config).selection.everywhere for name, config in recipe.layers.items()
+    }
+    quantizer.selection = selection
     return quantizer
 
 

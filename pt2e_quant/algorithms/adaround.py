@@ -61,4 +61,4 @@ def _largest_eigenvalues(matrices: Tensor) -> Tensor:
     vector = matrices.sum(2, keepdim=True).abs() + matrices[:, :, :1]
     for _ in range(20):
         vector = matrices @ (vector / vector.norm(dim=1, keepdim=True))
-    return 1.2 * vector.norm(dim=1, keepdim=True)  # type: ignore[no-any-return]
+    return 1.2 * vector.norm(dim=1, keepdim=True)

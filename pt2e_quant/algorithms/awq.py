@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pt2e_quant.algorithms.engine import search
 from pt2e_quant.algorithms.engine.algorithm import Algorithm
 from pt2e_quant.algorithms.engine.channels import Channels
+from pt2e_quant.algorithms.engine.layer import Layer
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,9 @@ class AWQ(Algorithm):
 
     def rescale(self, channels: Channels) -> Tensor | None:
         return channels.least_error(self.candidates(channels))
+
+    def fit(self, layer: Layer) -> None:
+        search.clip_by_activations(layer)
 
     def candidates(self, channels: Channels) -> list[Tensor]:
         powers = ((torch.arange(self.steps) + 0.5) / self.steps).tolist()

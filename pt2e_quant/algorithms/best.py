@@ -27,6 +27,7 @@ from pt2e_quant.algorithms.smoothquant import SmoothQuant
 from pt2e_quant.convert import convert_opened
 from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.graph.nodes import attribute, graphs
+from pt2e_quant.specs import Encoding
 
 _HELD_OUT = 8  # one batch in so many
 _BATCHES_TO_RESCALE = 64
@@ -49,8 +50,11 @@ class _Balance(Algorithm):
 
 def rescaling_for(model: GraphModule) -> Algorithm:
     """Moving an activation's outliers into a layer's outputs is free only if each has a scale of its own."""
-    encodings = (attribute(weight).encoding for module in graphs(model) for weight in fittable_weights(module))
-    return Equalize() if any(encoding.block is None for encoding in encodings) else _Balance()
+    return Equalize() if any(encoding.block is None for encoding in _weight_encodings(model)) else _Balance()
+
+
+def _weight_encodings(model: GraphModule) -> list[Encoding]:
+    return [attribute(weight).encoding for module in graphs(model) for weight in fittable_weights(module)]
 
 
 def best_of(prepared: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphModule:
@@ -70,9 +74,15 @@ def best_of(prepared: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphM
         model = editable_copy(plain)
     with closing(Influence(model, fitting, with_exposures=True)) as influence:
         widen_ranges(model, influence)
-        contest.enter(model, "rescaling and ranges")
-        for method in (GPTQ(), BiasCorrection()):
-            model = editable_copy(contest.base)
+        attempts: list[tuple[GraphModule, Algorithm]]
+        if any(encoding.format.bits < 8 for encoding in _weight_encodings(model)):
+            # Rescaled narrow weights cannot be judged until they have scales that suit them.
+            attempts = [(model, GPTQ()), (plain, GPTQ())]
+        else:
+            contest.enter(model, "rescaling and ranges")
+            attempts = [(contest.base, GPTQ()), (contest.base, BiasCorrection())]
+        for start, method in attempts:
+            model = editable_copy(start)
             stages.fit(model, [method], fitting, checkpoint, influence)
             if contest.enter(model, type(method).__name__):
                 break

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from difflib import get_close_matches
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
@@ -48,7 +50,7 @@ def recover(
     """Work on a copy, so that an interruption leaves the prepared model as it was."""
     methods = methods_of(algorithms)
     _require_usable(prepared, methods, has_batches=batches is not None)
-    with stored(prepared, batches) as data:
+    with torch.inference_mode(False), torch.no_grad(), stored(prepared, batches) as data:  # some steps take gradients
         checkpoint = Checkpoint(folder, prepared, data, BEST if methods is None else str([*map(_described, methods)]))
         if methods is None:
             model = best_of(prepared, data, checkpoint)
@@ -98,7 +100,7 @@ def _require_usable(prepared: GraphModule, methods: list[Algorithm] | None, *, h
 
 
 def _become(module: GraphModule, other: GraphModule) -> None:
-    def members(owner: GraphModule) -> dict[str, object]:
+    def members(owner: GraphModule) -> dict[str, Any]:
         tensors = (
             each(recurse=False, remove_duplicate=False) for each in (owner.named_parameters, owner.named_buffers)
         )

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from pt2e_quant.algorithms.engine import search
 from pt2e_quant.algorithms.engine.algorithm import Algorithm
 from pt2e_quant.algorithms.engine.channels import Channels, tamed
+from pt2e_quant.algorithms.engine.layer import Layer
 
 _STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 1.0)
 
@@ -23,6 +25,9 @@ class SmoothQuant(Algorithm):
     def rescale(self, channels: Channels) -> Tensor | None:
         candidates = self.candidates(channels)
         return channels.least_error(candidates) if self.strength is None else tamed(candidates[0])
+
+    def fit(self, layer: Layer) -> None:
+        search.clip_by_activations(layer)
 
     def candidates(self, channels: Channels) -> list[Tensor]:
         strengths = _STRENGTHS if self.strength is None else (self.strength,)

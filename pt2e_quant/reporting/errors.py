@@ -149,7 +149,7 @@ def measure_errors(
 def _counting_inputs(model: GraphModule, details: Mapping[str, Detail]) -> dict[str, Counts]:
     counts: dict[str, Counts] = defaultdict(Counts)
     for node in list(all_nodes(model)):
-        if (origin := notes(node).get("origin")) in details:
+        if (origin := notes(node).get("origin", "")) in details:
             counter = Builder(node).attach(_InputCounter(counts[origin], details[origin].input_factors), "counter")
             with node.graph.inserting_before(node):
                 node.update_arg(0, node.graph.call_module(counter, node.args[:1]))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jinja2
 
@@ -36,19 +36,24 @@ def render(
             number,
             layer,
             table.runs_on(layer),
-            1e3 * seconds[layer.origin] if layer.origin in seconds else None,
+            1e3 * seconds[layer.origin] if layer.origin and layer.origin in seconds else None,
             inputs := histograms.get(layer.detail.origin),
             advice_for(layer, inputs),
         )
         for number, layer in enumerate(layers, 1)
     ]
-    noisy = [row for row in rows if row.layer.reason is None and (row.layer.own_sqnr or 0) < math.inf]
-    worst = sorted((row for row in noisy if row.layer.own_sqnr is not None), key=lambda row: row.layer.own_sqnr or 0)
+    noisy = [row for row in rows if row.layer.reason is None and _own_sqnr(row) < math.inf]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.tests["finite"] = _is_finite
     environment.filters["log"] = math.log1p
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    return template.render(rows=rows, summary=summary, worst=worst[:_WORST], grid=_grid(noisy or rows))
+    return template.render(
+        rows=rows, summary=summary, worst=sorted(noisy, key=_own_sqnr)[:_WORST], grid=_grid(noisy or rows)
+    )
+
+
+def _own_sqnr(row: _Row) -> float:
+    return math.inf if row.layer.own_sqnr is None else row.layer.own_sqnr
 
 
 def _grid(rows: list[_Row]) -> list[int]:
@@ -59,5 +64,5 @@ def _grid(rows: list[_Row]) -> list[int]:
     return list(range(math.floor(min(values) / _GRID) * _GRID, (math.floor(max(values) / _GRID) + 2) * _GRID, _GRID))
 
 
-def _is_finite(value: Any) -> bool:
+def _is_finite(value: Any) -> TypeGuard[float]:
     return value is not None and math.isfinite(value)

@@ -90,7 +90,9 @@ class Channels:
             totals.add("errors", torch.stack([model.error(factors, weight_share) for factors in options]))
         if (errors := totals.result().get("errors")) is None:
             return None
-        worth = _WORTH_ABSORBING if self.is_absorbed else _WORTH_SPLITTING if self._splits_kernel else _WORTH_MULTIPLYING
+        worth = (
+            _WORTH_ABSORBING if self.is_absorbed else _WORTH_SPLITTING if self._splits_kernel else _WORTH_MULTIPLYING
+        )
         return options[int(errors.argmin())] if errors.min() < errors[0] * worth else None
 
     @cached_property

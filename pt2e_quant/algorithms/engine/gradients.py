@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.algorithms.engine.simulation import Simulation
+from pt2e_quant.algorithms.engine.simulation import Simulation, Values
 from pt2e_quant.algorithms.engine.store import Store
 from pt2e_quant.graph import regions
 from pt2e_quant.graph.nodes import attribute
@@ -42,6 +42,10 @@ class Differentiating(Simulation):
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not regions.bodies(node)):
             return super().compute(node, args, kwargs)
+
+    def read(self, values: Values, node: Node) -> Any:
+        found = super().read(values, node)
+        return found.clone() if isinstance(found, Tensor) and found.is_inference() else found  # or it has no gradient
 
     def watch(self, x: Tensor, receive: Any) -> Tensor:
         """Return a tensor to go on with in place of `x`. `receive` is called with its gradient, if it gets one."""

@@ -1,7 +1,7 @@
 """A layer, as a recovery method sees it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -120,20 +120,24 @@ class Layer:
 
 def changes(layer: Layer) -> dict[str, Tensor]:
     """Return what the methods did to a layer."""
-    found = {"scale": layer.qparams.scale.float(), "zero_point": layer.qparams.zero_point}
-    shapes = dict.fromkeys(found, blocks.grid(layer.float_weight.shape, layer.block))
+    found = {}
+
+    def take(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+        if tensor.shape != shape or not tensor.isfinite().all():
+            raise QuantizationError(
+                f"A recovery method gave '{layer.name}' a {name} of shape {list(tensor.shape)}. "
+                f"It must have the shape {list(shape)}, and be finite."
+            )
+        found[name] = tensor
+
     if layer.weight is not layer.float_weight:
-        found["weight"], shapes["weight"] = layer.weight, layer.float_weight.shape
+        take("weight", layer.weight, layer.float_weight.shape)
+    for name, values in zip(QParams._fields, layer.qparams, strict=True):
+        take(name, values, blocks.grid(layer.weight.shape, layer.block))
     if layer.bias is not layer.float_bias and layer.bias is not None:
         if not layer.takes_bias:
             raise QuantizationError(f"A recovery method set the bias of '{layer.name}'. Check `takes_bias` first.")
-        found["bias"], shapes["bias"] = layer.bias, (math.prod(layer.as_matrices(layer.float_weight).shape[:2]),)
-    for name, tensor in found.items():
-        if tensor.shape != shapes[name] or not tensor.isfinite().all():
-            raise QuantizationError(
-                f"A recovery method gave '{layer.name}' a {name} of shape {list(tensor.shape)}. "
-                f"It must have the shape {list(shapes[name])}, and be finite."
-            )
+        take("bias", layer.bias, (math.prod(layer.as_matrices(layer.weight).shape[:2]),))
     return found
 
 

@@ -83,7 +83,7 @@ def _cholesky(hessian: Tensor, ridge: Tensor) -> Tensor:
         hessian.diagonal(dim1=1, dim2=2).add_(ridge)
         root, failed = torch.linalg.cholesky_ex(hessian)
         if not failed.any():
-            return root  # type: ignore[no-any-return]
+            return root
         ridge = ridge * 10
 
 
@@ -94,4 +94,4 @@ def _correction(root: Tensor, errors: Tensor, chance: Tensor) -> Tensor:
         F.avg_pool1d(each.square().sum(2)[:, None], _NEIGHBOURS, 1, _NEIGHBOURS // 2).mT for each in (found, noise)
     )
     real = (1 - noise_energy / found_energy).nan_to_num(0).clamp(min=0)
-    return torch.linalg.solve_triangular(root.mT, found * real, upper=True)  # type: ignore[no-any-return]
+    return torch.linalg.solve_triangular(root.mT, found * real, upper=True)

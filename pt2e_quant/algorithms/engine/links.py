@@ -86,7 +86,7 @@ def _links_in(module: GraphModule) -> list[Link]:
 
 def _spread(start: Node, written: set[Node]) -> Link | None:
     """Follow a layer's input back to the constants that can absorb a factor, and on to all else that reads it."""
-    axes = (matrices.channel_axis(start),)
+    axes: Axes = (matrices.channel_axis(start),)
     link = Link(channel_sizes(operand(start), axes)[0])
     pending = [(operand(start), axes)]
     while pending:

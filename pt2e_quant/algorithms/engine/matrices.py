@@ -60,7 +60,7 @@ def patches(layer: Node, x: Tensor) -> Tensor:
     if transposed := op_of(layer) in ops.TRANSPOSED_CONVOLUTION:
         # It equals a plain convolution, with its taps reversed, of an input that has zeros between its values.
         spread = x.new_zeros(*x.shape[:2], *((n - 1) * step + 1 for n, step in zip(x.shape[2:], stride, strict=True)))
-        spread[(..., *(slice(None, None, step) for step in stride))] = x
+        spread[tuple(slice(None, None, step) for step in (1, 1, *stride))] = x
         extra = per_axis(given["output_padding"], count)
         margins = [(r - p, r - p + e) for r, p, e in zip(reach, padding, extra, strict=True)]
         x, stride = spread, [1] * count

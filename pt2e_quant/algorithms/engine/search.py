@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from pt2e_quant.algorithms.engine.layer import Layer
+from pt2e_quant.algorithms.engine import matrices
+from pt2e_quant.algorithms.engine.layer import Layer, Rows
 from pt2e_quant.numerics import affine, blocks, minifloats
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import Format
@@ -36,7 +37,9 @@ def least_error_scales(layer: Layer, importance: Tensor | None = None, candidate
     reaches = torch.stack([high / (format.max - zero_point), low / (format.min - zero_point)])
     spanning = reaches.nan_to_num(0, 0, 0).amax(0)
     spanning = spanning.where(spanning > affine.SMALLEST_SCALE, present)
-    shares = torch.linspace(_NARROWEST.get(format.bits, 0.85), 1.05, candidates).tolist()
+    # Blocks that are longer than groups have rarer extremes, which are cheaper to clip.
+    narrowest = _NARROWEST.get(format.bits, 0.9) ** (1 if blocks.group_size(layer.block) else 2)
+    shares = torch.linspace(narrowest, 1.05, candidates).tolist()
     values, zeros = blocks.split(layer.weight, layer.block), blocks.spread(zero_point)
     weights = blocks.split(torch.ones_like(layer.weight) if importance is None else importance, layer.block)
     best, least = present, torch.full_like(present, torch.inf)
@@ -45,3 +48,14 @@ def least_error_scales(layer: Layer, importance: Tensor | None = None, candidate
         error = nearest(steps, format).sub_(steps).square_().mul_(weights).sum(axes) * (scale / spanning).square()
         best, least = scale.where(error < least, best), torch.minimum(error, least)
     return QParams(best, zero_point)
+
+
+def clip_by_activations(layer: Layer) -> None:
+    """Observers clip narrow weights by their own error, and so would clip just those that rescaling has enlarged."""
+    if layer.encoding.format.bits < 8 and (sums := layer.total(_energies)) and sums["energy"].max() > 0:
+        importance = (sums["energy"] / sums["energy"].max())[:, None].expand(layer.as_matrices(layer.weight).shape)
+        layer.qparams = least_error_scales(layer, layer.as_weight(importance))
+
+
+def _energies(rows: Rows) -> dict[str, Tensor]:
+    return {"energy": rows.weights @ (rows.inputs * matrices.row_weights(rows.inputs)).square_()}

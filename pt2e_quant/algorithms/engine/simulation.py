@@ -108,7 +108,7 @@ class Observing(Simulation):
     """Calibrates the observers."""
 
     def observe(self, node: Node, observer: Observer, x: Tensor) -> Tensor:
-        return observer(x, **node.kwargs)  # type: ignore[no-any-return]
+        return observer(x, **node.kwargs)
 
 
 class Rounding(Simulation):

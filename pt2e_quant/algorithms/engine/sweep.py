@@ -5,7 +5,7 @@ far. They move only when a layer asks for its data, so layers from a checkpoint 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
@@ -55,11 +55,11 @@ def sweep(
         for user in weight.users:
             weights[user].append(weight)
     with ExitStack() as cleanup:
-        streams = inputs and cleanup.enter_context(closing(_Streams(module, inputs, influence)))
+        streams = cleanup.enter_context(closing(_Streams(module, inputs, influence))) if inputs else None
         earlier_uses: dict[Node, list[tuple[Node, Store]]] = defaultdict(list)
         for node in list(module.graph.nodes):
             for body, _ in regions.bodies(node):
-                yield from sweep(body, streams and partial(streams.calls_of, body, node))
+                yield from sweep(body, partial(streams.calls_of, body, node) if streams else None)
             for weight in weights[node]:
                 has_data = streams and all(op_of(user) in ops.LAYERS for user in weight.users)
                 if streams and has_data and len(weight.users) > 1:
@@ -123,7 +123,7 @@ class _Streams:
 
     def rows(self, node: Node, shared_uses: list[tuple[Node, Store]], layer: Layer, weighted: bool) -> Iterator[Rows]:
         self._advance_to(node)
-        uses = shared_uses or [(node, self.pairs(node))]
+        uses: Sequence[tuple[Node, Iterable[Pair]]] = shared_uses or [(node, self.pairs(node))]
         influence = self._influence if weighted else None
         batches = (
             Seen(use, *pair, influence.of_rows(use, index) if influence else None)
