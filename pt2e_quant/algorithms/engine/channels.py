@@ -1,6 +1,6 @@
 """The channels between some layers, as a method that rescales them sees them."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ class Activity(NamedTuple):
     high: Tensor
     energy: Tensor  # the mean square
     nonzero: Tensor  # the share of values
-    sample: Tensor  # [rows, channels], if each row has a scale of its own
+    sample: Tensor | None  # [rows, channels], if each row has a scale of its own
 
 
 class Channels:
@@ -136,7 +136,7 @@ class _ErrorModel:
             return torch.zeros_like(factors)
         format, _, symmetric, dynamic = self._inputs
         seen = self._seen
-        rows = (seen.sample if dynamic and len(seen.sample) else torch.stack([seen.low, seen.high])) / factors
+        rows = (torch.stack([seen.low, seen.high]) if seen.sample is None else seen.sample) / factors
         if not format.is_integer:
             return seen.energy / factors.square() * 4.0 ** -(format.mantissa_bits or 0) / 24
         ends = blocks.extremes(rows, (1 if dynamic else -1, -1))
@@ -173,9 +173,9 @@ def gather_activities(model: GraphModule, links: list[Link], data: Data) -> dict
             totals[name, "high"],
             totals[name, "energy"] / float(totals[name, "rows"]),
             totals[name, "nonzero"] / float(totals[name, "rows"]),
-            torch.cat(gathering.samples[node] or [totals[name, "high"][None][:0]]),
+            gathering.samples[layer][: gathering.sampled[layer]] if layer in gathering.samples else None,
         )
-        for name, (node, _) in enumerate(gathering.readers.items())
+        for name, (node, layer) in enumerate(gathering.readers.items())
         if (name, "rows") in totals
     }
 
@@ -187,7 +187,8 @@ class _Gathering(Simulation):
         self._names = {layer: name for name, layer in enumerate(self.readers.values())}
         self._calls: Counter[Node] = Counter()
         self.totals = Totals()
-        self.samples: dict[Node, list[Tensor]] = defaultdict(list)
+        self.samples: dict[Node, Tensor] = {}
+        self.sampled: Counter[Node] = Counter()
         self._rows_per_batch = -(-_SAMPLED_ROWS // max(batches, 1))
         self._generator = torch.Generator().manual_seed(0)
 
@@ -204,8 +205,8 @@ class _Gathering(Simulation):
         name, encoding = self._names[layer], _encoding_at(operand(layer))
         if encoding is None or encoding.dynamic:  # no range has to hold the huge rows
             rows = rows * matrices.row_weights(rows)
-        if encoding and encoding.dynamic and sum(map(len, sample := self.samples[operand(layer)])) < _SAMPLED_ROWS:
-            sample.append(rows[torch.randperm(len(rows), generator=self._generator)[: self._rows_per_batch]])
+        if encoding and encoding.dynamic:
+            self._sample(layer, rows)
         low, high = rows.amin(0), rows.amax(0)
         self._calls[layer] += 1
         self.totals.raise_to((name, "peak"), torch.maximum(-low, high) * (self._calls[layer] % 2))
@@ -214,3 +215,10 @@ class _Gathering(Simulation):
         self.totals.add((name, "energy"), rows.square().sum(0))
         self.totals.add((name, "nonzero"), rows.sign().abs_().sum(0))
         self.totals.add((name, "rows"), len(rows))
+
+    def _sample(self, layer: Node, rows: Tensor) -> None:
+        if layer not in self.samples:
+            self.samples[layer] = rows.new_empty(_SAMPLED_ROWS, rows.shape[1])
+        free = self.samples[layer][self.sampled[layer] :][: min(self._rows_per_batch, len(rows))]
+        free.copy_(rows[torch.randperm(len(rows), generator=self._generator)[: len(free)]])
+        self.sampled[layer] += len(free)

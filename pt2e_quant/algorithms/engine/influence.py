@@ -43,7 +43,8 @@ class Influence:
         self._model: GraphModule | None = editable_copy(model)
         self._data, self._with_exposures = data, with_exposures
         self._totals: dict[Any, Tensor] = {}
-        self._rows = Store(share=0.125)
+        self._rows = Store(share=0.125)  # for each batch, the norms of all layers in one tensor
+        self._shapes: list[dict[str, torch.Size]] = []
 
     def close(self) -> None:
         self._rows.close()
@@ -51,8 +52,11 @@ class Influence:
     def of_rows(self, layer: Node, batch: int) -> Tensor | None:
         """Return the gradient's norm at each position of a layer's output."""
         self._measure()
-        norms: Tensor | None = self._rows[batch].get(notes(layer).get("origin"))
-        return norms
+        shapes, origin = self._shapes[batch], notes(layer)["origin"]
+        if origin not in shapes:
+            return None
+        parts: list[Tensor] = self._rows[batch].split([shape.numel() for shape in shapes.values()])
+        return parts[list(shapes).index(origin)].view(shapes[origin])
 
     def exposure(self, observer: str) -> Exposure | None:
         self._measure()
@@ -71,7 +75,9 @@ class Influence:
         totals = Totals()
         probe = _Probe(self._model, totals, self._with_exposures)
         for inputs in progress(self._data, "Measuring influence", "batch"):
-            self._rows.append(probe.measure(inputs))
+            rows, shapes = probe.measure(inputs)
+            self._rows.append(rows)
+            self._shapes.append(self._shapes[-1] if self._shapes[-1:] == [shapes] else shapes)
         self._model, self._totals = None, totals.result()
 
 
@@ -85,14 +91,18 @@ class _Probe(Differentiating):
         super().__init__(model)
         self._totals, self._with_exposures = totals, with_exposures
 
-    def measure(self, inputs: list[Any]) -> dict[str, Tensor]:
+    def measure(self, inputs: list[Any]) -> tuple[Tensor, dict[str, torch.Size]]:
         self._rows: dict[str, Tensor] = {}
         self._peaks: dict[Any, float] = {}
         self.differentiate(inputs)
         for observer, peak in self._peaks.items():
             moments = [math.log(peak) ** power if peak else 0.0 for power in range(3)]
             self._totals.add((observer, "peaks"), torch.tensor(moments, dtype=torch.float64))
-        return self._rows
+        # Many small tensors that outlive the large ones around them would fragment the heap.
+        joined = torch.cat([norms.flatten() for norms in self._rows.values()] or [torch.zeros(0)])
+        shapes = {origin: norms.shape for origin, norms in self._rows.items()}
+        self._rows.clear()
+        return joined, shapes
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         result = super().compute(node, args, kwargs)

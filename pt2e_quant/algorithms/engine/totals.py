@@ -16,10 +16,11 @@ class Totals:
     def add(self, name: Hashable, part: Tensor | float) -> None:
         """Add to a sum. A tensor is used up."""
         part = part if isinstance(part, Tensor) else torch.tensor(part, dtype=torch.float64)
-        self._sums[name] = part.add_(self._sums[name]) if name in self._sums else part
+        self._sums[name] = self._sums[name].add_(part) if name in self._sums else part
 
     def raise_to(self, name: Hashable, part: Tensor) -> None:
-        self._maxima[name] = torch.maximum(self._maxima.get(name, part), part)
+        """Raise a maximum. The tensor is used up."""
+        self._maxima[name] = self._maxima[name].clamp_(min=part) if name in self._maxima else part
 
     def result(self) -> dict[Hashable, Tensor]:
         return self._sums | self._maxima
