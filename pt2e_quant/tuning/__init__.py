@@ -16,7 +16,7 @@ from pt2e_quant.algorithms.recovery import Algorithms
 from pt2e_quant.api import backend_named
 from pt2e_quant.backend import Backend
 from pt2e_quant.batches import Batch, calls
-from pt2e_quant.config import ConfigLike
+from pt2e_quant.config import QuantizationConfig
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.tracing import trace
 from pt2e_quant.recipe import Recipe
@@ -58,7 +58,7 @@ def tune(
     evaluate: Callable[[nn.Module], Any],
     max_drop: float,
     backend: str | Backend = "x86",
-    config: ConfigLike | Recipe = "w8a8",
+    config: str | QuantizationConfig | Recipe = "w8a8",
     dynamic_shapes: Any = None,
     algorithms: Algorithms = "best",
 ) -> Tuned:
@@ -71,10 +71,10 @@ def tune(
         raise QuantizationError("evaluate must be a function that takes a model and returns its score.")
     if isinstance(max_drop, bool) or not isinstance(max_drop, int | float) or math.isnan(max_drop):
         raise QuantizationError(f"max_drop must be a number in the units of evaluate, but is {max_drop!r}.")
+    if not isinstance(config, str | QuantizationConfig | Recipe) or getattr(config, "config", config) is None:
+        raise QuantizationError("tune needs a config to start from, such as 'w8a8'. To fix some layers, pass a Recipe.")
     start = config if isinstance(config, Recipe) else Recipe(config)
     recovering = replace(start, algorithms=start.algorithms or algorithms)
-    if start.config is None:
-        raise QuantizationError("tune needs a config to start from, such as 'w8a8'.")
     with closing(Store(share=0.25)) as batches:
         for call in calls(calibration, "Reading") if calibration is not None else ():
             batches.append(copied(call.kwargs or call.args))

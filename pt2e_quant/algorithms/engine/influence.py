@@ -20,7 +20,7 @@ from pt2e_quant.algorithms.engine.totals import Totals
 from pt2e_quant.batches import progress
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.modules import editable_copy
-from pt2e_quant.graph.nodes import notes, op_of
+from pt2e_quant.graph.nodes import op_of
 from pt2e_quant.observers import HistogramObserver, MinMaxObserver, Observer
 from pt2e_quant.observers.base import largest_ordinary
 
@@ -52,11 +52,11 @@ class Influence:
     def of_rows(self, layer: Node, batch: int) -> Tensor | None:
         """Return the gradient's norm at each position of a layer's output."""
         self._measure()
-        shapes, origin = self._shapes[batch], notes(layer)["origin"]
-        if origin not in shapes:
+        shapes, name = self._shapes[batch], layer.name
+        if name not in shapes:
             return None
         parts: list[Tensor] = self._rows[batch].split([shape.numel() for shape in shapes.values()])
-        return parts[list(shapes).index(origin)].view(shapes[origin])
+        return parts[list(shapes).index(name)].view(shapes[name])
 
     def exposure(self, observer: str) -> Exposure | None:
         self._measure()
@@ -100,7 +100,7 @@ class _Probe(Differentiating):
             self._totals.add((observer, "peaks"), torch.tensor(moments, dtype=torch.float64))
         # Many small tensors that outlive the large ones around them would fragment the heap.
         joined = torch.cat([norms.flatten() for norms in self._rows.values()] or [torch.zeros(0)])
-        shapes = {origin: norms.shape for origin, norms in self._rows.items()}
+        shapes = {name: norms.shape for name, norms in self._rows.items()}
         self._rows.clear()
         return joined, shapes
 
@@ -115,7 +115,7 @@ class _Probe(Differentiating):
 
     def _add_rows(self, layer: Node, gradient: Tensor) -> None:
         norms = matrices.at_positions(layer, gradient).float().square().sum(-1).sqrt()
-        self._rows[notes(layer)["origin"]] = norms.nan_to_num(0, 0)
+        self._rows[layer.name] = norms.nan_to_num(0, 0)
 
     def _add_exposure(self, observer: Any, saved: Tensor | int, gradient: Tensor) -> None:
         if not (x := self.load(saved)).numel():

@@ -214,4 +214,6 @@ def _shaped(factors: Tensor, node: Node, axes: Axes) -> Tensor:
 
 def _note_factors(layer: Node, name: str, factors: Tensor) -> None:
     """Let a report compare the layer's tensors with the float model's."""
-    note(layer, **{name: (factors.cpu() * torch.tensor(notes(layer).get(name, 1.0))).tolist()})
+    total = factors.cpu().double() * torch.tensor(notes(layer).get(name, 1.0))
+    decimals = 10 ** (4 - total.log10().floor())  # saved files hold notes as text
+    note(layer, **{name: ((total * decimals).round() / decimals).tolist()})
