@@ -17,6 +17,7 @@ from pt2e_quant.algorithms.engine.channels import Channels
 from pt2e_quant.algorithms.engine.checkpoint import Checkpoint
 from pt2e_quant.algorithms.engine.data import Data
 from pt2e_quant.algorithms.engine.influence import Influence
+from pt2e_quant.algorithms.engine.layer import Layer
 from pt2e_quant.algorithms.engine.noise import output_noise
 from pt2e_quant.algorithms.engine.simulation import Simulation
 from pt2e_quant.algorithms.engine.sweep import fittable_weights
@@ -48,6 +49,14 @@ class _Balance(Algorithm):
         return channels.least_error(candidates, weight_share=_LEFT_BY_GPTQ)
 
 
+class _ClipNarrow(Clip):
+    """With no data to judge by, 8 bits are better left unclipped."""
+
+    def fit(self, layer: Layer) -> None:
+        if layer.encoding.format.bits < 8:
+            super().fit(layer)
+
+
 def rescaling_for(model: GraphModule) -> Algorithm:
     """Moving an activation's outliers into a layer's outputs is free only if each has a scale of its own."""
     return Equalize() if any(encoding.block is None for encoding in _weight_encodings(model)) else _Balance()
@@ -61,7 +70,7 @@ def best_of(prepared: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphM
     """Return a calibrated copy of a model."""
     plain = editable_copy(prepared)
     if not len(data):
-        stages.fit(plain, [Clip()], data, checkpoint, Influence(plain, data))
+        stages.fit(plain, [_ClipNarrow()], data, checkpoint, Influence(plain, data))
         return plain
     fitting, held_out = data.holding_out(_HELD_OUT)
     stages.observe(plain, data)
