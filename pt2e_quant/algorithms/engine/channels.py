@@ -25,6 +25,7 @@ from pt2e_quant.specs import Encoding
 _SAMPLED_ROWS = 256  # of an input, and of a weight
 # A rescaling has to bring the error down to this share, which depends on what it costs at inference.
 _WORTH_ABSORBING, _WORTH_MULTIPLYING, _WORTH_SPLITTING = 0.98, 0.8, 0.3
+_STRONG, _SURPRISE = 0.95, 3  # a quantile of the channels, and a number of standard deviations
 _REUSE_THAT_HIDES_A_PASS = 512  # multiply-adds for each value of a tensor
 
 
@@ -85,6 +86,8 @@ class Channels:
         """
         models = [_ErrorModel(layer, seen) for layer, seen in self._seen.items()]
         options = [torch.ones_like(self.weight_peaks), *map(tamed, candidates)]
+        for model in models:
+            options[1:] = map(model.within_range, options[1:])
         totals = Totals()  # an error rests on samples of rows, so it is a statistic too
         for model in models:
             totals.add("errors", torch.stack([model.error(factors, weight_share) for factors in options]))
@@ -124,6 +127,19 @@ class _ErrorModel:
         has_row_scales = self._weights and self._weights.block and self._weights.block[0] == 1
         self._stride = -(-weight.shape[1] // _SAMPLED_ROWS) if has_row_scales else 1
         self._weight = weight[:, :: self._stride]
+
+    def within_range(self, factors: Tensor) -> Tensor:
+        """Enlarge no channel so much that new data is likely to take it beyond a static range.
+
+        A channel that seldom fires may grow as much as peaks grew from half the batches to all, up to the strong ones.
+        """
+        if self._inputs is None or self._inputs.dynamic:
+            return factors
+        peaks = torch.maximum(-self._seen.low, self._seen.high)
+        strong = peaks.quantile(_STRONG)
+        growth = ((peaks + strong / 16) / (self._seen.peak + strong / 16)).log().square().mean().sqrt()
+        likely = peaks.maximum(((peaks + strong / 16) * (_SURPRISE * growth).exp()).minimum(strong))
+        return factors.fmax(likely / (peaks / factors).max())
 
     def error(self, factors: Tensor, weight_share: float) -> Tensor:
         energy = self._seen.energy / factors.square()

@@ -94,8 +94,12 @@ class _Probe(Differentiating):
     def measure(self, inputs: list[Any]) -> tuple[Tensor, dict[str, torch.Size]]:
         self._rows: dict[str, Tensor] = {}
         self._peaks: dict[Any, float] = {}
+        self._exposures: dict[Any, Tensor] = {}
         self.differentiate(inputs)
+        # Batches count alike, or else the few inputs that a classifier is unsure of would be all that counts.
+        size = sum(float(self._exposures[observer].sum()) * peak**2 for observer, peak in self._peaks.items())
         for observer, peak in self._peaks.items():
+            self._totals.add((observer, "weights"), self._exposures.pop(observer).double() / (size or 1))
             moments = [math.log(peak) ** power if peak else 0.0 for power in range(3)]
             self._totals.add((observer, "peaks"), torch.tensor(moments, dtype=torch.float64))
         # Many small tensors that outlive the large ones around them would fragment the heap.
@@ -125,5 +129,5 @@ class _Probe(Differentiating):
         self._peaks[observer] = max(self._peaks.get(observer, 0.0), float(peak))
         bins = (x.float().flatten().contiguous().view(torch.int32) >> _DROPPED_BITS) & (2 * _BINS - 1)
         weights = torch.bincount(bins, gradient.float().flatten().square(), 2 * _BINS)
-        # Batches count alike, or else the few inputs that a classifier is unsure of would be all that counts.
-        self._totals.add((observer, "weights"), (weights / weights.sum()).double().nan_to_num(0, 0).view(2, _BINS))
+        weights = weights.nan_to_num(0, 0).view(2, _BINS)
+        self._exposures[observer] = weights.add_(self._exposures.get(observer, 0))
