@@ -23,7 +23,12 @@ INITIAL_STATE = "pt2e_quant_initial_state"  # in a prepared module's meta: the b
 
 
 def prepare(program: Program, parts: list[list[Quantizer]]) -> GraphModule:
-    model = annotate(normalize(program), parts)
+    return finish(with_observers(normalize(program), parts))
+
+
+def with_observers(normalized: GraphModule, parts: list[list[Quantizer]]) -> GraphModule:
+    """Annotate a model and insert its observers, in place."""
+    model = annotate(normalized, parts)
     for inner in list(graphs(model)):
         _insert_observers(inner, [quantizer for quantizer, *_ in parts])
     for node in all_nodes(model):
@@ -31,7 +36,7 @@ def prepare(program: Program, parts: list[list[Quantizer]]) -> GraphModule:
         if is_layer(node):
             note(node, layer=layer_name(node))
     model.meta[INITIAL_STATE] = {name: attrgetter(name)(model).clone() for name in written_buffers(model)}
-    return finish(model)
+    return model
 
 
 def observer_nodes(model: GraphModule) -> list[Node]:

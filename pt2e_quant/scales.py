@@ -49,13 +49,18 @@ def settle_scales(model: GraphModule) -> dict[str, Observer]:
 
 def _observe_constant(node: Node, observer: Observer) -> None:
     tensor = evaluate(operand(node))
+    require_finite_weight(node, tensor)
+    observer.observe(tensor)
+
+
+def require_finite_weight(node: Node, tensor: torch.Tensor) -> None:
+    """Check the constant that an observer's node reads."""
     is_weight = any(node in ops.weights_of(user) for user in node.users)
     if is_weight and tensor.numel() and not all(extreme.isfinite() for extreme in (tensor.min(), tensor.max())):
         raise QuantizationError(
             f"The weight of {describe(next(iter(node.users)))} holds NaN or infinite values. Repair the checkpoint, "
             "or leave that layer in float with set_module_name(name, None)."
         )
-    observer.observe(tensor)
 
 
 def _settle(observer: Observer, node: Node) -> GivenObserver:

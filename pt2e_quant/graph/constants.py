@@ -33,7 +33,7 @@ def find_constants(graph: Graph) -> set[Node]:
 def evaluate(node: Node) -> Any:
     """Compute a constant."""
     results: dict[Node, Any] = {}
-    for step in sorted(_ancestors([node])):
+    for step in sorted(ancestors([node])):
         if step.op == "get_attr":
             results[step] = attribute(step).detach()
         else:
@@ -48,7 +48,8 @@ def identity(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.device
 
 
-def _ancestors(nodes: Iterable[Node]) -> set[Node]:
+def ancestors(nodes: Iterable[Node]) -> set[Node]:
+    """Return the nodes, and all that they are computed from."""
     found, pending = set(), list(nodes)
     while pending:
         if (node := pending.pop()) not in found:

@@ -61,11 +61,15 @@ class Input:
         axes = {axis: torch.export.Dim.AUTO for axis, size in enumerate(self.shape) if isinstance(size, DynamicSize)}
         return (axes or None) if self.dtype else axes.get(0)
 
-    def accepts(self, given: Any, symbols: dict[str, int]) -> bool:
+    def accepts(self, given: Any, symbols: dict[str, int], any_float: bool = False) -> bool:
         if self.dtype is None and not self.shape:
             return not isinstance(given, Tensor) and bool(given == self.value)
-        if self.dtype and not (isinstance(given, Tensor) and given.dtype == getattr(torch, self.dtype)):
-            return False
+        if self.dtype:
+            dtype = getattr(torch, self.dtype)
+            if not isinstance(given, Tensor):
+                return False
+            if given.dtype != dtype and not (any_float and dtype.is_floating_point and given.is_floating_point()):
+                return False
         sizes = given.shape if self.dtype else [given]
         if len(sizes) != len(self.shape):
             return False
@@ -82,15 +86,17 @@ class Input:
 
 
 class InputGuard(nn.Module):
-    def __init__(self, inputs: list[Input]) -> None:
+    """With `any_float`, as training in mixed precision needs, one float dtype may stand for another."""
+
+    def __init__(self, inputs: list[Input], *, any_float: bool = False) -> None:
         super().__init__()
-        self.inputs = inputs
+        self.inputs, self.any_float = inputs, any_float
         keep_call(self)
 
     def forward(self, *given: Any) -> None:
         symbols: dict[str, int] = {}
         for expected, actual in zip(self.inputs, given, strict=True):
-            if not expected.accepts(actual, symbols):
+            if not expected.accepts(actual, symbols, self.any_float):
                 found = repr(actual) if isinstance(actual, int | float | str | None) else type(actual).__name__
                 if isinstance(actual, Tensor):
                     found = f"{str(actual.dtype).removeprefix('torch.')} of shape {list(actual.shape)}"

@@ -32,6 +32,14 @@ def arguments(node: Node) -> dict[str, Any]:
     return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
 
 
+def set_argument(node: Node, name: str, argument: Any) -> None:
+    position = list(arguments(node)).index(name)
+    if position < len(node.args):
+        node.update_arg(position, argument)
+    else:
+        node.update_kwarg(name, argument)
+
+
 def operand(node: Node, index: int = 0) -> Node:
     """Return an argument that is known to be a node."""
     argument = node.args[index]

@@ -74,18 +74,27 @@ def dynamic_codec(build: Builder, x: Node, encoding: Encoding) -> Codec:
         both = build.call(op, x, *args)
         return build.item(both, 0), build.item(both, 1)
 
-    per_token = block is not None and sizes == (*[1] * (like.dim() - 1), -1)
-    if per_token and format == FORMATS["int8"] and not symmetric:
+    if is_standard_per_token(encoding, like.dim()):
         parameters = (*chosen(standard.choose_qparams_per_token_asymmetric.default, format.dtype), *limits)
         ops = standard.quantize_per_token.default, standard.dequantize_per_token.default
         return Codec(*ops, parameters, like, format, (like.dtype,))
-    if block is None and format.is_integer and not symmetric:
+    if is_standard_per_tensor(encoding):
         eps = torch.finfo(torch.float32).eps
         parameters = (*chosen(standard.choose_qparams.tensor, format.min, format.max, eps, format.dtype), *limits)
         ops = standard.quantize_per_tensor.tensor, standard.dequantize_per_tensor.tensor
         return Codec(*ops, parameters, like, format, dtype_keywords=_dtype_keywords(like))
     qparams = chosen(own.choose_qparams.default, format.name, format.min, format.max, list(sizes), symmetric)
     return _own_codec(like, format, sizes, qparams)
+
+
+def is_standard_per_token(encoding: Encoding, rank: int) -> bool:
+    """Say whether a dynamic encoding is that of torch's per-token ops."""
+    per_token = encoding.block is not None and blocks.resolve(encoding.block, rank) == (*[1] * (rank - 1), -1)
+    return per_token and encoding.format == FORMATS["int8"] and not encoding.symmetric
+
+
+def is_standard_per_tensor(encoding: Encoding) -> bool:
+    return encoding.block is None and encoding.format.is_integer and not encoding.symmetric
 
 
 def _own_codec(like: Tensor, format: Format, sizes: Sequence[int], qparams: tuple[Node, Node]) -> Codec:

@@ -30,19 +30,24 @@ _PASSES = (
 
 def normalize(program: Program) -> GraphModule:
     """Return a copy of an exported model that computes the same, in normal form."""
-    module = editable_copy(program)
-    inlining.inline_regions(module)
-    module = finish(module)
+    module = inlined(program)
     branches.sink_constants(module)
     for path, inner in [(path, inner) for path, inner in module.named_modules() if isinstance(inner, GraphModule)]:
         for run in _PASSES:
             run(inner)
             inner.graph.eliminate_dead_code()
-        _leave_notes(inner, path)
+        leave_notes(inner, path)
     return module
 
 
-def _leave_notes(module: GraphModule, graph_path: str) -> None:
+def inlined(program: Program) -> GraphModule:
+    """Return a copy of an exported model in which only control flow has nested graphs."""
+    module = editable_copy(program)
+    inlining.inline_regions(module)
+    return finish(module)
+
+
+def leave_notes(module: GraphModule, graph_path: str = "") -> None:
     """Mark the memory that is written to, and give each node a name that outlasts later rewrites."""
     aliasing.mark_written(module.graph)
     for position, node in enumerate(module.graph.nodes):

@@ -1,6 +1,7 @@
 """Folds constants into layers: expressions of weights, BatchNorm, and any other scale or shift per channel."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,16 +10,19 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.graph import aliasing, ops
 from pt2e_quant.graph.builder import Builder, replace
-from pt2e_quant.graph.constants import evaluate, find_constants, identity
-from pt2e_quant.graph.nodes import arguments, attribute, note, notes, op_of, sole_user, value
+from pt2e_quant.graph.constants import ancestors, evaluate, find_constants, identity
+from pt2e_quant.graph.nodes import arguments, attribute, note, notes, op_of, operand, sole_user, value
 
 aten = torch.ops.aten
 
 Affine = tuple[Tensor | None, Tensor | None]  # a factor and then a shift for each channel
 
 
-def fold_weight_expressions(module: GraphModule) -> None:
-    """Make every constant weight and bias a stored tensor. Tied weights become one node."""
+def fold_weight_expressions(module: GraphModule, on_fold: Callable[[Node, Node], None] | None = None) -> None:
+    """Make every constant weight and bias a stored tensor. Tied weights become one node.
+
+    `on_fold` is told of each new tensor's node, and of the expression that it replaces.
+    """
     constants, graph = find_constants(module.graph), module.graph
     stored: dict[Any, Node] = {}
     for node in graph.find_nodes(op="get_attr"):
@@ -33,29 +37,56 @@ def fold_weight_expressions(module: GraphModule) -> None:
         for source in dict.fromkeys((*ops.weights_of(layer), given.get("bias"), *given.get("params", ()))):
             if source in constants and source.op != "get_attr":
                 tensor = evaluate(source)
-                if (known := stored.get(identity(tensor))) is None or known > source:
-                    known = Builder(source).constant(tensor.contiguous(), _name_for(source))
-                    note(known, source=_name_for(source))
+                detached = any(op_of(step) is aten.detach for step in ancestors([source]))
+                if (known := stored.get(identity(tensor))) is None or known > source or detached:
+                    known = Builder(source).constant(tensor.contiguous(), name_for(source))
+                    note(known, source=name_for(source))
+                    if on_fold:
+                        on_fold(known, source)
                 source.replace_all_uses_with(known)
 
 
 def fold_channel_affines(module: GraphModule) -> None:
+    for layer, followers in layers_with_affines(module):
+        for node in followers:
+            if not _absorb(layer, *_read_affine(layer, node)):
+                break
+            replace(node, layer)
+
+
+def layers_with_affines(module: GraphModule) -> Iterator[tuple[Node, Iterator[Node]]]:
+    """Yield each layer with constant weights, and the ops after it that scale or shift each of its channels.
+
+    Replace one such op by the layer before asking for the next.
+    """
     constants, written = find_constants(module.graph), aliasing.written(module.graph)
     uses = Counter(weight for node in module.graph.nodes for weight in ops.weights_of(node))
-    for layer in list(module.graph.nodes):
-        if op_of(layer) not in ops.LAYERS:
-            continue
-        given = arguments(layer)
-        if given["weight"] not in constants or not (given["bias"] is None or given["bias"] in constants):
-            continue
-        while (user := sole_user(layer)) and user not in written and (affine := _read_affine(layer, user, constants)):
+
+    def followers(layer: Node) -> Iterator[Node]:
+        while (user := sole_user(layer)) and user not in written and _is_channel_affine(layer, user, constants):
             # A shared weight is copied to absorb a BatchNorm, but not for a mere multiplication.
-            if affine[0] is not None and uses[layer.args[1]] > 1 and op_of(user) is not aten.batch_norm:
-                break
-            if not _absorb(layer, *affine):
-                break
-            constants.update(layer.all_input_nodes[1:])
-            replace(user, layer)
+            if op_of(user) in (aten.mul, aten.div) and uses[operand(layer, 1)] > 1:
+                return
+            yield user
+
+    for layer in list(module.graph.nodes):
+        if op_of(layer) in ops.LAYERS and all(a is None or a in constants for a in layer.args[1:3]):
+            yield layer, followers(layer)
+
+
+def channel_count(layer: Node) -> int:
+    return value(layer).shape[_channel_axis(layer)]
+
+
+def for_each_weight(factor: Tensor, weight: Tensor, transposed_groups: int) -> Tensor:
+    """Shape a factor for each output so that it broadcasts over the weight. Other layers have 0 `transposed_groups`."""
+    if transposed_groups:  # [groups × inputs, outputs per group, ...]
+        factor = factor.view(transposed_groups, -1).repeat_interleave(len(weight) // transposed_groups, dim=0)
+    return factor.view(*factor.shape, *[1] * (weight.dim() - factor.dim()))
+
+
+def transposed_groups(layer: Node) -> int:
+    return int(arguments(layer)["groups"]) if op_of(layer) in ops.TRANSPOSED_CONVOLUTION else 0
 
 
 def _add_bias_separately(layer: Node, bias: Node) -> None:
@@ -68,36 +99,46 @@ def _add_bias_separately(layer: Node, bias: Node) -> None:
     layer.replace_all_uses_with(total, lambda user: user is not total)
 
 
-def _name_for(expression: Node) -> str:
+def name_for(expression: Node) -> str:
     while expression.op != "get_attr" and expression.all_input_nodes:
         expression = expression.all_input_nodes[0]
     return str(notes(expression).get("source", expression.target)) if expression.op == "get_attr" else "weight"
 
 
-def _read_affine(layer: Node, node: Node, constants: set[Node]) -> Affine | None:
-    """Read `node` as a scale and a shift of each of the layer's output channels."""
-    op, result = op_of(node), value(layer)
-    axis = result.dim() - 1 if op_of(layer) is aten.linear else 1
+def _channel_axis(layer: Node) -> int:
+    return value(layer).dim() - 1 if op_of(layer) is aten.linear else 1
+
+
+def _is_channel_affine(layer: Node, node: Node, constants: set[Node]) -> bool:
+    op, result, axis = op_of(node), value(layer), _channel_axis(layer)
     if op not in (aten.batch_norm, aten.add, aten.sub, aten.mul, aten.div) or node.args.count(layer) != 1:
-        return None
+        return False
     if any(source not in constants for source in node.all_input_nodes if source is not layer):
-        return None
+        return False
     given = arguments(node)
     if op is aten.batch_norm:
-        return _batch_norm_affine(given) if axis == 1 and given["input"] is layer and not given["training"] else None
+        return axis == 1 and given["input"] is layer and not given["training"]
     if value(node).dtype != result.dtype or given.get("alpha", 1) != 1 or given.get("rounding_mode"):
-        return None
+        return False
     if op in (aten.sub, aten.div) and node.args[0] is not layer:
-        return None
-    other = node.args[node.args[0] is layer]
-    other = torch.as_tensor(
-        evaluate(other) if isinstance(other, Node) else other, dtype=torch.float64, device=result.device
-    )
+        return False
+    other = torch.as_tensor(_other_operand(layer, node))
     shape = [1] * (result.dim() - other.dim()) + list(other.shape)
-    if len(shape) != result.dim() or shape[axis] != other.numel() or other.numel() not in (1, result.shape[axis]):
-        return None
-    other = other.flatten().expand(result.shape[axis])
-    return {aten.add: (None, other), aten.sub: (None, -other), aten.mul: (other, None), aten.div: (1 / other, None)}[op]
+    return len(shape) == result.dim() and shape[axis] == other.numel() and other.numel() in (1, result.shape[axis])
+
+
+def _other_operand(layer: Node, node: Node) -> Any:
+    other = node.args[node.args[0] is layer]
+    return evaluate(other) if isinstance(other, Node) else other
+
+
+def _read_affine(layer: Node, node: Node) -> Affine:
+    if op_of(node) is aten.batch_norm:
+        return _batch_norm_affine(arguments(node))
+    other = torch.as_tensor(_other_operand(layer, node), dtype=torch.float64, device=value(layer).device)
+    other = other.flatten().expand(channel_count(layer))
+    affines = {aten.add: (None, other), aten.sub: (None, -other), aten.mul: (other, None), aten.div: (1 / other, None)}
+    return affines[op_of(node)]
 
 
 def _batch_norm_affine(given: dict[str, Any]) -> Affine:
@@ -111,14 +152,10 @@ def _batch_norm_affine(given: dict[str, Any]) -> Affine:
 def _absorb(layer: Node, factor: Tensor | None, shift: Tensor | None) -> bool:
     """Change the layer's weight and bias. Returns False, and changes nothing, if either would not stay finite."""
     given, build = arguments(layer), Builder(layer)
-    weight, name = evaluate(given["weight"]), _name_for(given["weight"])
+    weight, name = evaluate(given["weight"]), name_for(given["weight"])
     bias = None if given["bias"] is None else evaluate(given["bias"]).double()
     if factor is not None:
-        if op_of(layer) in ops.TRANSPOSED_CONVOLUTION:  # [groups × inputs, outputs per group, ...]
-            per_weight = factor.view(given["groups"], -1).repeat_interleave(len(weight) // given["groups"], dim=0)
-        else:
-            per_weight = factor.view(-1, 1)
-        weight = (weight * per_weight.float().view(*per_weight.shape, *[1] * (weight.dim() - 2))).to(weight.dtype)
+        weight = (weight * for_each_weight(factor.float(), weight, transposed_groups(layer))).to(weight.dtype)
         bias = None if bias is None else bias * factor
     if shift is not None:
         bias = shift if bias is None else bias + shift

@@ -1,5 +1,7 @@
 """Checks that a graph was exported for inference, and removes what does nothing there."""
 
+from collections.abc import Callable
+
 import torch
 from torch.fx import GraphModule, Node
 
@@ -11,25 +13,25 @@ from pt2e_quant.torch_internals import ASSERT_METADATA, OpOverload
 
 aten = torch.ops.aten
 
-_DROPOUTS = frozenset({aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout})
+DROPOUTS = frozenset({aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout})
 _ALIASES = frozenset({aten.detach, aten.alias})
 _CASTS = frozenset({aten.to, aten.type_as})
 
 
 def require_eval_mode(module: GraphModule) -> None:
     for node in module.graph.nodes:
-        if isinstance(node.target, OpOverload) and _trains(node):
+        if isinstance(node.target, OpOverload) and trains(node):
             raise QuantizationError(
                 f"The model was exported in training mode: {describe(node)} runs {op_name(node)} as in training. "
                 "Call model.eval() before exporting it."
             )
 
 
-def remove_no_ops(module: GraphModule) -> None:
+def remove_no_ops(module: GraphModule, keep: Callable[[Node], bool] = lambda node: False) -> None:
     for node in list(module.graph.nodes):
         if node.target is ASSERT_METADATA:
             module.graph.erase_node(node)
-        elif op_of(node) in _DROPOUTS | _ALIASES or _casts_to_itself(node):
+        elif (op_of(node) in DROPOUTS | _ALIASES or _casts_to_itself(node)) and not keep(node):
             replace(node, operand(node))
     written = aliasing.written(module.graph)
     for node in module.graph.find_nodes(op="call_function", target=aten.clone.default):
@@ -38,7 +40,8 @@ def remove_no_ops(module: GraphModule) -> None:
             replace(node, operand(node))
 
 
-def _trains(node: Node) -> bool:
+def trains(node: Node) -> bool:
+    """Say whether an op computes something else than it would in eval mode."""
     name = op_name(node)
     if "dropout" in name:
         given = arguments(node)

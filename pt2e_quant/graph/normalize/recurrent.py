@@ -17,12 +17,12 @@ aten = torch.ops.aten
 _CELLS = frozenset({aten.lstm_cell, aten.gru_cell, aten.rnn_tanh_cell, aten.rnn_relu_cell})
 
 
-def split_recurrent_layers(module: GraphModule) -> None:
+def split_recurrent_layers(module: GraphModule, *, with_dropout: bool = False) -> None:
     for node in list(module.graph.nodes):
         if op_of(node) in _CELLS:
             _replace_results(node, _cell(node, Builder(node)))
         elif op_of(node) in ops.RECURRENT and "batch_first" in arguments(node) and arguments(node)["num_layers"] > 1:
-            _replace_results(node, _stack(node, Builder(node)))
+            _replace_results(node, _stack(node, Builder(node), with_dropout))
 
 
 def _replace_results(node: Node, results: list[Node]) -> None:
@@ -34,13 +34,15 @@ def _replace_results(node: Node, results: list[Node]) -> None:
     node.graph.erase_node(node)  # dead code elimination keeps ops that may draw random numbers
 
 
-def _stack(node: Node, build: Builder) -> list[Node]:
+def _stack(node: Node, build: Builder, with_dropout: bool) -> list[Node]:
     given = arguments(node)
     x, is_lstm = given["input"], op_of(node) is aten.lstm
     initial = given["hx"] if is_lstm else [given["hx"]]
     directions, count = 1 + given["bidirectional"], len(given["params"]) // given["num_layers"]
     finals = []
     for layer in range(given["num_layers"]):
+        if layer and with_dropout and given["dropout"]:
+            x = build.call(aten.dropout.default, x, given["dropout"], given["train"])
         states = [build.call(aten.slice.Tensor, s, 0, layer * directions, (layer + 1) * directions) for s in initial]
         own = {"input": x, "hx": states if is_lstm else states[0], "params": given["params"][layer * count :][:count]}
         # The layer's results differ from the stack's only in the number of states.
