@@ -1,12 +1,14 @@
 """What all observers have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pt2e_quant.errors import QuantizationError
 from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.specs import EncodedSpec, Encoding
@@ -18,7 +20,7 @@ MASK_MAGNITUDE = 1e9
 class Observer(nn.Module):
     """Passes a tensor through unchanged, and keeps statistics of it in buffers of constant size.
 
-    A subclass implements `update` and `range`.
+    A subclass implements `update` and `range`, and also `merge` and `reset` to calibrate on several processes.
     """
 
     calls: Tensor
@@ -52,6 +54,22 @@ class Observer(nn.Module):
     def range(self) -> tuple[Tensor, Tensor]:
         """Return the lowest and the highest value to represent, for each block. Low is above high if none was seen."""
         raise NotImplementedError
+
+    def merge(self, other: "Observer") -> None:
+        """Take in what another observer of the same kind has seen."""
+        raise QuantizationError(
+            f"{type(self).__name__} cannot combine the statistics of several processes. Implement its `merge` and "
+            "`reset`, or calibrate on one process."
+        )
+
+    def reset(self) -> None:
+        """Forget all that was seen."""
+        self.calls = torch.zeros_like(self.calls)
+
+    @contextmanager
+    def calibrating(self) -> Iterator["Observer"]:
+        """Yield the observer that gathers this one's statistics while `calibrate` runs."""
+        yield self
 
     def has_data(self) -> bool:
         if not self.calls:

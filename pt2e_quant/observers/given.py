@@ -1,8 +1,10 @@
 """Observers whose scales come from elsewhere: a fixed spec, other observers, or an observer of torchao's kind."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +24,9 @@ class GivenObserver(Observer):
     def update(self, x: Tensor) -> None:
         pass
 
+    def merge(self, other: Observer) -> None:
+        self.calls = self.calls + other.calls
+
     def has_data(self) -> bool:
         return True
 
@@ -40,6 +45,9 @@ class DerivedObserver(Observer):
 
     def update(self, x: Tensor) -> None:
         pass
+
+    def merge(self, other: Observer) -> None:
+        self.calls = self.calls + other.calls
 
     def resolve(self, sources: list[Observer]) -> GivenObserver:
         scale, zero_point = self.derive([s.wrapped if isinstance(s, ForeignObserver) else s for s in sources])
@@ -70,11 +78,47 @@ class ForeignObserver(Observer):
     def update(self, x: Tensor) -> None:
         self.wrapped(x.float())
 
+    def merge(self, other: Observer) -> None:
+        assert isinstance(other, ForeignObserver)
+        self.calls = self.calls + other.calls
+        for ours, theirs in zip(self._statistics(), other._statistics(), strict=True):
+            if not (theirs.min_val <= theirs.max_val).any():
+                continue
+            seen = [each for each in (ours, theirs) if (each.min_val <= each.max_val).any()]
+            low = torch.stack([each.min_val for each in seen]).amin(0)
+            high = torch.stack([each.max_val for each in seen]).amax(0)
+            if hasattr(ours, "histogram"):
+                ours.histogram = sum(_rebinned(each, float(low), float(high)) for each in seen)
+            ours.min_val, ours.max_val = low, high
+
+    def reset(self) -> None:
+        super().reset()
+        for each in self._statistics():
+            per_tensor = each.min_val.dim() == 0  # torchao starts those of channels empty
+            each.min_val, each.max_val = (
+                each.min_val.new_tensor(start if per_tensor else []) for start in (math.inf, -math.inf)
+            )
+            if hasattr(each, "histogram"):
+                each.histogram = torch.zeros_like(each.histogram)
+
+    def _statistics(self) -> list[Any]:
+        """Return the modules that keep a range. A fake quantizer has its observer inside."""
+        return [module for module in self.wrapped.modules() if hasattr(module, "min_val")]
+
     def has_data(self) -> bool:
         return bool(self.calls)
 
     def qparams(self) -> QParams:
         return _as_qparams(*self.wrapped.calculate_qparams())
+
+
+def _rebinned(observer: Any, low: float, high: float) -> Tensor:
+    """Spread the counts of torchao's histogram over as many bins of a wider range."""
+    counts: Tensor = observer.histogram
+    edges = np.linspace(float(observer.min_val), float(observer.max_val), len(counts) + 1)
+    below = np.concatenate([[0], counts.double().cumsum(0).cpu().numpy()])
+    inner = np.interp(np.linspace(low, high, len(counts) + 1)[1:-1], edges, below)
+    return counts.new_tensor(np.diff(inner, prepend=0, append=below[-1]))
 
 
 def _as_qparams(scale: Tensor | float, zero_point: Tensor | int) -> QParams:

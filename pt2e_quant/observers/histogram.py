@@ -6,7 +6,7 @@ from torch import Tensor
 
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.numerics import affine
-from pt2e_quant.observers.base import largest_ordinary
+from pt2e_quant.observers.base import Observer, largest_ordinary
 from pt2e_quant.observers.min_max import MinMaxObserver
 from pt2e_quant.specs import EncodedSpec, Encoding
 
@@ -41,10 +41,14 @@ class _CountingObserver(MinMaxObserver):
         counts = torch.bincount(bits, minlength=2 * _MAGNITUDES).view(2, _MAGNITUDES)
         self._count(counts[:, : _bin_of(largest_ordinary(x.dtype))], 0)
 
-    def merge(self, other: MinMaxObserver) -> None:
+    def merge(self, other: Observer) -> None:
         assert isinstance(other, _CountingObserver)
         super().merge(other)
         self._count(other.counts, int(other.first_bin))
+
+    def reset(self) -> None:
+        super().reset()
+        self.counts, self.first_bin = self.counts.new_zeros(2, 0), torch.zeros_like(self.first_bin)
 
     def _count(self, counts: Tensor, first_bin: int) -> None:
         peak = float(torch.maximum(-self.low, self.high).clamp(min=0))

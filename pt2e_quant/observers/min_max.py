@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.numerics import blocks
+from pt2e_quant.numerics.blocks import Block
 from pt2e_quant.observers.base import Observer, largest_ordinary
 from pt2e_quant.specs import EncodedSpec, Encoding
 
@@ -23,26 +24,19 @@ class MinMaxObserver(Observer):
         self.register_buffer("high", torch.tensor(-math.inf))
 
     def update(self, x: Tensor) -> None:
-        low, high = self._extremes(x, x)
-        limit = largest_ordinary(x.dtype)
-        if not (low.min() >= -limit and high.max() <= limit):
-            ordinary = x.abs() <= limit
-            low, high = self._extremes(x.where(ordinary, math.inf), x.where(ordinary, -math.inf))
-        self._include(low, high)
+        self._include(*ordinary_extremes(x, self.encoding.block))
 
-    def merge(self, other: "MinMaxObserver") -> None:
-        """Take in what another observer has seen."""
+    def merge(self, other: Observer) -> None:
+        assert isinstance(other, MinMaxObserver)
         self.calls = self.calls + other.calls
         self._include(other.low, other.high)
 
+    def reset(self) -> None:
+        super().reset()
+        self.low, self.high = self.low.new_tensor(math.inf), self.high.new_tensor(-math.inf)
+
     def range(self) -> tuple[Tensor, Tensor]:
         return self.low, self.high
-
-    def _extremes(self, for_low: Tensor, for_high: Tensor) -> tuple[Tensor, Tensor]:
-        if self.encoding.block is None:
-            return for_low.min().float(), for_high.max().float()
-        sizes, axes = blocks.resolve(self.encoding.block, for_low.dim()), blocks.inner_axes(for_low.dim())
-        return blocks.split(for_low, sizes).amin(axes).float(), blocks.split(for_high, sizes).amax(axes).float()
 
     def _include(self, low: Tensor, high: Tensor) -> None:
         if self.low.dim() and low.dim() and self.low.shape != low.shape:
@@ -59,3 +53,21 @@ class PerChannelMinMaxObserver(MinMaxObserver):
     def __init__(self, spec: EncodedSpec | Encoding, ch_axis: int = 0) -> None:
         super().__init__(spec)
         self.encoding = self.encoding._replace(block=self.encoding.block or blocks.per_channel(ch_axis))
+
+
+def ordinary_extremes(x: Tensor, block: Block) -> tuple[Tensor, Tensor]:
+    """Return each block's range, without mask constants and values that are not finite."""
+    limit = largest_ordinary(x.dtype)
+    if not torch.compiler.is_compiling():  # compiled code cannot branch on values, and fuses the mask anyway
+        low, high = _extremes(x, x, block)
+        if low.min() >= -limit and high.max() <= limit:
+            return low, high
+    ordinary = x.abs() <= limit
+    return _extremes(x.where(ordinary, math.inf), x.where(ordinary, -math.inf), block)
+
+
+def _extremes(for_low: Tensor, for_high: Tensor, block: Block) -> tuple[Tensor, Tensor]:
+    if block is None:
+        return for_low.amin().float(), for_high.amax().float()
+    sizes, axes = blocks.resolve(block, for_low.dim()), blocks.inner_axes(for_low.dim())
+    return blocks.split(for_low, sizes).amin(axes).float(), blocks.split(for_high, sizes).amax(axes).float()

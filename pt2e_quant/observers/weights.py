@@ -5,6 +5,7 @@ from torch import Tensor
 
 from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.observers.base import Observer
 from pt2e_quant.observers.min_max import MinMaxObserver
 from pt2e_quant.specs import EncodedSpec, Encoding
 
@@ -23,6 +24,15 @@ class _FittingObserver(MinMaxObserver):
         starts = super().qparams().scale.reshape(blocks.grid(x.shape, sizes)).split(rows)
         fitted = [self.fit(part.float(), sizes, start) for part, start in zip(x.split(rows), starts, strict=True)]
         self.scale = torch.maximum(self.scale, torch.cat(fitted))
+
+    def merge(self, other: Observer) -> None:
+        assert isinstance(other, _FittingObserver)
+        super().merge(other)
+        self.scale = torch.maximum(self.scale, other.scale)
+
+    def reset(self) -> None:
+        super().reset()
+        self.scale = self.scale.new_zeros(())
 
     def fit(self, x: Tensor, sizes: tuple[int, ...], start: Tensor) -> Tensor:
         """Return the scales of some rows, given those that span their whole range."""
@@ -49,14 +59,28 @@ class LeastErrorObserver(_FittingObserver):
         return QParams(self.scale.reshape(spanning.scale.shape), spanning.zero_point) if fits else spanning
 
 
-class SignObserver(_FittingObserver):
+class MeanMagnitudeObserver(_FittingObserver):
+    """For ternary weights, as in BitNet b1.58: a block's step is its mean magnitude."""
+
+    def fit(self, x: Tensor, sizes: tuple[int, ...], start: Tensor) -> Tensor:
+        total = blocks.split(x.abs(), sizes).sum(blocks.inner_axes(x.dim()))
+        if not blocks.group_size(sizes):
+            return (total / (x.numel() // total.numel())).clamp(min=affine.SMALLEST_SCALE)
+        count = blocks.split(torch.ones_like(x), sizes).sum(blocks.inner_axes(x.dim()))  # the last may be short
+        return (total / count).clamp(min=affine.SMALLEST_SCALE).bfloat16().float()
+
+    def zero_point_for(self, scale: Tensor) -> Tensor:
+        return torch.zeros_like(scale, dtype=torch.int32)
+
+    def qparams(self) -> QParams:
+        return QParams(self.scale, self.zero_point_for(self.scale))
+
+
+class SignObserver(MeanMagnitudeObserver):
     """For one bit: each weight becomes plus or minus its block's mean magnitude."""
 
     def fit(self, x: Tensor, sizes: tuple[int, ...], start: Tensor) -> Tensor:
-        total, count = (
-            blocks.split(values, sizes).sum(blocks.inner_axes(x.dim())) for values in (x.abs(), torch.ones_like(x))
-        )
-        return (2 * total / count).clamp(min=affine.SMALLEST_SCALE).bfloat16().float()
+        return 2 * super().fit(x, sizes, start)
 
-    def qparams(self) -> QParams:
-        return QParams(self.scale, torch.full_like(self.scale, 0.5))
+    def zero_point_for(self, scale: Tensor) -> Tensor:
+        return torch.full_like(scale, 0.5)
