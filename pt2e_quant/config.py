@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 from pt2e_quant.errors import QuantizationError
+from pt2e_quant.numerics import blocks
 from pt2e_quant.observers import HistogramObserver
-from pt2e_quant.observers.weights import LeastErrorObserver, SignObserver
+from pt2e_quant.observers.weights import LeastErrorObserver, MeanMagnitudeObserver, SignObserver
 from pt2e_quant.specs import QuantizationSpec
 
 
@@ -35,10 +36,11 @@ ConfigLike = QuantizationConfig | str | None
 _PER_CHANNEL = (1, -1)
 _PER_TOKEN = (1, -1)
 INT8_WEIGHTS = QuantizationSpec("int8", _PER_CHANNEL, symmetric=True, quant_min=-127)
+TERNARY_WEIGHTS = QuantizationSpec("int2", symmetric=True, quant_min=-1, observer=MeanMagnitudeObserver)
 PRESETS = (
     "w8a8",
     "w8a16",
-    *(f"w{bits}a8-dynamic" for bits in (8, 6, 5, 4, 3, 2)),
+    *(f"w{bits}a8-dynamic" for bits in (8, 6, 5, 4, 3, 2, 1.58)),
     *(f"w{bits}" for bits in range(8, 0, -1)),
     "fp8",
     "fp6",
@@ -65,6 +67,8 @@ def preset(name: str, *, group_size: int = 32, embedding_bits: int = 8) -> Quant
     if name.startswith("fp"):
         format, block = ("fp8_e4m3", _PER_CHANNEL) if name == "fp8" else ("fp6_e3m2", (1, group_size))
         weights = QuantizationSpec(format, block, symmetric=True)
+    elif name.startswith("w1.58"):
+        weights = TERNARY_WEIGHTS
     else:
         weights = _integer_weights(int(name[1]), group_size)
     outputs = inputs if inputs and not inputs.dynamic else None
@@ -79,6 +83,11 @@ def _integer_weights(bits: int, group_size: int) -> QuantizationSpec:
     if bits == 1:
         return QuantizationSpec("uint1", (1, group_size), observer=SignObserver)
     return QuantizationSpec(f"int{bits}", (1, group_size), symmetric=True, observer=LeastErrorObserver)
+
+
+def for_convolutions(weights: QuantizationSpec) -> QuantizationSpec:
+    """Only matrices have groups, or ternary weights. A convolution keeps int8 in their place."""
+    return INT8_WEIGHTS if blocks.group_size(weights.block) or weights == TERNARY_WEIGHTS else weights
 
 
 def as_config(config: ConfigLike) -> QuantizationConfig | None:

@@ -9,11 +9,10 @@ from dataclasses import replace
 from torch.fx import GraphModule
 
 from pt2e_quant import patterns
-from pt2e_quant.config import INT8_WEIGHTS, QuantizationConfig
+from pt2e_quant.config import QuantizationConfig, for_convolutions
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import value
 from pt2e_quant.kernels.cuda.packing import FP8_BLOCK
-from pt2e_quant.numerics import blocks
 from pt2e_quant.patterns import Match
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers.layers import EMBEDDING, LAYER, RECURRENT, in_runnable_groups
@@ -52,7 +51,7 @@ class CUDAQuantizer(Quantizer):
         if inputs and not _multiply_as_bytes(inputs, weights):
             inputs = None
         if value(match.weight).dim() > 2:
-            weights = INT8_WEIGHTS if blocks.group_size(weights.block) else weights  # only matrices have groups
+            weights = for_convolutions(weights)
             if inputs and not inputs.format.is_integer:
                 inputs = None
             elif inputs and inputs.dynamic:

@@ -10,10 +10,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pt2e_quant import patterns
-from pt2e_quant.config import INT8_WEIGHTS, QuantizationConfig
+from pt2e_quant.config import QuantizationConfig, for_convolutions
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, is_float, is_written, op_of, operand, value
-from pt2e_quant.numerics import blocks
 from pt2e_quant.patterns import Match, Pattern, Step, annotate_node
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import flow
@@ -91,7 +90,7 @@ class X86Quantizer(Quantizer):
         inputs = config.input_activation
         assert weights is not None
         if value(match.weight).dim() > 2:
-            weights = INT8_WEIGHTS if blocks.group_size(weights.block) else weights  # only matrices have groups
+            weights = for_convolutions(weights)
             if inputs and inputs.dynamic:
                 inputs = replace(inputs, block=(1, ...)) if inputs.format.is_integer else None  # per image
             if inputs is None and match.arguments["groups"] > 1:
