@@ -16,10 +16,11 @@ from pt2e_quant.observers import Observer
 from pt2e_quant.prepare import INITIAL_STATE, observer_nodes
 from pt2e_quant.qdq.write import Codec, dynamic_codec, static_codec
 from pt2e_quant.scales import settle_scales
+from pt2e_quant.training.qat.blueprint import as_calibrated, trained_part
 
 
 def convert_pt2e(prepared: GraphModule, *, fold_quantize: bool = True) -> GraphModule:
-    """Return the quantize/dequantize graph of a calibrated model.
+    """Return the quantize/dequantize graph of a calibrated or trained model.
 
     Weights become integers. With `fold_quantize=False` they stay float, behind a quantize op.
     """
@@ -30,6 +31,8 @@ def convert_pt2e(prepared: GraphModule, *, fold_quantize: bool = True) -> GraphM
 
 def convert_opened(prepared: GraphModule, *, fold_quantize: bool = True) -> GraphModule:
     """Convert, and leave the result open for editing."""
+    if (trained := trained_part(prepared)) is not None:
+        prepared = as_calibrated(trained)
     if not isinstance(prepared, GraphModule) or not any(map(observer_nodes, graphs(prepared))):
         raise QuantizationError("convert_pt2e takes a model with observers. Pass it the result of prepare_pt2e.")
     model = editable_copy(prepared)

@@ -69,6 +69,11 @@ def keep_call(module: nn.Module) -> None:
     module._is_impure = True  # type: ignore[assignment]
 
 
+def before_compile(module: nn.Module) -> nn.Module | None:
+    """Return the module that torch.compile wrapped, if this is its wrapper."""
+    return module._modules.get("_orig_mod")
+
+
 def compile_package(program: torch.export.ExportedProgram, path: str, options: dict[str, Any]) -> None:
     """Compile with AOTInductor. Options that this version of torch lacks are left out."""
     from torch._inductor import aoti_compile_and_package, list_options

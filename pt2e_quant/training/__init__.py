@@ -1,0 +1,1 @@
+"""Training with quantization, in fp8, and with 2:4 sparsity."""

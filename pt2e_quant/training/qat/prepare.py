@@ -1,0 +1,212 @@
+"""Makes a module that trains from an exported model."""
+
+import copy
+import operator
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.graph import ops, regions
+from pt2e_quant.graph.builder import replace
+from pt2e_quant.graph.constants import identity
+from pt2e_quant.graph.guard import InputGuard
+from pt2e_quant.graph.modules import Program, editable_copy
+from pt2e_quant.graph.nodes import arguments, attribute, describe, graphs, op_name, operand, value
+from pt2e_quant.graph.normalize import in_place, inference, inlined, leave_notes, products, recurrent, spelling
+from pt2e_quant.numerics import blocks
+from pt2e_quant.observers.given import DerivedObserver, GivenObserver
+from pt2e_quant.prepare import observer_nodes, with_observers
+from pt2e_quant.qdq.read import dequantized
+from pt2e_quant.quantizer import Quantizer
+from pt2e_quant.scales import require_finite_weight
+from pt2e_quant.training.qat import batch_norm, bypass, modes
+from pt2e_quant.training.qat import fake_quantizers as fake
+from pt2e_quant.training.qat.blueprint import BLUEPRINT, Blueprint, after_loading, trained_part
+from pt2e_quant.training.qat.folding import FOLD, fold_into_formulas
+from pt2e_quant.training.qat.formulas import Formulas
+
+
+def is_prepared(program: Program) -> bool:
+    return isinstance(program, GraphModule) and any(map(observer_nodes, graphs(program)))
+
+
+def prepare_qat(program: Program, parts: list[list[Quantizer]], *, learn_scales: bool) -> GraphModule:
+    source = program.module() if isinstance(program, ExportedProgram) else program
+    if trained_part(source) is not None:
+        raise QuantizationError("This model is already prepared for training. Train it, or convert it.")
+    model = editable_copy(source)
+    state = source.state_dict(keep_vars=True)
+    _require_trainable(model)
+    if is_prepared(source):
+        formulas, state = Formulas(model), _with_trainable_weights(model, state)
+    else:
+        model = _normalized(model, state, _module_names(program))
+        formulas = Formulas(model)
+        fold_into_formulas(model, formulas)
+        bypass.lift(model)
+        model.graph.eliminate_dead_code()
+        leave_notes(model)
+        model = with_observers(model, parts)
+        model.graph.eliminate_dead_code()
+    blueprint = Blueprint(copy.deepcopy(model.graph), formulas.as_graph())
+    _insert_fake_quantizers(model, learn_scales)
+    _restore_training(model, formulas)
+    return _assembled(model, state, blueprint)
+
+
+def _require_trainable(model: GraphModule) -> None:
+    for inner in graphs(model):
+        for node in inner.graph.nodes:
+            if regions.bodies(node) and not op_name(node).startswith(("wrap_with", "tag_")):
+                raise QuantizationError(
+                    f"{describe(node)} is control flow ({op_name(node)}), which QAT cannot train through. Write it "
+                    "with torch.where, or quantize this model after training."
+                )
+            if _reads_codes(node):
+                raise QuantizationError(
+                    f"The weight of {describe(node)} is already stored as codes, which cannot be trained. Start from "
+                    "the float model."
+                )
+
+
+def _reads_codes(node: Node) -> bool:
+    """Say whether a node is a layer of a converted or lowered model, or reads a tensor such as a QTensor."""
+    stored = (attribute(source) for source in node.all_input_nodes if source.op == "get_attr")
+    is_kernel = getattr(node.target, "namespace", "").startswith("pt2e_quant_")
+    packed = any(hasattr(tensor, "__tensor_flatten__") for tensor in stored)
+    return is_kernel or packed or any(map(dequantized, ops.weights_of(node)))
+
+
+def _module_names(program: Program) -> list[str]:
+    return [entry.fqn for entry in program.module_call_graph] if isinstance(program, ExportedProgram) else []
+
+
+def _normalized(model: GraphModule, state: dict[str, Tensor], module_names: list[str]) -> GraphModule:
+    """Normalize as for inference, but fold nothing yet, and keep a record of all that training needs."""
+    bypass.detach_no_grad_regions(model)
+    model = inlined(model)
+    modes.remove_batch_counts(model)
+    in_training = bypass.recognize_stochastic_depth(model) or modes.exported_mode(model)
+    in_place.remove_in_place_ops(model)
+    modes.warn_of_losses(model, in_training, module_names)
+    inference.remove_no_ops(model, keep=bypass.matters_in_training)
+    spelling.respell(model)
+    model.graph.eliminate_dead_code()
+    recurrent.split_recurrent_layers(model, with_dropout=True)
+    modes.switch_to_eval(model, state)
+    products.products_to_linear(model)
+    model.graph.eliminate_dead_code()
+    return model
+
+
+def _with_trainable_weights(model: GraphModule, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A prepared model's parameters are frozen, and its folded weights are buffers."""
+    trained = {name for name, _ in model.named_parameters()}
+    for layer in filter(ops.weights_of, model.graph.nodes):
+        for source in filter(None, (*ops.weights_of(layer), arguments(layer).get("bias"))):
+            while source.op == "call_module":
+                source = operand(source)
+            trained.add(source.target)
+    read = {node.target for node in model.graph.find_nodes(op="get_attr")}
+    return {
+        name: nn.Parameter(tensor) if name in trained and tensor.is_floating_point() else tensor
+        for name, tensor in state.items()
+        if name in read
+    }
+
+
+def _insert_fake_quantizers(model: GraphModule, learned: bool) -> None:
+    sites: dict[str, list[Node]] = defaultdict(list)
+    for node in observer_nodes(model):
+        sites[str(node.target)].append(node)
+
+    def quantizer(name: str) -> Any:
+        observer: Any = model.get_submodule(name)
+        if isinstance(observer, DerivedObserver):
+            setattr(model, name, fake.DerivedQuantizer(observer, [quantizer(each) for each in observer.sources]))
+        elif not isinstance(observer, fake.FakeQuantizer):
+            setattr(model, name, _fake_quantizer(observer, sites[name], learned))
+        return model.get_submodule(name)
+
+    for name, nodes in sites.items():
+        quantizer(name)
+        for site, node in enumerate(nodes):
+            node.args, node.kwargs = (operand(node), site), {}
+
+
+def _fake_quantizer(observer: Any, nodes: list[Node], learned: bool) -> fake.FakeQuantizer:
+    first, encoding = nodes[0], observer.encoding
+    like = value(operand(first))
+    if encoding.dynamic:
+        return fake.DynamicQuantizer(observer)
+    if isinstance(observer, GivenObserver):
+        return fake.StaticQuantizer(observer, observer.qparams()).to(like.device)
+    if all(node.kwargs.get("constant") and operand(node).target == operand(first).target for node in nodes):
+        require_finite_weight(first, weight := attribute(operand(first)).detach())
+        return fake.WeightQuantizer(observer, weight, learned=learned)
+    grid = () if encoding.block is None else blocks.grid(like.shape, blocks.resolve(encoding.block, like.dim()))
+    if not all(isinstance(count, int) for count in grid):
+        raise QuantizationError(
+            f"The input of {describe(next(iter(first.users)))} is {encoding}, which cannot be trained: the number of "
+            "its scales changes with the input. Make the spec dynamic, or give it a block that spans the axes that vary."
+        )
+    return fake.ActivationQuantizer(observer, len(nodes), grid, like.device, learned=learned)
+
+
+def _restore_training(model: GraphModule, formulas: Formulas) -> None:
+    graph, nodes = model.graph, list(model.graph.nodes)
+    model.add_module(modes.MODE, modes.Mode(value(operand(observer_nodes(model)[0])).device))
+    with graph.inserting_before(next(node for node in nodes if node.op != "placeholder")):
+        mode = graph.call_module(modes.MODE)
+        training, batch_statistics = (graph.call_function(operator.getitem, (mode, index)) for index in range(2))
+    bypass.put_back(model, training)
+    folds = {node.meta[FOLD].factor: node.meta[FOLD] for node in nodes if FOLD in node.meta}
+    for node in nodes:
+        if (formula := formulas.formula_of(node)) is not None:
+            for factor in folds.keys() & set(formula.all_input_nodes) - formulas.restored.keys():
+                batch_norm.restore_factor(folds[factor], formulas, node, batch_statistics)
+            replace(node, formulas.restore(formula, node))
+        elif FOLD in node.meta:
+            batch_norm.simulate_fold(node, node.meta.pop(FOLD), formulas, batch_statistics)
+        elif modes.RUNNING in node.meta:
+            batch_norm.make_trainable(node, node.meta[modes.RUNNING], batch_statistics)
+        else:
+            modes.follow_mode(node, training, batch_statistics)
+
+
+def _assembled(model: GraphModule, state: dict[str, Tensor], blueprint: Blueprint) -> GraphModule:
+    """Give the graph a module that has copies of all the user's tensors, with their names and in their order."""
+    result, copies = GraphModule(nn.Module(), Graph()), {}
+    for name, tensor in state.items():
+        if (key := identity(tensor) if tensor.numel() else id(tensor)) not in copies:
+            copies[key] = tensor.detach().clone()
+            if isinstance(tensor, nn.Parameter):
+                copies[key] = nn.Parameter(copies[key], tensor.requires_grad)
+        _attach(result, name, copies[key], saved=True)
+    for node in model.graph.nodes:
+        if node.op == "get_attr" and node.target not in state:
+            _attach(result, str(node.target), attribute(node).detach(), saved=False)
+        elif node.op == "call_module":
+            child = attribute(node)
+            is_guard = isinstance(child, InputGuard)
+            result.add_module(str(node.target), InputGuard(child.inputs, any_float=True) if is_guard else child)
+    result.graph = model.graph
+    result.meta.update(model.meta | {BLUEPRINT: blueprint})
+    result.register_load_state_dict_post_hook(after_loading)
+    return result.train()
+
+
+def _attach(root: nn.Module, path: str, tensor: Tensor, *, saved: bool) -> None:
+    *parents, name = path.split(".")
+    for parent in parents:
+        if not hasattr(root, parent):
+            root.add_module(parent, nn.Module())
+        root = root.get_submodule(parent)
+    if isinstance(tensor, nn.Parameter):
+        root.register_parameter(name, tensor)
+    else:
+        root.register_buffer(name, tensor, persistent=saved)
