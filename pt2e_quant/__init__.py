@@ -1,7 +1,7 @@
 """Quantizes torch.export graphs, and runs them on exact, fast integer kernels."""
 
 from pt2e_quant import algorithms, patterns
-from pt2e_quant.api import lower, prepare_pt2e, quantize
+from pt2e_quant.api import lower, prepare_pt2e, prepare_qat_pt2e, quantize
 from pt2e_quant.backend import Backend, Rule
 from pt2e_quant.calibration import calibrate
 from pt2e_quant.config import QuantizationConfig, preset
@@ -33,6 +33,7 @@ from pt2e_quant.specs import (
     product_of_scales,
 )
 from pt2e_quant.storage import load, save
+from pt2e_quant.training.qat.blueprint import freeze
 from pt2e_quant.tuning import tune
 
 __all__ = [
@@ -61,6 +62,7 @@ __all__ = [
     "export_aoti",
     "export_executorch",
     "export_onnx",
+    "freeze",
     "implements",
     "load",
     "load_aoti",
@@ -68,6 +70,7 @@ __all__ = [
     "pack",
     "patterns",
     "prepare_pt2e",
+    "prepare_qat_pt2e",
     "preset",
     "product_of_scales",
     "profile",

@@ -23,6 +23,7 @@ from pt2e_quant.prepare import needs_calibration, prepare
 from pt2e_quant.quantizers import XNNPACKQuantizer
 from pt2e_quant.quantizers.torchao_adapter import adapt
 from pt2e_quant.recipe import Recipe, configure
+from pt2e_quant.training.qat.prepare import is_prepared, prepare_qat
 
 _BACKENDS = {"x86": x86.BACKEND, "cuda": cuda.BACKEND, "xnnpack": Backend(XNNPACKQuantizer)}
 _DEFAULT_CONFIG = "w8a8"
@@ -34,6 +35,15 @@ def prepare_pt2e(program: Program, quantizer: Any) -> GraphModule:
     `program` is an ExportedProgram or its `.module()`. `quantizer` is one of ours, or one written for torchao.
     """
     return prepare(program, parts_of(quantizer, adapt))
+
+
+def prepare_qat_pt2e(program: Program, quantizer: Any = None, *, learn_scales: bool = False) -> GraphModule:
+    """Return a copy of an exported model that rounds as the converted one will, and trains like any module.
+
+    `program` may also be a calibrated result of `prepare_pt2e`, which keeps the specs that it has. With
+    `learn_scales`, each static scale gets a parameter.
+    """
+    return prepare_qat(program, [] if is_prepared(program) else parts_of(quantizer, adapt), learn_scales=learn_scales)
 
 
 def lower(converted: Program, backend: str | Backend, *, strict: bool = False) -> GraphModule:
