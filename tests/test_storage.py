@@ -69,6 +69,14 @@ def test_version_1_opens():
     torch.testing.assert_close(loaded(x), (x @ weight.T + torch.tensor([3.0, 1.0])).relu())
 
 
+def test_version_2_opens():
+    """The file holds two layers. The first is ternary, and the second is int8 with 2:4 sparsity."""
+    ternary, x = (torch.arange(128.0).view(4, 32) % 3 - 1), torch.linspace(-1, 2, 32)[None]
+    sparse = torch.tensor([[1.0, 0, -1, 0], [0, 0, 2, 2]])
+    loaded = pq.load(Path(__file__).with_name("saved") / "version_2.safetensors")
+    assert sqnr(loaded(x), x @ (ternary * ternary.abs().mean()).T @ sparse.T) > 100
+
+
 @pytest.fixture
 def file(tmp_path):
     pq.save(converted(mlp(), batches(2, 32), "w4"), tmp_path / "model")
@@ -108,7 +116,7 @@ def node_of(description, kind):
         (lambda file: file.write_bytes(file.read_bytes()[:-4] + b"abcd"), "checksum"),
         (lambda file: file.write_bytes(file.read_bytes().replace(b"aten.relu", b"aten.tanh")), "checksum"),
         (lambda file: safetensors.torch.save_file({"weight": torch.ones(1)}, file), "no model"),
-        (lambda file: rewrite(file, lambda _: None, version="2"), "version 2.*Upgrade"),
+        (lambda file: rewrite(file, lambda _: None, version="3"), "version 3.*Upgrade"),
         (lambda file: rewrite(file, lambda d: node_of(d, "call").update(op="builtins.print")), "not an allowed op"),
         (
             lambda file: rewrite(file, lambda d: node_of(d, "call").update(op="aten.from_file.default")),

@@ -10,6 +10,8 @@ from pt2e_quant.errors import QuantizationError
 from pt2e_quant.numerics.formats import Format, as_format
 
 _CODES_AT_ONCE = 2**20
+# The ways to keep two of four values. Files hold indices into this.
+TWO_OF_FOUR = ((1, 1, 0, 0), (1, 0, 1, 0), (1, 0, 0, 1), (0, 1, 1, 0), (0, 1, 0, 1), (0, 0, 1, 1))
 
 
 def pack(codes: Tensor, format: Format | str) -> Tensor:

@@ -20,7 +20,7 @@ from pt2e_quant.storage.modules import decode_module, encode_module
 from pt2e_quant.storage.tensors import TensorReader, TensorWriter
 
 FORMAT = "pt2e_quant"
-VERSION = 1
+VERSION = 2
 
 
 def save(converted: Program, path: files.PathLike) -> None:

@@ -15,6 +15,7 @@ from pt2e_quant.graph.nodes import all_nodes, attribute
 from pt2e_quant.numerics.formats import Format, as_format
 from pt2e_quant.numerics.packing import pack, unpack
 from pt2e_quant.qdq.read import dequantized
+from pt2e_quant.storage import compact
 from pt2e_quant.storage.values import dtype_named
 
 _NARROWER = {torch.float32: (torch.bfloat16,), torch.int32: (torch.int8, torch.uint8)}
@@ -39,11 +40,16 @@ class TensorWriter:
         return self._index[key]
 
     def _store(self, index: int, tensor: Tensor, format: Format | None) -> None:
-        if format is not None and format.bits < 8:
-            self.entries[index]["packed"], tensor = format.name, pack(tensor, format)
-        elif tensor.dtype == torch.int32 and tensor.numel() and not tensor.any():
-            self.entries[index]["zeros"] = True  # the zero points of symmetric weights
+        entry = self.entries[index]
+        if tensor.dtype == torch.int32 and tensor.numel() and not tensor.any():
+            entry["zeros"] = True  # the zero points of symmetric weights
             return
+        if (format is None or format.bits > 1) and (sparse := compact.split_sparse(tensor)):
+            entry["sparse"], (tensor, self.stored[f"{index}.positions"]) = True, sparse
+        if format is not None and (format.min, format.max) == (-1, 1) and _is_ternary(tensor):
+            entry["ternary"], tensor = True, compact.pack_ternary(tensor)
+        elif format is not None and format.bits < 8:
+            entry["packed"], tensor = format.name, pack(tensor, format)
         else:
             narrow = (tensor.to(dtype) for dtype in _NARROWER.get(tensor.dtype, ()))
             tensor = next((each for each in narrow if torch.equal(each.to(tensor.dtype), tensor)), tensor)
@@ -63,11 +69,25 @@ class TensorReader:
     def read(self, index: int) -> Tensor:
         if index not in self._read:
             entry = self._entries[index]
-            dtype, shape = dtype_named(entry["dtype"]), tuple(entry["shape"])
-            if entry.get("zeros"):
-                self._read[index] = torch.zeros(shape, dtype=dtype)
-            elif "packed" in entry:
-                self._read[index] = unpack(self._stored(str(index)), as_format(entry["packed"]), shape)
+            if entry.get("sparse"):
+                rows, columns = entry["shape"]
+                kept = self._values(index, (rows, columns // 2))
+                self._read[index] = compact.join_sparse(kept, self._stored(f"{index}.positions"))
             else:
-                self._read[index] = self._stored(str(index)).to(dtype, copy=True).view(shape)
+                self._read[index] = self._values(index, tuple(entry["shape"]))
         return self._read[index]
+
+    def _values(self, index: int, shape: tuple[int, ...]) -> Tensor:
+        entry = self._entries[index]
+        dtype = dtype_named(entry["dtype"])
+        if entry.get("zeros"):
+            return torch.zeros(shape, dtype=dtype)
+        if entry.get("ternary"):
+            return compact.unpack_ternary(self._stored(str(index)), shape)
+        if "packed" in entry:
+            return unpack(self._stored(str(index)), as_format(entry["packed"]), shape)
+        return self._stored(str(index)).to(dtype, copy=True).view(shape)
+
+
+def _is_ternary(codes: Tensor) -> bool:
+    return codes.dtype == torch.int8 and bool(((codes >= -1) & (codes <= 1)).all())
