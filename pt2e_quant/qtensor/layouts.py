@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pt2e_quant.kernels.cuda import packing as cuda_packing
@@ -16,12 +17,13 @@ from pt2e_quant.numerics.formats import Format, as_format
 from pt2e_quant.numerics.packing import pack, unpack
 
 FLAT = "flat-v1"  # one stream of bits, for any shape and block
+ROWS = "rows-v1"  # a stream of bits and a line of scales for each row of a matrix, as FSDP2 shards it
 X86_GROUPED = "x86-grouped-v1"  # as grouped_linear reads a matrix
 X86_INT8 = "x86-int8-v1"  # as int8_linear does
 CUDA_NARROW = "cuda-narrow-v1"  # as narrow_linear does
 CUDA_BYTES = "cuda-bytes-v1"  # as scaled_linear does
 CUDA = (CUDA_NARROW, CUDA_BYTES)
-ALL = (FLAT, X86_GROUPED, X86_INT8, *CUDA)
+ALL = (FLAT, ROWS, X86_GROUPED, X86_INT8, *CUDA)
 
 Parts = dict[str, Tensor]
 _ROWS_AT_ONCE = 1024
@@ -43,7 +45,7 @@ class Description(NamedTuple):
 
 
 def store(codes: Tensor, qparams: QParams, description: Description) -> tuple[Parts, Description]:
-    format, (scale, zero_point) = description.format, qparams
+    format, scale = description.format, qparams.scale
     if description.layout == X86_INT8:
         return packing.pack(codes)._asdict() | {"scales": packing.pad_channels(scale.flatten())}, description
     if description.layout == CUDA_BYTES:
@@ -54,10 +56,14 @@ def store(codes: Tensor, qparams: QParams, description: Description) -> tuple[Pa
         packed = pack_matrix(codes, qparams, format, description.block)
         parts = {name: part for name, part in packed._asdict().items() if isinstance(part, Tensor)}
         return parts, description._replace(zero=packed.zero + format.lowest_code)
-    parts = {
-        "packed": pack(codes, format),
-        "scales": scale.bfloat16() if torch.equal(scale.bfloat16().float(), scale) else scale,
-    }
+    parts, description = compact(qparams, description)
+    return {"packed": pack(codes, format), **parts}, description
+
+
+def compact(qparams: QParams, description: Description) -> tuple[Parts, Description]:
+    """Store parameters in the narrowest dtypes that lose nothing."""
+    format, (scale, zero_point) = description.format, qparams
+    parts = {"scales": scale.bfloat16() if torch.equal(scale.bfloat16().float(), scale) else scale}
     if zero_point.is_floating_point():
         return parts | {"zero_points": zero_point.float()}, description
     if zero_point.numel() and (zero_point != zero_point.flatten()[0]).any():
@@ -65,7 +71,22 @@ def store(codes: Tensor, qparams: QParams, description: Description) -> tuple[Pa
     return parts, description._replace(zero=float(zero_point.flatten()[0]) if zero_point.numel() else 0.0)
 
 
+def row_bytes(description: Description) -> int:
+    """In the layout ROWS, a row is padded to a multiple of 8 codes, which fills whole bytes."""
+    return -(-description.shape[1] // 8) * description.format.bits
+
+
+def pack_rows(codes: Tensor, description: Description) -> Tensor:
+    if description.format.bits >= 8:
+        packed = pack(codes, description.format).view(len(codes), codes.shape[1] * codes.itemsize)
+        return F.pad(packed, (0, row_bytes(description) - packed.shape[1]))
+    return pack(F.pad(codes, (0, -codes.shape[1] % 8)), description.format).view(len(codes), row_bytes(description))
+
+
 def codes_of(parts: Parts, description: Description) -> Tensor:
+    if description.layout == ROWS:
+        rows, columns = description.shape
+        return unpack(parts["packed"], description.format, (rows, -(-columns // 8) * 8))[:, :columns].contiguous()
     if description.layout == FLAT:
         return unpack(parts["packed"], description.format, description.shape)
     weight, (outputs, inputs) = parts["weight"], description.shape

@@ -42,7 +42,7 @@ def for_kernels(codes: Tensor, qparams: affine.QParams, description: Description
 def moved(parts: Parts, description: Description, device: torch.device) -> tuple[Parts, Description]:
     """Copy parts to a device. Between the CPU and a GPU, they are laid out anew for the kernels there."""
     copies = {name: part.to(device, copy=True) for name, part in parts.items()}
-    stays = device.type == "meta" or description.layout == layouts.FLAT
+    stays = device.type == "meta" or description.layout in (layouts.FLAT, layouts.ROWS)
     if stays or gpu.serves(device) == (description.layout in layouts.CUDA):
         return copies, description
     return for_kernels(layouts.codes_of(copies, description), layouts.qparams_of(copies, description), description)
@@ -90,6 +90,9 @@ def _embedding(table: QTensor, indices: Tensor, *_: Any) -> Tensor:
 def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
     """Multiply float rows by a matrix, which keeps their dtype, or look integer indices up in it, as float32."""
     format, (outputs, inputs) = description.format, description.shape
+    if description.layout == layouts.ROWS:  # gathered for one call, so its kernel's layout is not worth keeping
+        codes, qparams = layouts.codes_of(parts, description), layouts.qparams_of(parts, description)
+        return _apply(x, *for_kernels(codes, qparams, description))
     if description.layout == layouts.FLAT:
         tensors = (parts["packed"], parts["scales"], parts.get("zero_points"))
         result: Tensor = _apply_flat(

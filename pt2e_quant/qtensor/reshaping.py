@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.numerics.affine import QParams
-from pt2e_quant.qtensor import layouts, products
+from pt2e_quant.qtensor import layouts, products, sharding
 from pt2e_quant.qtensor.layouts import Description
 from pt2e_quant.qtensor.tensor import QTensor, axes_of, from_codes, implements, stored
 
@@ -65,6 +65,9 @@ def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Te
         raise NotImplementedError(
             "aten.copy_ needs a QTensor on both sides. Quantize both models, or load the state with assign=True."
         )
+    if stored(target)[1].layout == layouts.ROWS:
+        sharding.copy_into_shard(target, source)
+        return target
     if (target.shape, target.format, target.block, axes_of(target)) != (
         source.shape,
         source.format,
@@ -101,6 +104,12 @@ def _transpose(x: QTensor, dim0: int = 0, dim1: int = -1) -> QTensor:
 def _slice(x: QTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> QTensor:
     if range(x.shape[dim])[start:end:step] == range(x.shape[dim]):
         return _alias(x)
+    parts, description = stored(x)
+    if description.layout == layouts.ROWS and axes_of(x)[dim] == 0 and step == 1:
+        rows = {name: part[start:end] for name, part in parts.items()}
+        return QTensor(
+            rows, description._replace(shape=(len(rows["packed"]), description.shape[1])), x.dtype, axes_of(x)
+        )
     return _sliced(_Unpacked.of(x), dim % x.dim(), slice(start, end, step)).packed_like(x)
 
 

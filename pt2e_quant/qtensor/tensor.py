@@ -95,6 +95,20 @@ class QTensor(Tensor):
         layout = f"shape={tuple(self.shape)}, block={self.block}"
         return f"QTensor({self.format}, {layout}, dtype={self.dtype}, device={self.device})"
 
+    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[list[Tensor], None]:
+        """Give FSDP2 this shard's parts. A short shard is a view of as many rows as the other ranks have."""
+        return [_with_padding(part) for part in stored(self)[0].values()], None
+
+    def fsdp_post_all_gather(
+        self, gathered: tuple[Tensor, ...], metadata: None, dtype: torch.dtype, *, out: Tensor | None = None
+    ) -> tuple["QTensor", tuple[Tensor, ...]] | None:
+        """Wrap the gathered parts. FSDP2 gathers into the same memory again, so an earlier result stays right."""
+        if out is not None:
+            return None
+        parts, description = stored(self)
+        whole = description._replace(shape=(len(gathered[0]), self.shape[1]))
+        return QTensor(dict(zip(parts, gathered, strict=True)), whole, dtype), ()
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return list(self._part_names), (self._description, self.dtype, self._axes)
 
@@ -140,6 +154,11 @@ def axes_of(tensor: QTensor) -> tuple[int, ...]:
 
 def from_codes(codes: Tensor, qparams: QParams, description: Description, dtype: torch.dtype) -> QTensor:
     return QTensor(*layouts.store(codes, qparams, description), dtype)
+
+
+def _with_padding(part: Tensor) -> Tensor:
+    width = part.shape[1]
+    return part.as_strided((part.untyped_storage().nbytes() // (width * part.itemsize), width), (width, 1))
 
 
 torch.serialization.add_safe_globals([QTensor])

@@ -1,0 +1,83 @@
+"""What FSDP2 does to a parameter, for a QTensor.
+
+FSDP2 makes a matrix of zeros for each rank's rows, and copies the rank's chunk into it. That matrix has the layout
+in which each row has bytes of its own, so that a run of rows is a view, and gathered shards are the whole matrix.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.numerics import blocks
+from pt2e_quant.qtensor import layouts
+from pt2e_quant.qtensor.tensor import QTensor, axes_of, implements, stored
+
+aten = torch.ops.aten
+
+
+@implements(aten.new_zeros)
+def _new_shard(x: QTensor, size: Sequence[int], **_: Any) -> QTensor:
+    """The parts' dtypes come from the whole matrix, so that they are the same on every rank."""
+    if len(size) != 2 or axes_of(x) != (0, 1) or size[1] != x.shape[1]:
+        raise QuantizationError(
+            f"A QTensor can be sharded only as a matrix, by rows, but {x!r} is to become {list(size)}. "
+            "Leave it to FSDP2's ignored_params, or place it with Shard(0)."
+        )
+    parts, description = stored(x)
+    if description.layout != layouts.ROWS:
+        qparams, description = layouts.compact(layouts.qparams_of(parts, description), description)
+        parts = {
+            "packed": torch.empty(0, layouts.row_bytes(description), dtype=torch.uint8, device=x.device),
+            **qparams,
+        }
+    description = description._replace(shape=tuple(size), block=(1, x.block[1]), layout=layouts.ROWS)
+    return QTensor({name: part.new_zeros(size[0], part.shape[1]) for name, part in parts.items()}, description, x.dtype)
+
+
+@implements(aten.new_empty)
+def _no_rows(x: QTensor, size: Sequence[int], **_: Any) -> Tensor:
+    """A rank that gets no rows."""
+    if 0 not in size:
+        raise NotImplementedError("QTensor implements aten.new_empty only without elements. Call .dequantize() first.")
+    return torch.empty(size, dtype=x.dtype, device=x.device)
+
+
+@implements(aten.view)
+def _flattened(x: QTensor, size: Sequence[int]) -> Tensor:
+    """FSDP2 keeps a flat view of each shard, but never reads it if the shard gathers itself."""
+    if stored(x)[1].layout != layouts.ROWS or list(size) != [-1]:
+        raise NotImplementedError("QTensor does not implement aten.view. Call .dequantize() first.")
+    return torch.empty(x.numel(), dtype=x.dtype, device="meta")
+
+
+@implements(aten.as_strided)
+def _without_padding(
+    x: QTensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Tensor:
+    if storage_offset or tuple(stride) != x.stride() or tuple(size[1:]) != x.shape[1:]:
+        raise NotImplementedError("QTensor implements aten.as_strided only for its first rows. Slice it instead.")
+    return x[: size[0]]
+
+
+def copy_into_shard(target: QTensor, source: QTensor) -> None:
+    """Write in place, because the shard may be a view of the padded one that is gathered."""
+    parts, description = stored(target)
+    if (source.shape, source.format, source.block[1]) != (target.shape, target.format, target.block[1]):
+        raise QuantizationError(f"Cannot copy {source!r} into the shard {target!r}. Quantize both alike.")
+    scale, zero_point = (
+        blocks.for_each_row(values, source.block[0], len(source))
+        for values in (source.q_scale(), source.q_zero_point())
+    )
+    fits = torch.equal(scale.to(parts["scales"].dtype).float(), scale) and (
+        torch.equal(zero_point.to(parts["zero_points"].dtype).float(), zero_point.float())
+        if "zero_points" in parts
+        else bool((zero_point == description.zero).all())
+    )
+    if not fits:
+        raise QuantizationError(f"The scales of {source!r} do not fit the shard's. Quantize both alike.")
+    new = {"packed": layouts.pack_rows(source.int_repr(), description), "scales": scale, "zero_points": zero_point}
+    for name, part in parts.items():
+        part.copy_(new[name])
