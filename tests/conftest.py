@@ -13,3 +13,9 @@ def _seeded_inference():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def gradients(_seeded_inference):
+    with torch.enable_grad():
+        yield

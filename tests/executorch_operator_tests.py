@@ -14,6 +14,7 @@ import pt2e_quant as pq
 
 if __name__ == "__main__":
     stage.prepare_pt2e, stage.convert_pt2e = pq.prepare_pt2e, pq.convert_pt2e
+    stage.prepare_qat_pt2e = pq.prepare_qat_pt2e
     folder = Path(test_add.__file__).parent
     options = [
         "-k",

@@ -15,6 +15,7 @@ import pt2e_quant as pq
 from pt2e_quant.quantizers import CUDAQuantizer, X86Quantizer, XNNPACKQuantizer
 from support import Net, batches, converted, mlp, norm, op_counts, prepared, small_resnet, sqnr
 
+pytestmark = pytest.mark.usefixtures("gradients")
 Spec = pq.QuantizationSpec
 # So fine that a model computes what the float one does, for as long as its ranges hold its values.
 FINE_WEIGHTS = pq.QuantizationConfig(weight=Spec("int16", (1, -1), symmetric=True))
@@ -27,12 +28,6 @@ class LayerQuantizer(pq.Quantizer):
             for match in pattern.find(model):
                 config = self.config_for(match)
                 match.annotate(input=config.input_activation, weight=config.weight)
-
-
-@pytest.fixture(autouse=True)
-def _with_gradients(_seeded_inference):
-    with torch.enable_grad():
-        yield
 
 
 def qat(model, x, quantizer="w8a8", dynamic_shapes=None, **options):
@@ -367,7 +362,7 @@ def test_it_compiles_as_one_graph(config):
         torch.manual_seed(1)
         train(each, data)
     assert sqnr(ours.state_dict(), eager.state_dict()) > 80
-    assert sqnr(compiled.eval()(*data[0]), pq.convert_pt2e(compiled)(*data[0])) > 80
+    assert sqnr(compiled.eval()(*data[0]).detach(), pq.convert_pt2e(compiled)(*data[0])) > 80
 
 
 def test_fixed_and_derived_specs():

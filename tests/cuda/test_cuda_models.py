@@ -229,3 +229,32 @@ def test_aoti_package(runnable, tmp_path):
     model, x, other = runnable
     pq.export_aoti(model, (x,), tmp_path / "model.pt2")
     assert decibels(pq.load_aoti(tmp_path / "model.pt2")(other), model(other)) > 35
+
+
+@needs_fp8
+@pytest.mark.parametrize("scaling", ["tensor", "axis", "block"])
+def test_fp8_training_agrees_with_its_emulation(scaling, monkeypatch):
+    def step(device):
+        layer, inputs = pq.prepare_fp8_training(model, scaling).to(device), x.to(device, copy=True).requires_grad_()
+        with torch.enable_grad():
+            (y := layer(inputs)).backward(gradient.to(device))
+        return y.detach().cpu(), inputs.grad.cpu(), layer.weight.grad.cpu()
+
+    model, x, gradient = nn.Linear(144, 130), torch.randn(2, 70, 144), torch.randn(2, 70, 130)
+    with torch.profiler.profile() as profile:
+        on_kernels = step(DEVICE)
+    assert sum(event.name == "pt2e_quant_cuda::scaled_linear" for event in profile.events()) >= 3
+    monkeypatch.setattr(cards, "interpreted", lambda: False)
+    assert min(map(decibels, on_kernels, step("cpu"))) > (90 if INTERPRETED else 55)
+
+
+@needs_gpu
+def test_sparse_training_on_the_semi_structured_kernels():
+    def step(device, dtype):
+        layer, inputs = pq.prepare_sparse_training(model).to(device, dtype), x.to(device, dtype).requires_grad_()
+        with torch.enable_grad():
+            (y := layer(inputs)).square().sum().backward()
+        return y.detach().cpu(), inputs.grad.cpu(), layer.weight.grad.cpu()
+
+    model, x = nn.Linear(256, 128).half(), torch.randn(3, 21, 256).half()
+    assert min(map(decibels, step(DEVICE, torch.float16), step("cpu", torch.float32))) > 50

@@ -80,7 +80,7 @@ def batch_norm(
     count: Tensor | None,
     momentum: float | None,
 ) -> Tensor:
-    """Weight scales depend on the running statistics, so those skip a batch that is not finite, and agree on all ranks."""
+    """Weight scales depend on the running statistics, so those agree on all ranks and skip a NaN batch."""
     gain, shift = (None if each is None else each.to(mean.dtype) for each in (gain, shift))
     if not batch_statistics:
         return F.batch_norm(x, mean, variance, gain, shift, False, 0.0, eps)

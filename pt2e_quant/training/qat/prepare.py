@@ -152,7 +152,7 @@ def _fake_quantizer(observer: Any, nodes: list[Node], learned: bool) -> fake.Fak
     if not all(isinstance(count, int) for count in grid):
         raise QuantizationError(
             f"The input of {describe(next(iter(first.users)))} is {encoding}, which cannot be trained: the number of "
-            "its scales changes with the input. Make the spec dynamic, or give it a block that spans the axes that vary."
+            "its scales changes with the input. Make the spec dynamic, or let its block span the axes that vary."
         )
     return fake.ActivationQuantizer(observer, len(nodes), grid, like.device, learned=learned)
 
