@@ -33,7 +33,9 @@ from pt2e_quant.specs import (
     product_of_scales,
 )
 from pt2e_quant.storage import load, save
+from pt2e_quant.training.fp8 import prepare_fp8_training
 from pt2e_quant.training.qat.blueprint import freeze
+from pt2e_quant.training.sparsity import prepare_sparse_training, prune_2_4
 from pt2e_quant.tuning import tune
 
 __all__ = [
@@ -69,11 +71,14 @@ __all__ = [
     "lower",
     "pack",
     "patterns",
+    "prepare_fp8_training",
     "prepare_pt2e",
     "prepare_qat_pt2e",
+    "prepare_sparse_training",
     "preset",
     "product_of_scales",
     "profile",
+    "prune_2_4",
     "quantize",
     "quantize_tensor",
     "quantize_weights",
