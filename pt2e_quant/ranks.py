@@ -1,10 +1,14 @@
 """Talking to the other processes of torch.distributed's default group. Alone, a process talks to itself."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from pt2e_quant.errors import QuantizationError
 
 Value = TypeVar("Value")
 
@@ -20,6 +24,19 @@ def gathered(value: Value) -> list[Value]:
     values: list[Any] = [None] * count()
     dist.all_gather_object(values, value)
     return values
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """If the block raises on one rank, raise on all, rather than leave the others waiting. It must not communicate."""
+    try:
+        yield
+    except Exception as error:
+        gathered(f"{error}" or type(error).__name__)
+        raise
+    for rank, message in enumerate(gathered("")):
+        if message:
+            raise QuantizationError(f"On rank {rank}: {message}")
 
 
 def widest(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,9 @@ __all__ = ["OpOverload", "is_fake", "pytree"]
 
 TORCH_GUARD = "_guards_fn"  # the submodule with which ExportedProgram.module() checks its inputs
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+# The ops with which DTensor gathers shards. They are named, because they exist only once it has been imported.
+ALL_GATHER = "_c10d_functional::all_gather_into_tensor"
+AFTER_GATHERING = ("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -72,6 +75,13 @@ def keep_call(module: nn.Module) -> None:
 def before_compile(module: nn.Module) -> nn.Module | None:
     """Return the module that torch.compile wrapped, if this is its wrapper."""
     return module._modules.get("_orig_mod")
+
+
+def all_gather(tensor: torch.Tensor, *group: Any) -> torch.Tensor:
+    """Take the arguments of ALL_GATHER, and wait for its result."""
+    ops = torch.ops._c10d_functional
+    result: torch.Tensor = ops.wait_tensor(ops.all_gather_into_tensor(tensor, *group))
+    return result
 
 
 def compile_package(program: torch.export.ExportedProgram, path: str, options: dict[str, Any]) -> None:

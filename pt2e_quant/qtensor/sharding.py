@@ -4,16 +4,18 @@ FSDP2 makes a matrix of zeros for each rank's rows, and copies the rank's chunk 
 in which each row has bytes of its own, so that a run of rows is a view, and gathered shards are the whole matrix.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.numerics import blocks
 from pt2e_quant.qtensor import layouts
 from pt2e_quant.qtensor.tensor import QTensor, axes_of, implements, stored
+from pt2e_quant.torch_internals import AFTER_GATHERING, ALL_GATHER, all_gather
 
 aten = torch.ops.aten
 
@@ -46,8 +48,10 @@ def _no_rows(x: QTensor, size: Sequence[int], **_: Any) -> Tensor:
 
 
 @implements(aten.view)
-def _flattened(x: QTensor, size: Sequence[int]) -> Tensor:
+def _view(x: QTensor, size: Sequence[int]) -> Tensor:
     """FSDP2 keeps a flat view of each shard, but never reads it if the shard gathers itself."""
+    if tuple(size) == x.shape:
+        return QTensor(*stored(x), x.dtype, axes_of(x))
     if stored(x)[1].layout != layouts.ROWS or list(size) != [-1]:
         raise NotImplementedError("QTensor does not implement aten.view. Call .dequantize() first.")
     return torch.empty(x.numel(), dtype=x.dtype, device="meta")
@@ -60,6 +64,12 @@ def _without_padding(
     if storage_offset or tuple(stride) != x.stride() or tuple(size[1:]) != x.shape[1:]:
         raise NotImplementedError("QTensor implements aten.as_strided only for its first rows. Slice it instead.")
     return x[: size[0]]
+
+
+@implements(aten.is_pinned)
+def _is_pinned(x: QTensor, device: Any = None) -> bool:
+    """A distributed checkpoint asks."""
+    return all(part.is_pinned() for part in stored(x)[0].values())
 
 
 def copy_into_shard(target: QTensor, source: QTensor) -> None:
@@ -81,3 +91,30 @@ def copy_into_shard(target: QTensor, source: QTensor) -> None:
     new = {"packed": layouts.pack_rows(source.int_repr(), description), "scales": scale, "zero_points": zero_point}
     for name, part in parts.items():
         part.copy_(new[name])
+
+
+@implements(aten.constant_pad_nd)
+def _with_more_rows(x: QTensor, pad: Sequence[int], value: float = 0) -> QTensor:
+    """DTensor pads a short shard before gathering it, and cuts the padding off afterwards."""
+    if len(pad) != 4 or any(pad[:3]):
+        raise NotImplementedError("QTensor does not implement aten.constant_pad_nd. Call .dequantize() first.")
+    return _by_part(x, lambda part: F.pad(part, list(pad)))
+
+
+@implements(ALL_GATHER)
+def _gathered(x: QTensor, *group: Any) -> QTensor:
+    """For DTensor's `full_tensor`."""
+    return _by_part(x, lambda part: all_gather(part.view(torch.uint8), *group).view(part.dtype))
+
+
+@implements(*AFTER_GATHERING)
+def _already_there(x: QTensor) -> QTensor:
+    return QTensor(*stored(x), x.dtype, axes_of(x))
+
+
+def _by_part(x: QTensor, change_rows: Callable[[Tensor], Tensor]) -> QTensor:
+    parts, description = stored(x)
+    if description.layout != layouts.ROWS or axes_of(x) != (0, 1):
+        raise NotImplementedError("Only a QTensor that FSDP2 has sharded can be padded or gathered. Dequantize it.")
+    changed = {name: change_rows(part) for name, part in parts.items()}
+    return QTensor(changed, description._replace(shape=(len(changed["packed"]), x.shape[1])), x.dtype)

@@ -126,7 +126,7 @@ class QTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if handler := _handlers.get(func) or _handlers.get(func.overloadpacket):
+        if handler := _handlers.get(func) or _handlers.get(func.overloadpacket) or _handlers.get(func.name()):
             # A view has to be an inference tensor exactly if its base is.
             switch = func.is_view and args[0].is_inference() != torch.is_inference_mode_enabled()
             with torch.inference_mode(args[0].is_inference()) if switch else nullcontext():

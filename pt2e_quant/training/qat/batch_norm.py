@@ -58,9 +58,8 @@ def removable(factor: Tensor, batch_statistics: bool) -> Tensor:
 
 
 def unfolded(weight: Tensor, factor: Tensor, transposed_groups: int, batch_statistics: bool) -> Tensor:
-    if not batch_statistics:
-        return weight
-    return (weight * folding.for_each_weight(1 / factor, weight, transposed_groups)).to(weight.dtype)
+    """Work in place: a folded weight is made anew on each call, for this layer alone."""
+    return weight.mul_(folding.for_each_weight(1 / factor, weight, transposed_groups)) if batch_statistics else weight
 
 
 def after_fold(

@@ -132,7 +132,8 @@ class StaticQuantizer(FakeQuantizer):
     def _learned(self, qparams: QParams) -> QParams:
         if self.log_scale is None:
             return qparams
-        scale = qparams.scale * ranks.whole(self.log_scale).float().exp().view(qparams.scale.shape)
+        # A copy, because the next site's update of the buffer comes before the backward pass.
+        scale = qparams.scale.clone() * ranks.whole(self.log_scale).float().exp().view(qparams.scale.shape)
         return qparams._replace(scale=self._as_stored(scale))
 
     def _as_stored(self, scale: Tensor) -> Tensor:
