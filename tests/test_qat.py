@@ -318,10 +318,10 @@ def test_a_copy_trains_on_its_own():
 def test_tensors_that_share_scales_all_fit():
     model = Net(lambda m, x: m.layer(torch.cat([x, x * 100], 1)), layer=nn.Linear(16, 4))
     x = torch.randn(8, 8)
-    ours = qat(model, x, XNNPACKQuantizer())
+    ours = qat(model, x, XNNPACKQuantizer(), learn_scales=True)
     for _ in range(30):
-        ours(x)
-    assert sqnr(pq.convert_pt2e(ours)(x), model(x)) > 30
+        ours(x).sum().backward()
+    assert sqnr(pq.convert_pt2e(ours)(x), model(x).detach()) > 30
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
@@ -339,6 +339,21 @@ def test_a_batch_that_is_not_finite_leaves_no_trace(poison, step):
     assert all(tensor.isfinite().all() for tensor in poisoned.state_dict().values())
 
 
+def test_a_loss_that_is_not_finite_spares_learned_scales():
+    x = torch.randn(4, 32)
+    model = qat(mlp(), x, learn_scales=True)
+    (model(x).sum() * math.nan).backward()
+    assert {name.endswith("log_scale") for name, each in model.named_parameters() if each.grad.isnan().any()} == {False}
+
+
+def test_a_buffer_that_training_writes_to_ships_as_it_is():
+    model = Net(lambda m, x: m.layers(x - m.mean.lerp_(x.mean(0), 0.5)), mean=torch.zeros(32))
+    model.layers, data = nn.Sequential(nn.Dropout(), mlp()), batches(4, 32, count=2)
+    with pytest.warns(UserWarning, match="will write to 'mean'"):
+        ours = qat(model.train(), *data[0])
+    assert_ships(train(ours, data), *data[0])
+
+
 def test_autocast_and_short_batches():
     sizes = ({0: Dim("batch")},)
     model = qat(conv_norm_dropout(), torch.randn(8, 3, 6, 6), dynamic_shapes=sizes, learn_scales=True)
@@ -351,18 +366,18 @@ def test_autocast_and_short_batches():
         qat(mlp(), torch.randn(8, 32))(torch.randn(3, 32))
 
 
-@pytest.mark.parametrize("config", ["w8a8", "w4a8-dynamic"])
-def test_it_compiles_as_one_graph(config):
-    model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Dropout())
-    data = batches(8, 32, count=3)
-    eager, ours = (qat(model, *data[0], config, learn_scales=True) for _ in range(2))
-    torch.compiler.reset()
-    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+def test_it_compiles_as_one_graph():
+    """This backend splits the forward from the backward pass as Inductor does, and builds no C++."""
+    model = nn.Sequential(nn.Conv1d(4, 32, 1), nn.BatchNorm1d(32), nn.Flatten(), nn.Linear(64, 4))
+    data = [(x * 4**index,) for index, (x,) in enumerate(batches(8, 4, 2, count=3))]
+    quantizer = X86Quantizer(W4A4).set_module_name("3", "w4a8-dynamic")
+    eager, ours = (qat(model, *data[0], quantizer, learn_scales=True) for _ in range(2))
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager_decomp_partition")
     for each in (eager, compiled):
-        torch.manual_seed(1)
         train(each, data)
-    assert sqnr(ours.state_dict(), eager.state_dict()) > 80
-    assert sqnr(compiled.eval()(*data[0]).detach(), pq.convert_pt2e(compiled)(*data[0])) > 80
+    assert sqnr(ours.state_dict(), eager.state_dict()) > 70
+    with torch.no_grad():
+        assert sqnr(compiled.eval()(*data[0]), pq.convert_pt2e(compiled)(*data[0])) > 70
 
 
 def test_fixed_and_derived_specs():

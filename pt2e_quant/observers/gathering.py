@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +22,12 @@ def gathering(model: nn.Module) -> Iterator[None]:
         model.eval()
         observers = [stack.enter_context(each.calibrating()) for each in model.modules() if isinstance(each, Observer)]
         if ranks.count() > 1:
-            stack.enter_context(_across_ranks(observers))
+            stack.enter_context(_across_ranks(observers, next(chain(model.parameters(), model.buffers())).device))
         yield
 
 
 @contextmanager
-def _across_ranks(observers: list[Observer]) -> Iterator[None]:
+def _across_ranks(observers: list[Observer], device: torch.device) -> Iterator[None]:
     """What the ranks already have in common, as after an earlier calibration, must be counted only once."""
     for observer in observers:
         copy.deepcopy(observer).merge(observer)  # refuses, before any work is done, if it cannot merge
@@ -37,14 +38,13 @@ def _across_ranks(observers: list[Observer]) -> Iterator[None]:
         yield
     except BaseException:
         for observer, state in zip(observers, earlier, strict=True):
-            _merge(observer, state)
+            _merge(observer, [state], device)
         raise
     for observer, state in zip(observers, earlier, strict=True):
         before, seen = zip(*ranks.gathered((state, _state(observer))), strict=True)
         distinct = [each for rank, each in enumerate(before) if not any(_equal(each, b) for b in before[:rank])]
         observer.reset()
-        for each in (*distinct, *seen):  # in the same order everywhere, so that sums round alike
-            _merge(observer, each)
+        _merge(observer, [*distinct, *seen], device)  # in the same order everywhere, so that sums round alike
 
 
 def _state(observer: Observer) -> _State:
@@ -55,7 +55,9 @@ def _equal(a: _State, b: _State) -> bool:
     return all(torch.equal(a[name], b[name]) for name in a)
 
 
-def _merge(observer: Observer, state: _State) -> None:
-    other = copy.deepcopy(observer)
-    other.load_state_dict(state)
-    observer.merge(other)
+def _merge(observer: Observer, states: list[_State], device: torch.device) -> None:
+    other = copy.deepcopy(observer.cpu())
+    for state in states:
+        other.load_state_dict(state)
+        observer.merge(other)
+    observer.to(device)

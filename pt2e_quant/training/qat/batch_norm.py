@@ -19,6 +19,7 @@ from pt2e_quant.graph.normalize import folding
 from pt2e_quant.training.qat.folding import Fold
 from pt2e_quant.training.qat.formulas import Formulas
 from pt2e_quant.training.qat.modes import Running, choose
+from pt2e_quant.training.qat.snapshot import snapshot
 
 
 def restore_factor(fold: Fold, formulas: Formulas, before: Node, batch_statistics: Node) -> None:
@@ -54,7 +55,7 @@ def _statistics(node: Node, running: Running) -> list[Any]:
 
 def removable(factor: Tensor, batch_statistics: bool) -> Tensor:
     """A factor that is divided out again needs no gradient, and any will do in the place of zero."""
-    return factor.detach().where(factor != 0, 1) if batch_statistics else factor
+    return snapshot(factor.detach().where(factor != 0, 1)) if batch_statistics else factor
 
 
 def unfolded(weight: Tensor, factor: Tensor, transposed_groups: int, batch_statistics: bool) -> Tensor:

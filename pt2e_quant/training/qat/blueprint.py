@@ -13,8 +13,10 @@ from pt2e_quant import ranks
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.graph.modules import finish
-from pt2e_quant.graph.nodes import describe
+from pt2e_quant.graph.nodes import describe, value
 from pt2e_quant.graph.normalize import inference
+from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.observers.given import GivenObserver
 from pt2e_quant.torch_internals import before_compile
 from pt2e_quant.training.qat.fake_quantizers import FakeQuantizer, WeightQuantizer
 from pt2e_quant.training.qat.modes import MODE, Mode
@@ -57,7 +59,9 @@ def as_calibrated(model: GraphModule) -> GraphModule:
     blueprint: Blueprint = model.meta[BLUEPRINT]
     tensors = blueprint.tensors(model)
     weights = blueprint.weights(model, tensors)
-    children: dict[str, Any] = dict(tensors)
+    # The graph's shapes are those of the device that it was exported on, wherever the model has trained since.
+    reads = blueprint.graph.find_nodes(op="get_attr")
+    children: dict[str, Any] = {str(node.target): _on(value(node).device, tensors[str(node.target)]) for node in reads}
     for node in blueprint.graph.find_nodes(op="call_module"):
         child = model.get_submodule(str(node.target))
         if isinstance(child, WeightQuantizer):
@@ -65,6 +69,8 @@ def as_calibrated(model: GraphModule) -> GraphModule:
             child = child.settled_for(weights[child]) if weights[child].isfinite().all() else child.new_observer()
         elif isinstance(child, FakeQuantizer):
             child = child.settled()
+        if isinstance(child, GivenObserver):
+            child.given = QParams(*(values.to(value(node).device) for values in child.given))
         children[str(node.target)] = InputGuard(child.inputs) if isinstance(child, InputGuard) else child
     calibrated = GraphModule(children, copy.deepcopy(blueprint.graph))
     calibrated.meta.update(model.meta)
@@ -118,6 +124,12 @@ def _apply_switches(model: GraphModule) -> None:
 def _mode(model: GraphModule) -> Mode:
     mode: Mode = getattr(model, MODE)
     return mode
+
+
+def _on(device: torch.device, tensor: Tensor) -> Tensor:
+    return (
+        nn.Parameter(tensor.to(device), requires_grad=False) if isinstance(tensor, nn.Parameter) else tensor.to(device)
+    )
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from pt2e_quant.observers.given import DerivedObserver, GivenObserver
 from pt2e_quant.observers.min_max import ordinary_extremes
 from pt2e_quant.observers.weights import MeanMagnitudeObserver
 from pt2e_quant.training.qat.rounding import rounded, rounded_dynamically, straight_through
+from pt2e_quant.training.qat.snapshot import snapshot
 
 _MOMENTUM = 0.1  # of an activation's range, as of BatchNorm's statistics
 
@@ -132,8 +133,7 @@ class StaticQuantizer(FakeQuantizer):
     def _learned(self, qparams: QParams) -> QParams:
         if self.log_scale is None:
             return qparams
-        # A copy, because the next site's update of the buffer comes before the backward pass.
-        scale = qparams.scale.clone() * ranks.whole(self.log_scale).float().exp().view(qparams.scale.shape)
+        scale = qparams.scale * ranks.whole(self.log_scale).float().exp().view(qparams.scale.shape)
         return qparams._replace(scale=self._as_stored(scale))
 
     def _as_stored(self, scale: Tensor) -> Tensor:
@@ -167,6 +167,7 @@ class ActivationQuantizer(StaticQuantizer):
     def round(self, x: Tensor, site: int) -> Tensor:
         if self.training and not self.frozen:
             self._follow(x.detach(), site)
+            return self._rounded(x, self._learned(QParams(snapshot(self.scale.float()), snapshot(self.zero_point))))
         result = self._rounded(x, self.qparams())
         return result if self.training else result.where((self.low <= self.high).any(), x)
 

@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import ops
+from pt2e_quant.graph.modules import written_buffers
 from pt2e_quant.graph.nodes import (
     arguments,
     attribute,
@@ -112,19 +113,17 @@ def choose(condition: bool, if_true: Any, if_false: Any) -> Any:
 def warn_of_losses(model: GraphModule, in_training: bool | None, module_names: list[str]) -> None:
     """Say what export has left out of the graph, or made permanent. `module_names` has those without an op too."""
     if in_training:
-        random = [node for node in model.graph.nodes if _is_random(node)]
-        _warn([*map(layer_name, random)], "Random numbers are drawn in eval mode too, and after conversion, in",
-              "If they are only for training, export the model in eval mode.")  # fmt: skip
+        random = [layer_name(node) for node in model.graph.nodes if _is_random(node)]
+        remedy = "If that is only for training, export the model in eval mode."
+        _warn("Random numbers are drawn in eval mode too, and after conversion, in", random, remedy)
+        _warn("Eval mode too, and the converted model, will write to", written_buffers(model), remedy)
         return
-    remedy = "To train with it, call model.train() before exporting, and do not run_decompositions."
+    remedy = "If there is any, call model.train() before exporting, and do not run_decompositions."
     attention = [layer_name(node) for node in model.graph.nodes if _may_have_lost_dropout(node)]
-    _warn(attention, "An export in eval mode keeps no trace of any dropout in", remedy)
-    depth = [name for name in module_names if name.rpartition(".")[2].startswith(("drop_path", "stochastic_depth"))]
-    _warn(
-        depth if in_training is False else [],
-        "An export in eval mode keeps no trace of any stochastic depth in",
-        remedy,
-    )
+    _warn("An export in eval mode keeps no trace of dropout in", attention, remedy)
+    if in_training is False:
+        depth = [name for name in module_names if name.rpartition(".")[2].startswith(("drop_path", "stochastic_depth"))]
+        _warn("An export in eval mode keeps no trace of stochastic depth in", depth, remedy)
 
 
 def _has_mode(node: Node) -> bool:
@@ -148,8 +147,8 @@ def _running(norm: Node, state: dict[str, Tensor]) -> Running | None:
         return None
     momentum = given["momentum"]
     if momentum == 0 and count in state and not given["training"]:
-        _warn([layer_name(norm)], "Export cannot tell momentum=None from 0. It is taken as None in",
-              "For 0, freeze BatchNorm's statistics.")  # fmt: skip
+        loss = "Export cannot tell momentum=None from 0, and it is taken as None in"
+        _warn(loss, [layer_name(norm)], "For 0, freeze BatchNorm's statistics.")
         momentum = None
     return Running(str(mean.target), str(variance.target), count if count in state else None, momentum)
 
@@ -167,7 +166,7 @@ def _may_have_lost_dropout(node: Node) -> bool:
     return lost or (op_of(node) in ops.SOFTMAX and kind == "MultiheadAttention")
 
 
-def _warn(names: list[str], loss: str, remedy: str) -> None:
+def _warn(loss: str, names: list[str], remedy: str) -> None:
     if names := list(dict.fromkeys(names)):
         more = f" and {len(names) - 3} more" * (len(names) > 3)
         warnings.warn(f"{loss} {', '.join(map(repr, names[:3]))}{more}. {remedy}", stacklevel=2)

@@ -3,6 +3,7 @@
 import copy
 import operator
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from pt2e_quant.graph.nodes import arguments, attribute, describe, graphs, op_na
 from pt2e_quant.graph.normalize import in_place, inference, inlined, leave_notes, products, recurrent, spelling
 from pt2e_quant.numerics import blocks
 from pt2e_quant.observers.given import DerivedObserver, GivenObserver
-from pt2e_quant.prepare import observer_nodes, with_observers
+from pt2e_quant.prepare import INITIAL_STATE, observer_nodes, with_observers
 from pt2e_quant.qdq.read import dequantized
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.scales import require_finite_weight
@@ -44,15 +45,10 @@ def prepare_qat(program: Program, parts: list[list[Quantizer]], *, learn_scales:
     if is_prepared(source):
         formulas, state = Formulas(model), _with_trainable_weights(model, state)
     else:
-        model = _normalized(model, state, _module_names(program))
-        formulas = Formulas(model)
-        fold_into_formulas(model, formulas)
-        bypass.lift(model)
-        model.graph.eliminate_dead_code()
-        leave_notes(model)
-        model = with_observers(model, parts)
-        model.graph.eliminate_dead_code()
+        model, formulas = _prepared(model, parts, state, _module_names(program))
     blueprint = Blueprint(copy.deepcopy(model.graph), formulas.as_graph())
+    for node in blueprint.graph.nodes:
+        node.meta.pop(FOLD, None)  # it would keep the stand-ins alive
     _insert_fake_quantizers(model, learn_scales)
     _restore_training(model, formulas)
     return _assembled(model, state, blueprint)
@@ -85,22 +81,34 @@ def _module_names(program: Program) -> list[str]:
     return [entry.fqn for entry in program.module_call_graph] if isinstance(program, ExportedProgram) else []
 
 
-def _normalized(model: GraphModule, state: dict[str, Tensor], module_names: list[str]) -> GraphModule:
-    """Normalize as for inference, but fold nothing yet, and keep a record of all that training needs."""
+def _prepared(
+    model: GraphModule, parts: list[list[Quantizer]], state: dict[str, Tensor], module_names: list[str]
+) -> tuple[GraphModule, Formulas]:
+    """Take the steps of `prepare_pt2e`, and keep a record of all that they remove and training needs."""
     bypass.detach_no_grad_regions(model)
     model = inlined(model)
     modes.remove_batch_counts(model)
     in_training = bypass.recognize_stochastic_depth(model) or modes.exported_mode(model)
     in_place.remove_in_place_ops(model)
     modes.warn_of_losses(model, in_training, module_names)
-    inference.remove_no_ops(model, keep=bypass.matters_in_training)
-    spelling.respell(model)
+    formulas = Formulas(model)
+    for run in (
+        partial(inference.remove_no_ops, keep=bypass.matters_in_training),
+        spelling.respell,
+        partial(recurrent.split_recurrent_layers, with_dropout=True),
+        partial(modes.switch_to_eval, state=state),
+        products.products_to_linear,
+        partial(fold_into_formulas, formulas=formulas),
+        bypass.lift,
+        leave_notes,
+    ):
+        run(model)
+        model.graph.eliminate_dead_code()
+    model = with_observers(model, parts)
     model.graph.eliminate_dead_code()
-    recurrent.split_recurrent_layers(model, with_dropout=True)
-    modes.switch_to_eval(model, state)
-    products.products_to_linear(model)
-    model.graph.eliminate_dead_code()
-    return model
+    if in_training:  # then the buffers that it writes to are more likely learned than caches, and keep their values
+        del model.meta[INITIAL_STATE]
+    return model, formulas
 
 
 def _with_trainable_weights(model: GraphModule, state: dict[str, Tensor]) -> dict[str, Tensor]:

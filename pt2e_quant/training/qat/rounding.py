@@ -86,5 +86,6 @@ class _Round(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inside, slope = ctx.saved_tensors
-        for_scale = None if slope is None else (gradient * slope).sum_to_size(ctx.grid).float()
+        # A loss that is not finite must not reach a learned scale.
+        for_scale = None if slope is None else (gradient * slope).sum_to_size(ctx.grid).float().nan_to_num(0, 0, 0)
         return gradient if inside is None else gradient * inside, for_scale, None, None, None, None
