@@ -1,6 +1,6 @@
 """Talking to the other processes of torch.distributed's default group. Alone, a process talks to itself."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,9 +12,22 @@ from pt2e_quant.errors import QuantizationError
 
 Value = TypeVar("Value")
 
+_LARGEST_TO_PICKLE = 2**16  # elements
+_withdrawals: list[None] = []  # torch.compile can read a list, but not a context variable
+
+
+@contextmanager
+def this_rank_only() -> Iterator[None]:
+    """Calibrate, prune or train in here without the other processes of torch.distributed."""
+    _withdrawals.append(None)
+    try:
+        yield
+    finally:
+        _withdrawals.pop()
+
 
 def count() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() and not _withdrawals else 1
 
 
 def gathered(value: Value) -> list[Value]:
@@ -37,6 +50,32 @@ def failing_together() -> Iterator[None]:
     for rank, message in enumerate(gathered("")):
         if message:
             raise QuantizationError(f"On rank {rank}: {message}")
+
+
+def dealt(own: int) -> tuple[list[int], int]:
+    """Number all ranks' batches as if they had been dealt in turn. Return this rank's numbers, and the total."""
+    turns = sorted((turn, rank) for rank, batches in enumerate(gathered(own)) for turn in range(batches))
+    own_rank = dist.get_rank() if count() > 1 else 0
+    return [number for number, (_, rank) in enumerate(turns) if rank == own_rank], len(turns)
+
+
+def combined(parts: dict[Hashable, Tensor], *, maxima: bool = False) -> dict[Hashable, Tensor]:
+    """Return each name's sum, or its maximum, over the ranks that have it. The parts are used up."""
+    if count() == 1:
+        return parts
+    offers = {
+        name: (part.device.type, part.cpu() if maxima or part.numel() <= _LARGEST_TO_PICKLE else part.to("meta"))
+        for name, part in parts.items()
+    }
+    totals: dict[Hashable, Tensor] = {}
+    for name, (device, part) in (offer for each in gathered(offers) for offer in each.items()):
+        if not part.is_meta:
+            combine = torch.maximum if maxima else torch.add
+            totals[name] = combine(totals[name], part.to(device)) if name in totals else part.to(device)
+        elif name not in totals:
+            totals[name] = (parts[name] if name in parts else torch.zeros_like(part, device=device)).contiguous()
+            dist.all_reduce(totals[name])
+    return totals
 
 
 def widest(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import X86Quantizer
-from support import Net, batches, mlp, prepared, sqnr
+from support import Net, batches, converted, mlp, prepared, sqnr
 
 CHECKS = []
 
@@ -74,6 +74,36 @@ def calibration_gives_what_one_process_would(rank, folder):
         assert sqnr(pq.calibrate(for_qat(model), shares[rank]).state_dict(), expected_for_qat) == torch.inf
     twice = pq.calibrate(pq.calibrate(prepared(model, data), data[:2][rank::2]), data[2:][rank::2])
     assert sqnr(twice.state_dict(), expected) == torch.inf
+
+
+@check
+def recovery_methods_give_what_one_process_would(rank, folder):
+    def recovered(config, algorithms, data, **options):
+        calibrated = pq.calibrate(prepared(model, everything, config), data, algorithms=algorithms, **options)
+        return pq.convert_pt2e(calibrated)(*everything[0])
+
+    model, sizes = mlp(32, 288, 8), torch.logspace(-1, 1, 32)  # the second Hessian is too large to be pickled
+    everything = [(x * sizes,) for (x,) in batches(64, 32, count=5)]
+    cases = [("w8a8", ["smoothquant", "bias_correction"]), ("w4a8-dynamic", ["awq", "gptq"]), ("w8a8", "best")]
+    expected = [recovered(*case, everything) for case in cases]
+    assert all(sqnr(recovered(*case, everything[::2]), each) < 55 for case, each in zip(cases, expected, strict=True))
+    yield
+    for case, each in zip(cases, expected, strict=True):
+        for shares in ([everything[::2], everything[1::2]], [None, everything]):
+            assert_equal_on_both(result := recovered(*case, shares[rank]))
+            assert sqnr(result, each) > 70
+    for _ in range(2):
+        assert sqnr(recovered(*cases[1], everything[rank::2], checkpoint=f"{folder}/steps"), expected[1]) > 70
+
+
+@check
+def one_rank_can_work_alone(rank, folder):
+    model, data = mlp(), unlike_batches()
+    expected = converted(model, data)(*data[0])
+    yield
+    if rank == 0:
+        with pq.this_rank_only():
+            assert torch.equal(converted(model, data)(*data[0]), expected)
 
 
 @check

@@ -202,6 +202,16 @@ def test_it_starts_where_calibration_ends(config):
         assert (shipped(*data[0]) - 1).norm() < (expected - 1).norm()
 
 
+def test_it_goes_on_from_a_recovery_method():
+    data = batches(8, 32, count=3)
+    recovered = pq.calibrate(prepared(mlp(), data, "w3"), data, algorithms=["gptq"])
+    model = pq.prepare_qat_pt2e(recovered, learn_scales=True)
+    assert torch.equal(model(*data[0]), pq.convert_pt2e(recovered)(*data[0]))
+    before = snapshot(model)
+    assert_ships(train(model, data), *data[0])
+    assert len(changed(model, before)) == 6  # two weights, biases and scales
+
+
 def test_gradients_pass_straight_through_the_rounding():
     layer, x = nn.Linear(64, 8), torch.randn(5, 64, requires_grad=True)
     model = qat(layer, x, pq.QuantizationConfig(Spec("int4"), weight=Spec("int3", (1, 32), symmetric=True)))

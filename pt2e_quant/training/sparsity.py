@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pt2e_quant import ranks
-from pt2e_quant.calibration import Batch, calls
+from pt2e_quant.batches import Batch, feed
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.numerics.affine import ELEMENTS_AT_ONCE
 from pt2e_quant.numerics.packing import TWO_OF_FOUR
@@ -152,8 +152,7 @@ class _Recorder:
 def _measure(model: nn.Module, batches: Iterable[Batch], recorders: list[_Recorder]) -> None:
     modes = {module: module.training for module in model.modules()}
     model.eval()
-    for call in calls(batches, "Measuring"):
-        call.on(model)
+    feed(model, batches, "Measuring", lambda call: call.on(model))
     for module, training in modes.items():
         module.training = training
     for recorder in recorders:

@@ -152,7 +152,8 @@ def _fake_quantizer(observer: Any, nodes: list[Node], learned: bool) -> fake.Fak
     if encoding.dynamic:
         return fake.DynamicQuantizer(observer)
     if isinstance(observer, GivenObserver):
-        return fake.StaticQuantizer(observer, observer.qparams()).to(like.device)
+        is_fixed = type(observer) is GivenObserver  # by the spec. A subclass holds what a recovery method chose.
+        return fake.StaticQuantizer(observer, observer.qparams(), learned=learned and not is_fixed).to(like.device)
     if all(node.kwargs.get("constant") and operand(node).target == operand(first).target for node in nodes):
         require_finite_weight(first, weight := attribute(operand(first)).detach())
         return fake.WeightQuantizer(observer, weight, learned=learned)
