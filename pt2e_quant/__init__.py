@@ -21,6 +21,7 @@ from pt2e_quant.observers import (
 )
 from pt2e_quant.qtensor import QTensor, implements, quantize_tensor, quantize_weights
 from pt2e_quant.quantizer import ComposableQuantizer, Quantizer
+from pt2e_quant.ranks import this_rank_only
 from pt2e_quant.recipe import Recipe
 from pt2e_quant.reporting import report
 from pt2e_quant.reporting.timing import profile
@@ -84,6 +85,7 @@ __all__ = [
     "quantize_weights",
     "report",
     "save",
+    "this_rank_only",
     "tune",
     "unpack",
 ]

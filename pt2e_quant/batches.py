@@ -7,10 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from pt2e_quant import ranks
 from pt2e_quant.errors import QuantizationError
 
 Item = TypeVar("Item")
 Batch = Tensor | Sequence[Any] | Mapping[str, Any]
+
+_EMPTY = "The calibration data is empty. Pass at least one batch; an iterator can be used only once."
 
 
 class Call(NamedTuple):
@@ -33,7 +36,7 @@ class Call(NamedTuple):
         return model(*self.args, **self.kwargs)
 
 
-def calls(batches: Iterable[Batch], activity: str) -> Iterator[Call]:
+def calls(batches: Iterable[Batch], activity: str, *, may_be_empty: bool = False) -> Iterator[Call]:
     """Go through batches once."""
     if isinstance(batches, Tensor | Mapping) or (
         not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__")
@@ -45,16 +48,21 @@ def calls(batches: Iterable[Batch], activity: str) -> Iterator[Call]:
     for batch in progress(batches, activity, "batch"):
         empty = False
         yield Call.of(batch)
-    if empty:
-        raise QuantizationError(
-            "The calibration data is empty. Pass at least one batch; an iterator can be used only once."
-        )
+    if empty and not may_be_empty:
+        raise QuantizationError(_EMPTY)
 
 
 def feed(model: nn.Module, batches: Iterable[Batch], activity: str, consume: Callable[[Call], Any]) -> None:
-    """Pass on each batch, and say which one it is that does not fit the model."""
-    signature = inspect.signature(model.forward)
-    for index, call in enumerate(calls(batches, activity)):
+    """Pass on each batch, and say which one it is that does not fit the model. Every rank has to call this."""
+    with ranks.failing_together():
+        fed = _feed(model, calls(batches, activity, may_be_empty=True), consume)
+    if not any(ranks.gathered(fed)):
+        raise QuantizationError(_EMPTY)
+
+
+def _feed(model: nn.Module, own: Iterator[Call], consume: Callable[[Call], Any]) -> bool:
+    signature, index = inspect.signature(model.forward), -1
+    for index, call in enumerate(own):
         try:
             signature.bind(*call.args, **call.kwargs)
         except TypeError as error:
@@ -66,6 +74,7 @@ def feed(model: nn.Module, batches: Iterable[Batch], activity: str, consume: Cal
             consume(call)
         except QuantizationError as error:
             raise QuantizationError(f"Batch {index}: {error}") from None
+    return index >= 0
 
 
 def progress(items: Iterable[Item], activity: str, unit: str, total: int | None = None) -> Iterable[Item]:

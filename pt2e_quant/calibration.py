@@ -6,11 +6,13 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
+from pt2e_quant import ranks
 from pt2e_quant.algorithms.recovery import Algorithms, recover
 from pt2e_quant.batches import Batch, Call, feed
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.files import PathLike
 from pt2e_quant.observers import Observer
+from pt2e_quant.observers.gathering import gathering
 
 __all__ = ["Batch", "Call", "calibrate"]
 
@@ -29,11 +31,14 @@ def calibrate(
     """
     if not (isinstance(prepared, nn.Module) and any(isinstance(module, Observer) for module in prepared.modules())):
         raise QuantizationError("calibrate takes a model with observers. Pass it the result of prepare_pt2e.")
+    if any(ranks.gathered(batches is not None)) and batches is None:
+        batches = ()
     with torch.no_grad():
         if algorithms:
             recover(prepared, batches, algorithms, checkpoint)
         elif checkpoint is not None:
             raise QuantizationError("Only recovery methods keep a checkpoint. Pass `algorithms`, or leave it out.")
         else:
-            feed(prepared, () if batches is None else batches, "Calibrating", lambda call: call.on(prepared))
+            with gathering(prepared):
+                feed(prepared, () if batches is None else batches, "Calibrating", lambda call: call.on(prepared))
     return prepared

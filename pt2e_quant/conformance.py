@@ -13,6 +13,7 @@ from pt2e_quant.backend import Backend
 from pt2e_quant.calibration import calibrate
 from pt2e_quant.convert import convert_pt2e
 from pt2e_quant.errors import NothingAnnotatedError, QuantizationError
+from pt2e_quant.ranks import this_rank_only
 from pt2e_quant.reporting.errors import Noise
 
 _LEAST_DB = {"prepared": 80.0, "lowered": 30.0}
@@ -55,6 +56,7 @@ def _cases() -> dict[str, tuple[nn.Module, tuple[int, ...]]]:
     }
 
 
+@this_rank_only()
 def check_quantizer(subject: Any, *, least_db: float = 15.0) -> dict[str, float | None]:
     """Run a quantizer, or a whole Backend, on a dozen small models, and raise with a list of all that went wrong.
 

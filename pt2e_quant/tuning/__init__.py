@@ -19,6 +19,7 @@ from pt2e_quant.batches import Batch, calls
 from pt2e_quant.config import QuantizationConfig
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.tracing import trace
+from pt2e_quant.ranks import this_rank_only
 from pt2e_quant.recipe import Recipe
 from pt2e_quant.reporting.table import render_columns
 from pt2e_quant.tuning.ranking import Ranking
@@ -50,6 +51,7 @@ class Tuned:
         return f"{render_columns(self.trials, columns, numeric=list(columns)[3:])}\n\n{verdict}"
 
 
+@this_rank_only()  # its choices rest on timings, which ranks would not agree on
 def tune(
     model: nn.Module | ExportedProgram,
     example_args: Batch,

@@ -1,7 +1,6 @@
 """The channels between some layers, as a method that rescales them sees them."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from pt2e_quant import ranks
 from pt2e_quant.algorithms.engine import matrices
 from pt2e_quant.algorithms.engine.data import Data
 from pt2e_quant.algorithms.engine.links import Link, weight_of
@@ -163,9 +163,11 @@ def _encoding_at(node: Node) -> Encoding | None:
 def gather_activities(model: GraphModule, links: list[Link], data: Data) -> dict[Node, Activity]:
     """Run the float model, and describe the input of each link's layers."""
     gathering = _Gathering(model, links, len(data))
-    for inputs in progress(data, "Measuring channels", "batch"):
+    for number, inputs in zip(data.numbers, progress(data, "Measuring channels", "batch"), strict=True):
+        gathering.number = number
         gathering(inputs)
     totals = gathering.totals.result()
+    samples = {name: rows[rows.any(1)] for name, rows in ranks.combined(gathering.samples).items() if rows.any()}
     return {
         node: Activity(
             totals[name, "peak"],
@@ -173,9 +175,9 @@ def gather_activities(model: GraphModule, links: list[Link], data: Data) -> dict
             totals[name, "high"],
             totals[name, "energy"] / float(totals[name, "rows"]),
             totals[name, "nonzero"] / float(totals[name, "rows"]),
-            gathering.samples[layer][: gathering.sampled[layer]] if layer in gathering.samples else None,
+            samples.get(name),
         )
-        for name, (node, layer) in enumerate(gathering.readers.items())
+        for name, node in enumerate(gathering.readers)
         if (name, "rows") in totals
     }
 
@@ -185,12 +187,10 @@ class _Gathering(Simulation):
         super().__init__(model)
         self.readers = {operand(layer): layer for link in links for layer in link.consumers}
         self._names = {layer: name for name, layer in enumerate(self.readers.values())}
-        self._calls: Counter[Node] = Counter()
+        self.number = 0  # of the batch
         self.totals = Totals()
-        self.samples: dict[Node, Tensor] = {}
-        self.sampled: Counter[Node] = Counter()
+        self.samples: dict[Hashable, Tensor] = {}
         self._rows_per_batch = -(-_SAMPLED_ROWS // max(batches, 1))
-        self._generator = torch.Generator().manual_seed(0)
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         if node in self._names:
@@ -206,19 +206,18 @@ class _Gathering(Simulation):
         if encoding is None or encoding.dynamic:  # no range has to hold the huge rows
             rows = rows * matrices.row_weights(rows)
         if encoding and encoding.dynamic:
-            self._sample(layer, rows)
+            self._sample(name, rows)
         low, high = rows.amin(0), rows.amax(0)
-        self._calls[layer] += 1
-        self.totals.raise_to((name, "peak"), torch.maximum(-low, high) * (self._calls[layer] % 2))
+        self.totals.raise_to((name, "peak"), torch.maximum(-low, high) * (1 - self.number % 2))
         self.totals.raise_to((name, "low"), -low)
         self.totals.raise_to((name, "high"), high)
         self.totals.add((name, "energy"), rows.square().sum(0))
         self.totals.add((name, "nonzero"), rows.sign().abs_().sum(0))
         self.totals.add((name, "rows"), len(rows))
 
-    def _sample(self, layer: Node, rows: Tensor) -> None:
-        if layer not in self.samples:
-            self.samples[layer] = rows.new_empty(_SAMPLED_ROWS, rows.shape[1])
-        free = self.samples[layer][self.sampled[layer] :][: min(self._rows_per_batch, len(rows))]
-        free.copy_(rows[torch.randperm(len(rows), generator=self._generator)[: len(free)]])
-        self.sampled[layer] += len(free)
+    def _sample(self, name: int, rows: Tensor) -> None:
+        """Each batch has its own place among zeros, so that the ranks' samples add up."""
+        if name not in self.samples:
+            self.samples[name] = rows.new_zeros(_SAMPLED_ROWS, rows.shape[1])
+        own = self.samples[name][self.number * self._rows_per_batch :][: min(self._rows_per_batch, len(rows))]
+        own.copy_(rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(self.number))[: len(own)]])

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from pt2e_quant import files
+from pt2e_quant import files, ranks
 from pt2e_quant.algorithms.engine.data import Data
 from pt2e_quant.algorithms.engine.simulation import observer_at
 from pt2e_quant.errors import QuantizationError
@@ -38,6 +38,7 @@ class Checkpoint:
         except OSError as error:
             raise QuantizationError(f"Cannot keep a checkpoint in '{folder}' ({error}). Name a folder.") from None
         self._run = _digest([methods, *_description(model)], (leaf for inputs in data for leaf in inputs))
+        self._run = " ".join(ranks.gathered(self._run))
 
     def step(self, compute: Callable[[], Tensors]) -> Tensors:
         """Return the next step's result: the one that was kept, or else a new one."""
@@ -45,7 +46,7 @@ class Checkpoint:
         if self._folder is None:
             return compute()
         path = self._folder / f"step-{self._steps:05}.safetensors"
-        if path.exists():
+        if all(ranks.gathered(path.exists())):
             return self._read(path)
         result = compute()
         with files.writing(path) as temporary:

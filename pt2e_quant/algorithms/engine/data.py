@@ -1,13 +1,17 @@
 """Calibration data that can be gone through many times."""
 
+import zlib
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
+from pt2e_quant import ranks
 from pt2e_quant.algorithms.engine.store import Store
 from pt2e_quant.batches import Batch, feed
 from pt2e_quant.graph.guard import GUARD
@@ -16,24 +20,33 @@ from pt2e_quant.torch_internals import call_signature, pytree, set_call_signatur
 
 @dataclass(frozen=True)
 class Data:
-    """Some batches, each as the values of a graph's placeholders."""
+    """Some batches, each as the values of a graph's placeholders. It counts all ranks', and yields this one's."""
 
     store: Store
+    places: dict[int, int]  # in the store, of the batches that this rank has
+    checksums: dict[int, int]  # of all batches
     indices: Sequence[int]
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        return (copied(self.store[index]) for index in self.indices)  # a model may write to its inputs
+        own = (self.places[index] for index in self.indices if index in self.places)
+        return (copied(self.store[place]) for place in own)  # a model may write to its inputs
+
+    @property
+    def numbers(self) -> list[int]:
+        """Number this rank's batches by content, so that seeds and halves do not depend on who has which."""
+        numbers = {index: number for number, index in enumerate(sorted(self.indices, key=self.checksums.__getitem__))}
+        return [numbers[index] for index in self.indices if index in self.places]
 
     def holding_out(self, one_in: int) -> tuple["Data", "Data"]:
         """Split into batches to fit and batches to check. A single batch has to serve as both."""
         held = self.indices[::-one_in][::-1]
-        return Data(self.store, sorted(set(self.indices) - set(held)) or held), Data(self.store, held)
+        return replace(self, indices=sorted(set(self.indices) - set(held)) or held), replace(self, indices=held)
 
     def at_most(self, count: int) -> "Data":
-        return Data(self.store, self.indices[:: max(1, -(-len(self) // count))])
+        return replace(self, indices=self.indices[:: max(1, -(-len(self) // count))])
 
 
 @contextmanager
@@ -48,7 +61,14 @@ def stored(model: GraphModule, batches: Iterable[Batch] | None) -> Iterator[Data
 
         if batches is not None:
             feed(model, batches, "Reading", lambda call: keep(call.on(flatten)))
-        yield Data(store, range(len(store)))
+        own, total = ranks.dealt(len(store))
+        checksums = ranks.gathered({index: _checksum(store[place]) for place, index in enumerate(own)})
+        yield Data(store, {index: place for place, index in enumerate(own)}, dict(ChainMap(*checksums)), range(total))
+
+
+def _checksum(inputs: list[Any]) -> int:
+    tensors = (each.cpu().contiguous().view(-1) for each in inputs if isinstance(each, Tensor) and each.numel())
+    return sum(zlib.crc32(tensor.view(torch.uint8).numpy().data) for tensor in tensors)
 
 
 def copied(values: Any) -> Any:

@@ -22,7 +22,7 @@ class Differentiating(Simulation):
 
     def __init__(self, model: GraphModule) -> None:
         super().__init__(model)
-        self._generator = torch.Generator().manual_seed(0)
+        self.generator = torch.Generator().manual_seed(0)
         stored = (attribute(node) for node in model.graph.find_nodes(op="get_attr"))
         self._weights = {each.untyped_storage().data_ptr() for each in stored if isinstance(each, Tensor)}
 
@@ -33,7 +33,7 @@ class Differentiating(Simulation):
         # Some ops have no gradient. An error of any other kind also shows when the model runs without one.
         with closing(Store(share=0.625)) as self._saved, saving, torch.enable_grad(), suppress(RuntimeError):
             outputs = [y for y in pytree.tree_leaves(self(inputs)) if isinstance(y, Tensor) and y.requires_grad]
-            signs = [torch.randn(y.shape, generator=self._generator).sign_().to(y) for y in outputs]
+            signs = [torch.randn(y.shape, generator=self.generator).sign_().to(y) for y in outputs]
             torch.autograd.grad(outputs, self._anchor, signs)
         self.constants.clear()
         self.state = {name: buffer.detach() for name, buffer in self.state.items()}

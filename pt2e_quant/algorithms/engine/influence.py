@@ -42,6 +42,7 @@ class Influence:
     def __init__(self, model: GraphModule, data: Data, *, with_exposures: bool = False) -> None:
         self._model: GraphModule | None = editable_copy(model)
         self._data, self._with_exposures = data, with_exposures
+        self.numbers = data.numbers
         self._totals: dict[Any, Tensor] = {}
         self._rows = Store(share=0.125)  # for each batch, the norms of all layers in one tensor
         self._shapes: list[dict[str, torch.Size]] = []
@@ -51,7 +52,7 @@ class Influence:
 
     def of_rows(self, layer: Node, batch: int) -> Tensor | None:
         """Return the gradient's norm at each position of a layer's output."""
-        self._measure()
+        self.measure()
         shapes, name = self._shapes[batch], layer.name
         if name not in shapes:
             return None
@@ -59,7 +60,7 @@ class Influence:
         return parts[list(shapes).index(name)].view(shapes[name])
 
     def exposure(self, observer: str) -> Exposure | None:
-        self._measure()
+        self.measure()
         if (weights := self._totals.get((observer, "weights"))) is None or not weights.sum() > 0:
             return None
         count, total, squares = self._totals[observer, "peaks"].tolist()
@@ -69,12 +70,14 @@ class Influence:
         drift = math.sqrt(max(squares / count - (total / count) ** 2, 0)) if count else 0.0
         return Exposure(centres.view(torch.float32)[used].double(), weights.cpu()[:, used], drift)
 
-    def _measure(self) -> None:
+    def measure(self) -> None:
+        """Every rank has to come here, with batches or without."""
         if self._model is None:
             return
         totals = Totals()
         probe = _Probe(self._model, totals, self._with_exposures)
-        for inputs in progress(self._data, "Measuring influence", "batch"):
+        for number, inputs in zip(self.numbers, progress(self._data, "Measuring influence", "batch"), strict=True):
+            probe.generator.manual_seed(number)
             rows, shapes = probe.measure(inputs)
             self._rows.append(rows)
             self._shapes.append(self._shapes[-1] if self._shapes[-1:] == [shapes] else shapes)

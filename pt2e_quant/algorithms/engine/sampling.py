@@ -22,6 +22,7 @@ _ALWAYS_KEPT = 1 / 4  # where there is no need to sample, lighter rows are still
 class Seen(NamedTuple):
     """A layer's tensors for one batch."""
 
+    number: int  # among the batches of all ranks
     layer: Node
     float_input: Tensor
     quantized_input: Tensor
@@ -32,7 +33,6 @@ class Seen(NamedTuple):
 def sampled_rows(batches: Iterable[Seen], count: int, weight: Tensor) -> Iterator[Rows]:
     """`weight` is the layer's, as matrices, and `count` the number of batches."""
     wanted = max(_FEWEST_ROWS, _ROWS_PER_INPUT * weight.shape[2]) / max(count, 1)
-    generator = torch.Generator().manual_seed(0)
     waiting: tuple[list[tuple[Tensor, ...]], ...] = [], []
 
     def joined(half: int) -> Rows:
@@ -45,10 +45,10 @@ def sampled_rows(batches: Iterable[Seen], count: int, weight: Tensor) -> Iterato
         )
         return Rows(x, torch.baddbmm(residual, difference, weight.mT), weights[ordinary], half)
 
-    for index, seen in enumerate(batches):
-        waiting[index % 2].append(_sample(seen, wanted, weight, generator))
-        if sum(len(part[0]) for part in waiting[index % 2]) >= _ROWS_AT_ONCE:
-            yield joined(index % 2)
+    for seen in batches:
+        waiting[seen.number % 2].append(_sample(seen, wanted, weight, torch.Generator().manual_seed(seen.number)))
+        if sum(len(part[0]) for part in waiting[seen.number % 2]) >= _ROWS_AT_ONCE:
+            yield joined(seen.number % 2)
     yield from (joined(half) for half in range(2) if waiting[half])
 
 

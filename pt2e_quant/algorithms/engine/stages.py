@@ -7,6 +7,7 @@ from functools import cache, partial
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from pt2e_quant import ranks
 from pt2e_quant.algorithms.engine.algorithm import Algorithm
 from pt2e_quant.algorithms.engine.channels import Channels, gather_activities
 from pt2e_quant.algorithms.engine.checkpoint import Checkpoint, Tensors
@@ -20,6 +21,7 @@ from pt2e_quant.batches import progress
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.nodes import graphs
 from pt2e_quant.observers import Observer
+from pt2e_quant.observers.gathering import gathering
 from pt2e_quant.prepare import needs_calibration
 
 
@@ -37,8 +39,9 @@ def rescale(model: GraphModule, methods: Sequence[Algorithm], data: Data, checkp
 def observe(model: GraphModule, data: Data) -> None:
     if needs_calibration(model):
         observing = Observing(model)
-        for inputs in progress(data, "Calibrating", "batch"):
-            observing(inputs)
+        with gathering(model), ranks.failing_together():
+            for inputs in progress(data, "Calibrating", "batch"):
+                observing(inputs)
 
 
 def fit(

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from pt2e_quant import patterns
+from pt2e_quant import patterns, ranks
 from pt2e_quant.algorithms.engine.data import copied
 from pt2e_quant.algorithms.engine.influence import Influence
 from pt2e_quant.algorithms.engine.layer import Layer, Rows
@@ -125,12 +125,16 @@ class _Streams:
         self._advance_to(node)
         uses: Sequence[tuple[Node, Iterable[Pair]]] = shared_uses or [(node, self.pairs(node))]
         influence = self._influence if weighted else None
+        if influence:
+            influence.measure()
+        numbers, count = ranks.dealt(len(self._values))
+        numbers = self._influence.numbers if self._influence else numbers  # a branch counts its own calls
         batches = (
-            Seen(use, *pair, influence.of_rows(use, index) if influence else None)
-            for use, pairs in uses
+            Seen(turn * count + numbers[index], use, *pair, influence.of_rows(use, index) if influence else None)
+            for turn, (use, pairs) in enumerate(uses)
             for index, pair in enumerate(pairs)
         )
-        return sampled_rows(batches, len(self._values), layer.as_matrices(layer.float_weight))
+        return sampled_rows(batches, count, layer.as_matrices(layer.float_weight))
 
     def _advance_to(self, target: Node) -> None:
         if self._next is None:

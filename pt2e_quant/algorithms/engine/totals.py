@@ -5,6 +5,8 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from pt2e_quant import ranks
+
 
 class Totals:
     """Named sums and maxima. Neither depends on the order of the batches, or on who has seen which."""
@@ -23,4 +25,5 @@ class Totals:
         self._maxima[name] = self._maxima[name].clamp_(min=part) if name in self._maxima else part
 
     def result(self) -> dict[Hashable, Tensor]:
-        return self._sums | self._maxima
+        """Combine the totals of all ranks, each of which has to call this, once."""
+        return ranks.combined(self._sums) | ranks.combined(self._maxima, maxima=True)
