@@ -1,6 +1,6 @@
 """The one module that touches torch's private names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -70,6 +70,12 @@ def has_child(module: nn.Module, name: str) -> bool:
 def keep_call(module: nn.Module) -> None:
     """Stop dead code elimination from removing calls of a module whose result is unused."""
     module._is_impure = True  # type: ignore[assignment]
+
+
+def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:
+    """Do what torch.compiler.assume_constant_result does, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def before_compile(module: nn.Module) -> nn.Module | None:

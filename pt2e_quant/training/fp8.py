@@ -16,6 +16,7 @@ from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.blocks import Sizes
 from pt2e_quant.numerics.formats import FORMATS
+from pt2e_quant.torch_internals import constant_when_compiled
 from pt2e_quant.training.linears import Product, compute_dtype, with_products
 
 _FORMAT = FORMATS["fp8_e4m3"]
@@ -72,9 +73,9 @@ class _Multiply(torch.autograd.Function):
 def _product(a: Tensor, b: Tensor, a_block: Sizes, b_block: Sizes, dtype: torch.dtype) -> Tensor:
     """Return a × bᵀ. The same code rounds the factors on every device."""
     (a_codes, a_qparams), (b_codes, b_qparams) = _quantized(a, a_block), _quantized(b, b_block)
-    if a.is_cuda or cards.interpreted():
+    if _has_kernels(a.is_cuda):
         operands = (a_codes, a_qparams.scale, None, b_codes, b_qparams.scale, None)
-        result: Tensor = cuda.load().scaled_linear.default(*operands, dtype, *cuda.Epilogue())
+        result: Tensor = getattr(torch.ops, cuda.NAMESPACE).scaled_linear.default(*operands, dtype, *cuda.Epilogue())
         return result
     with torch.autocast(a.device.type, enabled=False):
         a, b = (
@@ -82,6 +83,11 @@ def _product(a: Tensor, b: Tensor, a_block: Sizes, b_block: Sizes, dtype: torch.
             affine.dequantize(b_codes, b_qparams, _FORMAT, b_block),
         )
         return (a @ b.T).to(dtype)
+
+
+@constant_when_compiled  # torch.compile cannot trace an import
+def _has_kernels(on_gpu: bool) -> bool:
+    return (on_gpu or cards.interpreted()) and cuda.load() is not None
 
 
 def _quantized(x: Tensor, block: Sizes) -> tuple[Tensor, QParams]:

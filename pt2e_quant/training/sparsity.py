@@ -14,6 +14,7 @@ from pt2e_quant.batches import Batch, feed
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.numerics.affine import ELEMENTS_AT_ONCE
 from pt2e_quant.numerics.packing import TWO_OF_FOUR
+from pt2e_quant.torch_internals import constant_when_compiled
 from pt2e_quant.training.linears import Linear, MultiheadAttention, Product, compute_dtype, with_products
 
 # The 90 masks of a 4×4 tile that keep two of each row and of each column.
@@ -125,6 +126,7 @@ def _sparse_linear(x: Tensor, weight: Tensor) -> Tensor:
         ).contiguous()
 
 
+@constant_when_compiled
 def _has_cusparselt(device: torch.device) -> bool:
     return torch.backends.cusparselt.is_available() and torch.cuda.get_device_capability(device) >= (8, 0)
 

@@ -241,9 +241,9 @@ def test_fp8_training_agrees_with_its_emulation(scaling, monkeypatch):
         return y.detach().cpu(), inputs.grad.cpu(), layer.weight.grad.cpu()
 
     model, x, gradient = nn.Linear(144, 130), torch.randn(2, 70, 144), torch.randn(2, 70, 130)
-    with torch.profiler.profile() as profile:
+    with monkeypatch.context() as patch:
+        patch.delattr("pt2e_quant.numerics.affine.dequantize")  # which only the emulation needs
         on_kernels = step(DEVICE)
-    assert sum(event.name == "pt2e_quant_cuda::scaled_linear" for event in profile.events()) >= 3
     monkeypatch.setattr(cards, "interpreted", lambda: False)
     assert min(map(decibels, on_kernels, step("cpu"))) > (90 if INTERPRETED else 55)
 

@@ -81,7 +81,9 @@ def put_back(model: GraphModule, training: Node) -> None:
         for position, chain in node.meta.get(_BYPASSED, {}).items():
             for op in chain:
                 sources.setdefault(op, set()).add(_inputs(node)[position])
-    graph, results, noises = model.graph, {}, {}  # type: ignore[var-annotated]
+    graph = model.graph
+    results: dict[tuple[_Op, Node], Node] = {}
+    noises: dict[_Op, Node] = {}
 
     def apply(op: _Op, x: Node) -> Node:
         if op.p is None or len(sources[op]) == 1:
@@ -104,7 +106,7 @@ def put_back(model: GraphModule, training: Node) -> None:
 def _inputs(node: Node) -> list[Node]:
     """List a node's inputs with repeats, in an order that outlasts their replacement."""
     inputs: list[Node] = []
-    map_arg((node.args, node.kwargs), inputs.append)  # type: ignore[arg-type]
+    map_arg((node.args, node.kwargs), inputs.append)
     return inputs
 
 

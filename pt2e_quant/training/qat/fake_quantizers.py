@@ -34,7 +34,7 @@ class FakeQuantizer(Observer):
         self._observers[0].reset()
         self.frozen = False
 
-    def forward(self, x: Tensor, site: int = 0) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, site: int = 0) -> Tensor:
         """`site` tells apart the tensors that share these scales."""
         if len(self._observers) > 1:
             return self._calibrate(self._observers[-1], x)

@@ -58,7 +58,7 @@ class Running(NamedTuple):
 
     mean: str
     variance: str
-    count: str | None
+    counter: str | None
     momentum: float | None
 
 

@@ -118,7 +118,7 @@ def _with_trainable_weights(model: GraphModule, state: dict[str, Tensor]) -> dic
         for source in filter(None, (*ops.weights_of(layer), arguments(layer).get("bias"))):
             while source.op == "call_module":
                 source = operand(source)
-            trained.add(source.target)
+            trained.add(str(source.target))
     read = {node.target for node in model.graph.find_nodes(op="get_attr")}
     return {
         name: nn.Parameter(tensor) if name in trained and tensor.is_floating_point() else tensor
