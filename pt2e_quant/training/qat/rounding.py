@@ -67,25 +67,26 @@ class _Round(torch.autograd.Function):
     ) -> Tensor:
         exact = torch.float64 if format.bits > 16 else torch.float32
         steps = x.to(exact) * (1.0 / scale.to(exact))
-        if not format.is_integer:
-            kept = minifloats.decode(minifloats.encode(steps, format), format)
-            inside = steps.abs() <= format.max if clips else None
-        else:
-            if zero_point.is_floating_point():
-                nearest = (steps + zero_point).round_().sub_(zero_point)
-            else:
-                nearest = steps.round() if learns else steps.round_()
+        if format.is_integer:
             low, high = (limit - zero_point.to(exact) for limit in (format.min, format.max))
-            kept = (nearest.clamp_min(low) if clips else nearest.clamp_min_(low)).clamp_max_(high)
-            inside = kept == nearest if clips else None
-        slope = kept - steps.where(inside, 0) if learns and inside is not None else None
-        ctx.save_for_backward(inside, slope)
+            if zero_point.is_floating_point():
+                kept = (steps + zero_point).round_().sub_(zero_point)
+            else:
+                kept = steps.round() if learns else steps.round_()
+            beyond = (kept < low).logical_or_(kept > high) if clips else None
+            kept.clamp_min_(low).clamp_max_(high)
+        else:
+            kept = minifloats.decode(minifloats.encode(steps, format), format)
+            beyond = steps.abs() > format.max if clips else None
+        # How fast each value falls as the scale grows.
+        fall = steps.masked_fill_(beyond, 0).sub_(kept) if learns and beyond is not None else None
+        ctx.save_for_backward(beyond, fall)
         ctx.grid = scale.shape
         return kept.mul_(scale).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inside, slope = ctx.saved_tensors
+        beyond, fall = ctx.saved_tensors
         # A loss that is not finite must not reach a learned scale.
-        for_scale = None if slope is None else (gradient * slope).sum_to_size(ctx.grid).float().nan_to_num(0, 0, 0)
-        return gradient if inside is None else gradient * inside, for_scale, None, None, None, None
+        for_scale = None if fall is None else -(gradient * fall).sum_to_size(ctx.grid).float().nan_to_num(0, 0, 0)
+        return gradient if beyond is None else torch.where(beyond, 0, gradient), for_scale, None, None, None, None
