@@ -4,6 +4,7 @@ Each check is a generator. Up to its `yield` it runs alone, to make its referenc
 """
 
 import datetime
+import functools
 import os
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import X86Quantizer
-from support import Net, batches, converted, mlp, prepared, sqnr
+from support import Net, batches, converted, mlp, sqnr
 
 CHECKS = []
 
@@ -58,28 +59,36 @@ def train(model, data):
     return model
 
 
+@functools.cache
+def exported(model):
+    return export(model, (torch.zeros(4, 32),), dynamic_shapes=({0: Dim("batch")},)).module()
+
+
+def prepared(model, config="w8a8"):
+    return pq.prepare_pt2e(exported(model), X86Quantizer(config))
+
+
 def for_qat(model, config="w8a8"):
-    program = export(model, (torch.randn(4, 32),), dynamic_shapes=({0: Dim("batch")},))
-    return pq.prepare_qat_pt2e(program, X86Quantizer(config), learn_scales=True)
+    return pq.prepare_qat_pt2e(exported(model), X86Quantizer(config), learn_scales=True)
 
 
 @check
 def calibration_gives_what_one_process_would(rank, folder):
     model, data = mlp(), unlike_batches()
-    expected = pq.calibrate(prepared(model, data), data).state_dict()
+    expected = pq.calibrate(prepared(model), data).state_dict()
     expected_for_qat = pq.calibrate(for_qat(model), data).state_dict()
     yield
     for shares in ([data[:1], data[1:]], [[], data]):
-        assert sqnr(pq.calibrate(prepared(model, data), iter(shares[rank])).state_dict(), expected) == torch.inf
+        assert sqnr(pq.calibrate(prepared(model), iter(shares[rank])).state_dict(), expected) == torch.inf
         assert sqnr(pq.calibrate(for_qat(model), shares[rank]).state_dict(), expected_for_qat) == torch.inf
-    twice = pq.calibrate(pq.calibrate(prepared(model, data), data[:2][rank::2]), data[2:][rank::2])
+    twice = pq.calibrate(pq.calibrate(prepared(model), data[:2][rank::2]), data[2:][rank::2])
     assert sqnr(twice.state_dict(), expected) == torch.inf
 
 
 @check
 def recovery_methods_give_what_one_process_would(rank, folder):
     def recovered(config, algorithms, data, **options):
-        calibrated = pq.calibrate(prepared(model, everything, config), data, algorithms=algorithms, **options)
+        calibrated = pq.calibrate(prepared(model, config), data, algorithms=algorithms, **options)
         return pq.convert_pt2e(calibrated)(*everything[0])
 
     model, sizes = mlp(32, 288, 8), torch.logspace(-1, 1, 32)  # the second Hessian is too large to be pickled
@@ -117,7 +126,7 @@ def torchaos_observers_merge(rank, folder):
 
     def converted_with(kind, data):
         config = pq.QuantizationConfig(pq.QuantizationSpec("uint8", observer=kind), weight=pq.preset("w8").weight)
-        graph = pq.convert_pt2e(pq.calibrate(prepared(layer, everything, config), data)).graph
+        graph = pq.convert_pt2e(pq.calibrate(prepared(layer, config), data)).graph
         return next(node.args[1] for node in graph.nodes if "quantize_per_tensor" in node.name)
 
     layer, everything = nn.Linear(32, 4), unlike_batches()
@@ -131,15 +140,15 @@ def a_mistake_on_one_rank_stops_both(rank, folder):
     class Unmergeable(pq.Observer):
         pass
 
-    data = batches(2, 32, count=1)
+    model, data = mlp(), batches(2, 32, count=1)
     config = pq.QuantizationConfig(pq.QuantizationSpec("int8", observer=Unmergeable), weight=pq.preset("w8").weight)
     yield
     with pytest.raises(pq.QuantizationError, match="Batch 0"):
-        pq.calibrate(prepared(mlp(), data), [data, batches(2, 7)][rank])
+        pq.calibrate(prepared(model), [data, batches(2, 7)][rank])
     with pytest.raises(pq.QuantizationError, match="data is empty"):
-        pq.calibrate(prepared(mlp(), data), [])
+        pq.calibrate(prepared(model), [])
     with pytest.raises(pq.QuantizationError, match="Unmergeable cannot combine"):
-        pq.calibrate(prepared(mlp(), data, config), data)
+        pq.calibrate(prepared(model, config), data)
 
 
 @check

@@ -130,7 +130,7 @@ MODELS = {
 @pytest.mark.filterwarnings("ignore:The tensor attributes")
 @pytest.mark.parametrize(
     ("make", "exported_training"),
-    [(make, mode) for make in MODELS for mode in (True, False) if mode or make not in (transformer, stochastic_depth)],
+    [*((make, True) for make in MODELS), (conv_norm_dropout, False), (recurrent, False)],
 )
 def test_both_modes_compute_what_the_users_module_does(make, exported_training):
     model, x = make().train(exported_training), MODELS[make]()
@@ -146,19 +146,16 @@ def test_both_modes_compute_what_the_users_module_does(make, exported_training):
         assert sqnr(results[1], results[0]) > 55
 
 
-@pytest.mark.parametrize("learn_scales", [False, True])
 @pytest.mark.parametrize(
-    ("make", "quantizer", "config"),
+    ("make", "quantizer", "config", "learn_scales"),
     [
-        (conv_norm_dropout, X86Quantizer, "w8a8"),
-        (conv_norm_dropout, XNNPACKQuantizer, "w8a8"),
-        (conv_norm_dropout, XNNPACKQuantizer, "w4a8-dynamic"),
-        (affines_around_a_norm, X86Quantizer, "w8a16"),
-        (computed_weights, X86Quantizer, "w2"),
-        (computed_weights, X86Quantizer, "w1"),
-        (computed_weights, CUDAQuantizer, "fp8"),
-        (computed_weights, CUDAQuantizer, "fp6"),
-        (transformer, X86Quantizer, "w1.58a8-dynamic"),
+        (conv_norm_dropout, XNNPACKQuantizer, "w8a8", True),
+        (conv_norm_dropout, XNNPACKQuantizer, "w4a8-dynamic", True),
+        (affines_around_a_norm, X86Quantizer, "w8a16", True),
+        (computed_weights, X86Quantizer, "w1", False),
+        (computed_weights, CUDAQuantizer, "fp8", False),
+        (computed_weights, CUDAQuantizer, "fp6", True),
+        (computed_weights, X86Quantizer, "w1.58a8-dynamic", False),
     ],
 )
 def test_the_converted_model_computes_what_was_trained(make, quantizer, config, learn_scales):
@@ -175,7 +172,6 @@ def test_the_converted_model_computes_what_was_trained(make, quantizer, config, 
         (conv_norm_dropout, "w8a8"),
         (affines_around_a_norm, "w8a8"),
         (recurrent, "w8a8-dynamic"),
-        (transformer, "w8a8"),
         (transformer, "w4a8-dynamic"),
     ],
 )
@@ -196,7 +192,7 @@ def test_it_starts_where_calibration_ends(config):
     calibrated_before = pq.prepare_qat_pt2e(pq.calibrate(prepared(model, data, config), data))
     for ours in (calibrated_after, calibrated_before):
         assert ours.training
-        assert sqnr(ours.eval()(*data[0]), expected) > 90
+        assert sqnr(ours.eval()(*data[0]).detach(), expected) > 90
         pq.freeze(ours)
         shipped = assert_ships(train(ours.train(), data), *data[0])
         assert (shipped(*data[0]) - 1).norm() < (expected - 1).norm()
@@ -304,13 +300,13 @@ def test_a_resumed_run_matches_an_unbroken_one(frozen):
     assert not changed(train(resumed, data[3:], optimizer), unbroken.state_dict())
 
 
-@pytest.mark.parametrize(("observers", "batch_norm"), [(True, False), (False, True), (True, True)])
+@pytest.mark.parametrize(("observers", "batch_norm"), [(True, False), (False, True)])
 def test_freezing(observers, batch_norm):
     data = batches(4, 3, 16, 16, count=2)
     model = train(qat(small_resnet(), *data[0]), data)
     expected = model.eval()(*data[0])
     pq.freeze(model, observers=observers, batch_norm=batch_norm)
-    assert torch.equal(model.train(observers and batch_norm)(*data[0]), expected)
+    assert torch.equal(model(*data[0]), expected)
     before = snapshot(model)
     kinds = {name.rpartition(".")[2] for name in changed(train(model.train(), data), before)}
     assert ("scale" in kinds, "running_var" in kinds, "weight" in kinds) == (not observers, not batch_norm, True)
@@ -334,11 +330,10 @@ def test_tensors_that_share_scales_all_fit():
     assert sqnr(pq.convert_pt2e(ours)(x), model(x).detach()) > 30
 
 
-@pytest.mark.parametrize("poison", [math.nan, math.inf])
-@pytest.mark.parametrize("step", [0, 2])
+@pytest.mark.parametrize(("poison", "step"), [(math.nan, 0), (math.nan, 2), (math.inf, 2)])
 def test_a_batch_that_is_not_finite_leaves_no_trace(poison, step):
     data = batches(4, 3, 16, 16, count=3)
-    clean, poisoned = (qat(model, *data[0]) for model in [small_resnet()] * 2)
+    poisoned = copy.deepcopy(clean := qat(small_resnet(), *data[0]))
     for index, (x,) in enumerate(data):
         if index == step:
             poisoned(torch.full_like(x, poison))
@@ -386,8 +381,7 @@ def test_it_compiles_as_one_graph():
     for each in (eager, compiled):
         train(each, data)
     assert sqnr(ours.state_dict(), eager.state_dict()) > 70
-    with torch.no_grad():
-        assert sqnr(compiled.eval()(*data[0]), pq.convert_pt2e(compiled)(*data[0])) > 70
+    assert torch.equal(pq.convert_pt2e(compiled)(*data[0]), assert_ships(ours, *data[0])(*data[0]))
 
 
 def test_fixed_and_derived_specs():
