@@ -22,7 +22,7 @@ def theirs():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--size", type=int, default=224, help="of the images")
     options = parser.parse_args()
     images, labels = torch.randn(options.batch, 3, options.size, options.size), torch.randint(1000, (options.batch,))
