@@ -1,7 +1,7 @@
 """Quantizes torch.export graphs, and runs them on exact, fast integer kernels."""
 
 from pt2e_quant import algorithms, patterns
-from pt2e_quant.api import lower, prepare_pt2e, quantize
+from pt2e_quant.api import lower, prepare_pt2e, prepare_qat_pt2e, quantize
 from pt2e_quant.backend import Backend, Rule
 from pt2e_quant.calibration import calibrate
 from pt2e_quant.config import QuantizationConfig, preset
@@ -21,6 +21,7 @@ from pt2e_quant.observers import (
 )
 from pt2e_quant.qtensor import QTensor, implements, quantize_tensor, quantize_weights
 from pt2e_quant.quantizer import ComposableQuantizer, Quantizer
+from pt2e_quant.ranks import this_rank_only
 from pt2e_quant.recipe import Recipe
 from pt2e_quant.reporting import report
 from pt2e_quant.reporting.timing import profile
@@ -33,6 +34,9 @@ from pt2e_quant.specs import (
     product_of_scales,
 )
 from pt2e_quant.storage import load, save
+from pt2e_quant.training.fp8 import prepare_fp8_training
+from pt2e_quant.training.qat.blueprint import freeze
+from pt2e_quant.training.sparsity import prepare_sparse_training, prune_2_4
 from pt2e_quant.tuning import tune
 
 __all__ = [
@@ -61,21 +65,27 @@ __all__ = [
     "export_aoti",
     "export_executorch",
     "export_onnx",
+    "freeze",
     "implements",
     "load",
     "load_aoti",
     "lower",
     "pack",
     "patterns",
+    "prepare_fp8_training",
     "prepare_pt2e",
+    "prepare_qat_pt2e",
+    "prepare_sparse_training",
     "preset",
     "product_of_scales",
     "profile",
+    "prune_2_4",
     "quantize",
     "quantize_tensor",
     "quantize_weights",
     "report",
     "save",
+    "this_rank_only",
     "tune",
     "unpack",
 ]

@@ -61,11 +61,15 @@ class Input:
         axes = {axis: torch.export.Dim.AUTO for axis, size in enumerate(self.shape) if isinstance(size, DynamicSize)}
         return (axes or None) if self.dtype else axes.get(0)
 
-    def accepts(self, given: Any, symbols: dict[str, int]) -> bool:
+    def accepts(self, given: Any, symbols: dict[str, int], any_float: bool = False) -> bool:
         if self.dtype is None and not self.shape:
             return not isinstance(given, Tensor) and bool(given == self.value)
-        if self.dtype and not (isinstance(given, Tensor) and given.dtype == getattr(torch, self.dtype)):
-            return False
+        if self.dtype:
+            dtype = getattr(torch, self.dtype)
+            if not isinstance(given, Tensor):
+                return False
+            if given.dtype != dtype and not (any_float and dtype.is_floating_point and given.is_floating_point()):
+                return False
         sizes = given.shape if self.dtype else [given]
         if len(sizes) != len(self.shape):
             return False
@@ -82,9 +86,11 @@ class Input:
 
 
 class InputGuard(nn.Module):
-    def __init__(self, inputs: list[Input], checks_export: bool = True) -> None:
+    """With `any_float`, as training in mixed precision needs, one float dtype may stand for another."""
+
+    def __init__(self, inputs: list[Input], *, any_float: bool = False, checks_export: bool = True) -> None:
         super().__init__()
-        self.inputs, self.checks_export = inputs, checks_export
+        self.inputs, self.any_float, self.checks_export = inputs, any_float, checks_export
         keep_call(self)
 
     def forward(self, *given: Any) -> None:
@@ -92,7 +98,7 @@ class InputGuard(nn.Module):
             return
         symbols: dict[str, int] = {}
         for expected, actual in zip(self.inputs, given, strict=True):
-            if not expected.accepts(actual, symbols):
+            if not expected.accepts(actual, symbols, self.any_float):
                 found = repr(actual) if isinstance(actual, int | float | str | None) else type(actual).__name__
                 if isinstance(actual, Tensor):
                     found = f"{str(actual.dtype).removeprefix('torch.')} of shape {list(actual.shape)}"
@@ -114,7 +120,7 @@ class InputGuard(nn.Module):
 def add_guard(module: GraphModule, *, checks_export: bool) -> None:
     """Make a module check its inputs first."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    module.add_module(GUARD, InputGuard([Input.of(node) for node in placeholders], checks_export))
+    module.add_module(GUARD, InputGuard([Input.of(node) for node in placeholders], checks_export=checks_export))
     with module.graph.inserting_before(next(node for node in module.graph.nodes if node.op != "placeholder")):
         module.graph.call_module(GUARD, tuple(placeholders))
 
