@@ -3,11 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint
+.PHONY: demo test lint site
 
 # make demo PHOTOS=folder uses your own pictures.
 demo: $(VENV)/installed
-	$(BIN)/python examples/resnet.py $(if $(PHOTOS),--photos "$$PHOTOS")
+	$(BIN)/python tutorials/demo.py $(if $(PHOTOS),--photos "$$PHOTOS")
 
 test: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2
@@ -17,6 +17,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A broken link fails the build.
+site: $(VENV)/installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 $(VENV)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

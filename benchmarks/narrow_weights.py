@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -10,18 +11,18 @@ import pt2e_quant as pq
 
 INPUTS, OUTPUTS = 4096, 65536
 
+
+def config(bits: float) -> pq.QuantizationConfig:
+    """A preset, without its search for the best scales, which takes long on so large a matrix."""
+    preset = pq.preset(f"w{bits}a8-dynamic")
+    return preset if bits < 2 else replace(preset, weight=replace(preset.weight, observer=None))
+
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     layer, x = nn.Linear(INPUTS, OUTPUTS, bias=False), torch.randn(1, INPUTS)
-    dynamic = pq.preset("w8a8-dynamic").input_activation
-    specs = {
-        bits: pq.QuantizationSpec(f"int{bits}", (1, 32 if bits < 8 else -1), symmetric=True)
-        for bits in (2, 3, 4, 5, 6, 8)
-    }
-    models = {
-        bits: pq.quantize_weights(layer, pq.QuantizationConfig(dynamic, weight=spec)) for bits, spec in specs.items()
-    }
-    seconds: dict[int, list[float]] = {bits: [] for bits in models}
+    models = {bits: pq.quantize_weights(layer, config(bits)) for bits in (1.58, 2, 3, 4, 5, 6, 8)}
+    seconds: dict[float, list[float]] = {bits: [] for bits in models}
     for _ in range(60):
         for bits, model in models.items():
             start = time.perf_counter()
@@ -29,4 +30,4 @@ if __name__ == "__main__":
             seconds[bits].append(time.perf_counter() - start)
     for bits, model in models.items():
         median = statistics.median(seconds[bits])
-        print(f"{bits} bits {1e3 * median:6.2f} ms {model.weight.nbytes / median / 1e9:5.1f} GB/s")
+        print(f"{bits:4} bits {1e3 * median:6.2f} ms {model.weight.nbytes / median / 1e9:5.1f} GB/s")

@@ -39,6 +39,7 @@ class Phases:
 
     def split(self, codes: Tensor, groups: int) -> Tensor:
         """Turn [inputs, outputs per group, *kernel] into [outputs × phases, inputs per group, *taps]."""
+        dtype, codes = codes.dtype, codes.view(torch.uint8) if codes.is_floating_point() else codes  # fp8 cannot flip
         dense = codes.new_zeros(*codes.shape[:2], *self.spans)
         dense[tuple(slice(None, None, spacing) for spacing in (1, 1, *self.dilation))] = codes
         sizes = list(zip(self.taps, self.stride, self.spans, strict=True))
@@ -46,7 +47,7 @@ class Phases:
         cut = dense.view(groups, -1, codes.shape[1], *(n for taps, stride, _ in sizes for n in (taps, stride)))
         tap_axes, phase_axes = range(3, cut.dim(), 2), range(4, cut.dim(), 2)
         ordered = cut.flip(tuple(tap_axes)).permute(0, 2, *phase_axes, 1, *tap_axes)
-        return ordered.reshape(-1, len(codes) // groups, *self.taps)
+        return ordered.reshape(-1, len(codes) // groups, *self.taps).view(dtype)
 
     def repeat(self, per_channel: Tensor) -> Tensor:
         return per_channel.repeat_interleave(math.prod(self.stride), dim=0)

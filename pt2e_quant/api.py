@@ -25,7 +25,7 @@ from pt2e_quant.quantizers.torchao_adapter import adapt
 from pt2e_quant.recipe import Recipe, configure
 from pt2e_quant.training.qat.prepare import is_prepared, prepare_qat
 
-_BACKENDS = {"x86": x86.BACKEND, "cuda": cuda.BACKEND, "xnnpack": Backend(XNNPACKQuantizer)}
+BACKENDS = {"x86": x86.BACKEND, "cuda": cuda.BACKEND, "xnnpack": Backend(XNNPACKQuantizer)}
 _DEFAULT_CONFIG = "w8a8"
 
 
@@ -104,9 +104,9 @@ def quantize(
 def backend_named(backend: str | Backend) -> Backend:
     if isinstance(backend, Backend):
         return backend
-    if not isinstance(backend, str) or backend not in _BACKENDS:
-        raise QuantizationError(f"There is no backend {backend!r}. Use one of {', '.join(_BACKENDS)}, or a Backend.")
-    return _BACKENDS[backend]
+    if not isinstance(backend, str) or backend not in BACKENDS:
+        raise QuantizationError(f"There is no backend {backend!r}. Use one of {', '.join(BACKENDS)}, or a Backend.")
+    return BACKENDS[backend]
 
 
 def quantizer_for(backend: Backend, config: Any) -> Any:

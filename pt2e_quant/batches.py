@@ -24,6 +24,8 @@ class Call(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch) -> "Call":
+        if isinstance(batch, cls):
+            return batch
         if isinstance(batch, Mapping):
             return cls((), dict(batch))
         if isinstance(batch, Tensor | tuple | list):

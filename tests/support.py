@@ -117,3 +117,20 @@ def run_python(code, *arguments, **options):
     )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result
+
+
+def save_tiny_language_model(folder):
+    """A Llama with random weights and a tokenizer of a few words, as transformers saves them."""
+    import tokenizers
+    import transformers as hf
+
+    words = ["<unk>", "<end>", "an", "example", ".", "why", "is", "the", "sky", "blue", "?"]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    core.normalizer, core.pre_tokenizer = tokenizers.normalizers.Lowercase(), tokenizers.pre_tokenizers.Whitespace()
+    template = "{{ messages[0].content }}"
+    hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template).save_pretrained(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=len(words), **sizes))
+    model.lm_head.weight[:2] = 0  # so that it has something to say
+    model.save_pretrained(folder)
+    return folder

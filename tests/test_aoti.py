@@ -1,8 +1,6 @@
 """torch.compile and AOTInductor packages."""
 
 import os
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -70,17 +68,6 @@ def test_a_lowered_model_compiles_as_one_graph():
     data = batches(2, 3, 32, 32)
     lowered = pq.quantize(small_resnet(), data[0], data)
     assert torch.equal(torch.compile(lowered, fullgraph=True)(*data[0]), lowered(*data[0]))
-
-
-def test_a_package_runs_from_cpp(tmp_path):
-    data, root = batches(2, 32), Path(torch.__file__).parent
-    lowered = pq.quantize(mlp(), data[0], data)
-    pq.export_aoti(lowered, data[0], tmp_path / "model.pt2")
-    source = Path(__file__).parents[1] / "examples/run_package.cpp"
-    linking = [f"-L{root}/lib", f"-Wl,-rpath,{root}/lib,--no-as-needed", "-ltorch", "-ltorch_cpu", "-lc10"]
-    subprocess.run(["c++", "-std=c++20", source, f"-I{root}/include", *linking, "-o", tmp_path / "run"], check=True)
-    printed = subprocess.check_output([tmp_path / "run", tmp_path / "model.pt2", "2", "32"], env={})
-    assert sqnr(torch.tensor(list(map(float, printed.split()))), lowered(torch.ones(2, 32)).flatten()) > 80
 
 
 def test_a_converted_model_ships_too(tmp_path):

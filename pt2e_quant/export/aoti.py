@@ -12,14 +12,13 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import torch
 from torch import nn
-from torch.export import ExportedProgram
 
 from pt2e_quant import files
 from pt2e_quant.calibration import Batch, Call
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.package import GUARD_KEY, Package
 from pt2e_quant.export.tracing import trace
-from pt2e_quant.graph.guard import Input, InputGuard
+from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.graph.nodes import all_nodes
 from pt2e_quant.kernels.x86 import build, entry_points, schemas
 from pt2e_quant.qdq.plain import DECOMPOSITIONS
@@ -37,14 +36,14 @@ def export_aoti(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
     with files.writing(path, ".pt2") as temporary:
         # A package is compiled for its example's strides, and is always given contiguous inputs.
         example = pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, tuple(Call.of(example_args)))
-        program = trace(with_kernel_layouts(model), example[0] or example[1], dynamic_shapes)
+        program = trace(with_kernel_layouts(model), Call(*example), dynamic_shapes)
         if any(isinstance(weight, QTensor) for weight in program.state_dict.values()):
             program = program.run_decompositions({})  # turns their ops into kernel calls
         targets = {node.target for node in all_nodes(program.graph_module)}
         if targets & DECOMPOSITIONS.keys():
             program = program.run_decompositions(DECOMPOSITIONS)
         kernels = [op for op in targets if getattr(op, "namespace", None) == schemas.NAMESPACE]
-        options = {"aot_inductor.metadata": {GUARD_KEY: _guard_of(program).dumps()}, **_TUNING, **_portability()}
+        options = {"aot_inductor.metadata": {GUARD_KEY: InputGuard.of(program).dumps()}, **_TUNING, **_portability()}
         with _linking_kernels(kernels) as linking, _all_threads(), torch.no_grad():
             compile_package(program, str(compiled := temporary.with_stem("compiled")), options | linking)
         _compress(compiled, temporary)
@@ -69,13 +68,6 @@ def _compress(package: Path, target: Path) -> None:
                 large = member.file_size > 2**30
                 with source.open(member) as reader, result.open(member.filename, "w", force_zip64=large) as writer:
                     shutil.copyfileobj(reader, writer, 2**20)
-
-
-def _guard_of(program: ExportedProgram) -> InputGuard:
-    placeholders = program.graph.find_nodes(op="placeholder")
-    specs = program.graph_signature.input_specs
-    user = torch.export.graph_signature.InputKind.USER_INPUT
-    return InputGuard([Input.of(node) for node, spec in zip(placeholders, specs, strict=True) if spec.kind == user])
 
 
 def _portability() -> dict[str, Any]:

@@ -93,6 +93,12 @@ class InputGuard(nn.Module):
         self.inputs, self.any_float, self.checks_export = inputs, any_float, checks_export
         keep_call(self)
 
+    @classmethod
+    def of(cls, program: torch.export.ExportedProgram) -> "InputGuard":
+        pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+        user = torch.export.graph_signature.InputKind.USER_INPUT
+        return cls([Input.of(node) for node, spec in pairs if spec.kind == user])
+
     def forward(self, *given: Any) -> None:
         if not self.checks_export and torch.compiler.is_exporting():
             return

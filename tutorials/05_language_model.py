@@ -1,4 +1,4 @@
-"""Quantizes a language model to 4 bits, ships it with its KV cache, and streams an answer from the package."""
+"""An int4 language model: quantize it, ship it with its KV cache, and stream an answer from the package."""
 
 import argparse
 import tempfile
@@ -49,14 +49,17 @@ def main() -> None:
     if prompt.shape[1] >= CONTEXT:
         raise SystemExit(f"The prompt has {prompt.shape[1]} tokens, and the context {CONTEXT}. Shorten it.")
 
+    # One package serves the prompt and each new token, because their number is dynamic.
     length = torch.export.Dim("length", max=CONTEXT - 1)
     example, shapes = (torch.arange(4)[None], torch.arange(4)), ({1: length}, {0: length})
     print("Quantizing and compiling. This takes a few minutes.")
+    # Activations are quantized for each token as it comes, so this preset needs no calibration data.
     lowered = pq.quantize(Step(options.model).eval(), example, config="w4a8-dynamic", dynamic_shapes=shapes)
     with tempfile.TemporaryDirectory() as folder:
         pq.export_aoti(lowered, example, Path(folder, "model.pt2"), dynamic_shapes=shapes)
         package = pq.load_aoti(Path(folder, "model.pt2"))
 
+    # The package keeps the cache between calls.
     streamer = TextStreamer(tokenizer)
     for token in generate(package, prompt, tokenizer.eos_token_id):
         streamer.put(token)

@@ -1,0 +1,73 @@
+"""Prints docs/support.md, by putting one layer of each kind through each backend's quantizer and rules."""
+
+import os
+from collections import defaultdict
+
+os.environ["TRITON_INTERPRET"] = "1"  # lets the CUDA backend lower a model that is on the CPU
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import pt2e_quant as pq
+from pt2e_quant.api import BACKENDS
+from pt2e_quant.config import PRESETS
+
+HEADING = """# What runs where
+
+`python docs/tools/support_table.py > docs/support.md` makes this page from the backends' own rules. Each cell names the
+kernel that runs an op, or says *float*, for which [`report`](quantizing.md#seeing-what-happened) gives the reason.
+XNNPACK brings its own kernels, so there a cell says only that the op is quantized. A backend refuses the presets that
+it does not list.
+"""
+
+
+class Attention(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+
+class Product(nn.Module):
+    def forward(self, x):
+        return x @ x.mT
+
+
+class Layers(nn.ModuleDict):
+    def forward(self, *inputs):
+        return [layer(x) for layer, x in zip(self.values(), inputs, strict=True)]
+
+
+TOKENS, IMAGE = (1, 4, 32), (1, 8, 4, 4)
+OPS = {
+    "linear": (nn.Linear(32, 16), TOKENS),
+    "conv": (nn.Conv2d(8, 8, 3), IMAGE),
+    "depthwise": (nn.Conv2d(8, 8, 3, groups=8), IMAGE),
+    "transposed": (nn.ConvTranspose2d(8, 8, 2), IMAGE),
+    "conv3d": (nn.Conv3d(8, 8, 1), (*IMAGE, 2)),
+    "embedding": (nn.Embedding(16, 32), None),
+    "LSTM": (nn.LSTM(32, 32), TOKENS),
+    "matmul": (Product(), TOKENS),
+    "attention": (Attention(), TOKENS),
+}
+
+
+def cell(layer):
+    return "float" if layer.reason else (layer.kernel or "quantized").rpartition(".")[2]
+
+
+def table(backend, program, example):
+    presets_by_row = defaultdict(list)
+    for name in PRESETS:
+        if BACKENDS[backend].new_quantizer().supports(pq.preset(name)):
+            layers = pq.report(pq.quantize(program, example, [example], backend=backend, config=name)).layers
+            cells = {layer.name: cell(layer) for layer in layers}
+            presets_by_row[tuple(cells[op] for op in OPS)].append(f"`{name}`")
+    rows = [("Preset", *OPS), ("---",) * (len(OPS) + 1), *((", ".join(v), *k) for k, v in presets_by_row.items())]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+if __name__ == "__main__":
+    model = Layers({name: layer for name, (layer, _) in OPS.items()}).eval()
+    example = tuple(torch.randn(shape) if shape else torch.arange(4) for _, shape in OPS.values())
+    program = torch.export.export(model, example)
+    print(HEADING + "".join(f"\n## {name}\n\n{table(name, program, example)}\n" for name in BACKENDS), end="")

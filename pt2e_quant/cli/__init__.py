@@ -1,0 +1,1 @@
+"""The `pt2e-quant` command."""

@@ -1,0 +1,71 @@
+"""A model, its data and the choices for quantizing it, as the options give them."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export.passes import move_to_device_pass
+from torch.fx import GraphModule
+
+import pt2e_quant as pq
+from pt2e_quant.api import backend_named, quantizer_for
+from pt2e_quant.batches import Call
+from pt2e_quant.cli.data import Data
+from pt2e_quant.cli.models import Model, open_model
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.torch_internals import pytree
+
+_BATCHES_TO_COMPARE = 16
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    batches: list[Call] | None
+    backend: str
+    recipe: pq.Recipe
+    strict: bool
+    device: str
+
+    @classmethod
+    def of(
+        cls,
+        model: str,
+        backend: str,
+        config: str | None,
+        algorithms: str | None,
+        recipe: Path | None,
+        calibration: Path | None,
+        strict: bool,
+        **reading: Any,
+    ) -> "Job":
+        if config and recipe:
+            raise QuantizationError("A recipe has a config of its own. Pass --config or --recipe, not both.")
+        choices = pq.Recipe.load(recipe) if recipe else pq.Recipe(config or "w8a8")
+        if algorithms:
+            choices = replace(choices, algorithms=[name.strip() for name in algorithms.split(",")])
+        quantizer_for(backend_named(backend), choices)  # refuses a config before a model is downloaded for it
+        opened, device = open_model(model), "cuda" if backend == "cuda" and torch.cuda.is_available() else "cpu"
+        if device != "cpu":
+            example = Call(*pytree.tree_map_only(Tensor, lambda x: x.to(device), tuple(opened.example)))
+            opened = replace(opened, program=move_to_device_pass(opened.program, device), example=example)
+        batches = Data(calibration, **reading).batches_for(opened) if calibration else None
+        return cls(opened, batches, backend, choices, strict, device)
+
+    @property
+    def samples(self) -> list[Call]:
+        """The batches on which errors are measured."""
+        return (self.batches or [self.model.example])[:_BATCHES_TO_COMPARE]
+
+    def converted(self) -> GraphModule:
+        without_rules = pq.Backend(backend_named(self.backend).quantizer)
+        program, example = self.model.program, self.model.example
+        return pq.quantize(
+            program, example, self.batches, backend=without_rules, config=self.recipe, strict=self.strict
+        )
+
+    def lowered(self, converted: GraphModule) -> GraphModule:
+        """XNNPACK's kernels exist only in ExecuTorch, so its model stays as it is."""
+        return pq.lower(converted, self.backend, strict=self.strict) if backend_named(self.backend).rules else converted

@@ -1,0 +1,220 @@
+"""The commands and their options."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+
+import pt2e_quant as pq
+from pt2e_quant import files
+from pt2e_quant.api import BACKENDS
+from pt2e_quant.cli import environment, measuring
+from pt2e_quant.cli.console import Result, prints_result
+from pt2e_quant.cli.formats import format_of
+from pt2e_quant.cli.job import Job
+from pt2e_quant.errors import QuantizationError
+from pt2e_quant.graph.modules import editable_copy
+from pt2e_quant.reporting.table import render_columns, summary
+
+_EXISTING = click.Path(exists=True, path_type=Path)
+_NEW_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def _numbers(text: str) -> list[float]:
+    return [float(number) for number in text.split(",")]
+
+
+_JOB_OPTIONS = (
+    click.argument("model"),
+    click.option(
+        "--backend", type=click.Choice(list(BACKENDS)), help="[default: x86, or xnnpack for .pte]"
+    ),
+    click.option("--config", metavar="PRESET", help="Such as w8a8-dynamic or w4a8-dynamic.  [default: w8a8]"),
+    click.option("--algorithms", metavar="NAMES", help="Recovery methods, such as best, or smoothquant,gptq."),
+    click.option("--recipe", type=_EXISTING, help="A saved recipe, in the place of --config."),
+    click.option(
+        "--calibration", type=_EXISTING, help="A folder of pictures, a text file, or .npz, .safetensors or .pt tensors."
+    ),
+    click.option(
+        "--samples", type=click.IntRange(1), default=128, show_default=True, help="How many samples to draw from that."
+    ),
+    click.option(
+        "--mean", type=_numbers, metavar="R,G,B", help="Normalizes pictures for a saved program.  [default: ImageNet's]"
+    ),
+    click.option("--std", type=_numbers, metavar="R,G,B", help="Goes with --mean."),
+    click.option("--strict", is_flag=True, help="Fail if a layer stays in float."),
+)
+
+
+def _takes_job(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(_JOB_OPTIONS):
+        command = option(command)
+    return command
+
+
+def _examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  pt2e-quant {line}" for line in lines)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="pt2e_quant")
+def commands() -> None:
+    """Quantize PyTorch models.
+
+    MODEL is a program that torch.export.save wrote, timm:NAME or hf:NAME.
+    """
+
+
+@commands.command(
+    epilog=_examples(
+        "quantize timm:resnet18.a1_in1k --calibration photos/ -o resnet.pt2",
+        "quantize hf:distilbert/distilbert-base-uncased --config w8a8-dynamic -o bert.onnx",
+        "quantize exported.pt2 --calibration inputs.npz --algorithms best -o model.pte",
+    )
+)
+@_takes_job
+@click.option("-o", "--output", type=_NEW_FILE, required=True, help="Ends in .pt2, .pte, .onnx or .safetensors.")
+@prints_result
+def quantize(output: Path, backend: str | None, **options: Any) -> Result:
+    """Quantize MODEL, write it, and compare the file with the float model."""
+    format = format_of(output, backend)
+    _require_no_overwrite(output, options)
+    with files.writing(output, output.suffix.lower()) as temporary:
+        job = Job.of(backend=backend or format.backends[0], **options)
+        converted = job.converted()
+        comparison = _compare(job, format.ship(job, converted, temporary), temporary.stat().st_size)
+    layers = pq.report(converted)
+    text = f"Wrote {output}. {summary(layers.layers, layers.integer_share, None)}\n\n{comparison.text}"
+    in_float = {layer.name: layer.reason for layer in layers.layers if layer.reason}
+    return Result(text, {"output": str(output), **comparison.data, "layers_in_float": in_float})
+
+
+@commands.command(
+    epilog=_examples(
+        "report timm:resnet18.a1_in1k --calibration photos/",
+        "report exported.pt2 --config w4a8-dynamic --html report.html",
+        "report quantized.safetensors",
+    )
+)
+@_takes_job
+@click.option("--html", type=_NEW_FILE, help="Also write a self-contained page.")
+@prints_result
+def report(html: Path | None, backend: str | None, **options: Any) -> Result:
+    """Quantize MODEL, and list each layer's format, kernel and error.
+
+    MODEL may also be a .safetensors file that quantize wrote. It has no float model, so no errors are shown.
+    """
+    if html:
+        _require_no_overwrite(html, options)
+    if Path(options["model"]).suffix.lower() == ".safetensors":
+        found = pq.report(pq.load(options["model"]))
+    else:
+        job = Job.of(backend=backend or "x86", **options)
+        found = pq.report(job.lowered(job.converted()), job.model.program, job.samples)
+    if html:
+        found.to_html(html)
+    layers = [{name: getattr(layer, name) for name in _LAYER_FIELDS} for layer in found.layers]
+    return Result(str(found), {"layers": layers, "integer_share": found.integer_share, "sqnr": found.sqnr})
+
+
+_LAYER_FIELDS = (
+    "name",
+    "op",
+    "weights",
+    "activations",
+    "bytes",
+    "multiply_adds",
+    "kernel",
+    "reason",
+    "own_sqnr",
+    "accumulated_sqnr",
+)
+
+
+@commands.command(
+    epilog=_examples(
+        "bench timm:resnet18.a1_in1k --calibration photos/ --threads 2",
+        "bench exported.pt2 --config w8a8-dynamic --json",
+    )
+)
+@_takes_job
+@click.option("--threads", type=click.IntRange(1), help="[default: torch's]")
+@prints_result
+def bench(threads: int | None, backend: str | None, **options: Any) -> Result:
+    """Quantize MODEL, and time it beside the float model: as a whole and, on x86, by layer.
+
+    Both run eagerly. A package is faster still, and quantize times that.
+    """
+    if backend == "xnnpack":
+        raise QuantizationError("XNNPACK's kernels run only in ExecuTorch. Time them with quantize -o model.pte.")
+    torch.set_num_threads(threads or torch.get_num_threads())
+    job = Job.of(backend=backend or "x86", **options)
+    lowered = job.lowered(job.converted())
+    comparison = _compare(job, lowered, _bytes_of(lowered))
+    if job.backend != "x86":
+        return comparison
+    profile = pq.profile(lowered, job.samples[0])
+    return Result(f"{profile}\n\n{comparison.text}", comparison.data | {"layers": list(map(asdict, profile.timings))})
+
+
+@commands.command(epilog=_examples("info", "info --json"))
+@prints_result
+def info() -> Result:
+    """Show versions, the instruction set, the compiler, the GPU, and what each backend lacks.
+
+    The first run builds the x86 kernels.
+    """
+    found = environment.describe()
+    rows = {name: version or "not installed" for name, version in found["versions"].items()}
+    rows |= {name.replace("_", " "): found[name] or "none" for name in ("instruction_set", "compiler", "gpu")}
+    rows |= {f"{name} backend": objection or "ready" for name, objection in found["missing"].items()}
+    return Result("\n".join(f"{name:17}{value}" for name, value in rows.items()), found)
+
+
+def _require_no_overwrite(target: Path, options: dict[str, Any]) -> None:
+    for name in ("model", "calibration", "recipe"):
+        if options[name] and target.exists() and Path(options[name]).exists() and target.samefile(options[name]):
+            raise QuantizationError(f"Writing '{target}' would overwrite the {name}. Choose another name.")
+
+
+def _compare(job: Job, quantized: Callable[..., Any], size: int) -> Result:
+    exact = editable_copy(job.model.program)
+    decibels = measuring.sqnr(quantized, exact, job.samples)
+    milliseconds = measuring.latencies({"float": exact, "quantized": quantized}, job.samples[0])
+    data: dict[str, Any] = {
+        "float": {"bytes": _bytes_of(exact), "milliseconds": milliseconds["float"]},
+        "quantized": {"bytes": size, "milliseconds": milliseconds["quantized"], "sqnr": decibels},
+    }
+    columns: dict[str, Callable[[str], str]] = {
+        "": lambda name: name,
+        "size": lambda name: f"{data[name]['bytes'] / 1e6:,.2f} MB",
+        "latency": lambda name: f"{data[name]['milliseconds']:,.2f} ms",
+        "error (SQNR)": lambda name: f"{decibels:.1f} dB" if name == "quantized" else "",
+    }
+    where = f"{len(job.samples)} calibration batches" if job.batches else "the example input"
+    table = render_columns(list(data), columns, numeric=list(columns)[1:])
+    return Result(f"{table}\n\nThe float model runs eagerly. The error is measured on {where}.", data)
+
+
+def _bytes_of(model: torch.nn.Module) -> int:
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}.values())
+
+
+def main() -> None:
+    """Run a command. Unlike click's own handling, a mistake in the options gets one line too."""
+    try:
+        sys.exit(commands(standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        hint = " See --help." if isinstance(error, click.UsageError) else ""
+        click.echo(f"Error: {error.format_message()}{hint}", err=True)
+        sys.exit(error.exit_code)
+    except click.Abort:
+        click.echo("Interrupted. Nothing was written.", err=True)
+        sys.exit(130)

@@ -1,0 +1,190 @@
+"""The pt2e-quant command."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import safetensors.torch
+import timm
+import torch
+from PIL import Image
+from torch import nn
+
+import pt2e_quant as pq
+from pt2e_quant.cli import main, measuring
+from support import save_tiny_language_model, small_resnet, sqnr
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder that holds a saved program, and tensors for it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(measuring, "_PAUSE", 0)
+    monkeypatch.setattr(measuring, "_SECONDS", 1e-3)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 14 * 14, 4)).eval()
+    torch.export.save(torch.export.export(model, (torch.randn(2, 3, 16, 16),)), "model.pt2")
+    np.savez("inputs.npz", torch.randn(9, 3, 16, 16).numpy())
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["pt2e-quant", *line.split()])
+        with pytest.raises(SystemExit) as exit:
+            main.main()
+        printed = capsys.readouterr()
+        data = json.loads(printed.out) if "--json" in line and not exit.value.code else None
+        return SimpleNamespace(code=exit.value.code or 0, out=printed.out, err=printed.err, data=data)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)
+
+
+def quantized_with(cli, calibration, model="model.pt2"):
+    result = cli(f"quantize {model} --calibration {calibration} -o out.safetensors")
+    assert result.code == 0, result.err
+    return {name: tensor.tolist() for name, tensor in pq.load("out.safetensors").state_dict().items()}, pq.load(
+        "out.safetensors"
+    ).code
+
+
+@pytest.mark.parametrize("suffix", ["pt2", "pte", "onnx", "safetensors"])
+def test_each_kind_of_file_is_written_run_and_compared(cli, suffix):
+    result = cli(f"quantize model.pt2 --calibration inputs.npz -o out.{suffix} --json")
+    assert result.code == 0, result.err
+    assert result.data["quantized"]["bytes"] == Path(f"out.{suffix}").stat().st_size
+    assert 25 < result.data["quantized"]["sqnr"] < 60
+    assert result.data["layers_in_float"] == {}
+    assert {path.name for path in Path().iterdir()} == {"model.pt2", "inputs.npz", f"out.{suffix}"}
+
+
+def test_tensors_give_the_same_model_however_they_are_stored(cli):
+    samples = torch.from_numpy(np.load("inputs.npz")["arr_0"])
+    np.savez("doubles.npz", anything=samples.double().numpy())
+    safetensors.torch.save_file({"input": samples}, "named.safetensors")
+    torch.save(samples, "plain.PT")
+    expected = quantized_with(cli, "inputs.npz")
+    for name in ("doubles.npz", "named.safetensors", "plain.PT"):
+        assert quantized_with(cli, name) == expected
+
+
+def test_inputs_are_matched_by_name(cli):
+    class Pair(nn.Linear):
+        def forward(self, b, *, a):
+            return super().forward(b) + a
+
+    model, b, a = Pair(8, 4).eval(), torch.randn(12, 8), torch.randn(12, 4)
+    torch.export.save(torch.export.export(model, (b[:3].clone(),), {"a": a[:3].clone()}), "pair.pt2")
+    torch.save([{"a": a, "b": b, "labels": a}], "batches.pt")
+    quantized_with(cli, "batches.pt", "pair.pt2")
+    assert sqnr(pq.load("out.safetensors")(b[:3], a=a[:3]), model(b[:3], a=a[:3])) > 30
+    np.savez("wrong.npz", x=b, y=a)
+    assert "['b', 'a']" in cli("quantize pair.pt2 --calibration wrong.npz -o out.onnx").err
+
+
+def test_pictures_as_people_keep_them_give_the_same_model_as_clean_ones(cli):
+    colours = Image.fromarray(np.random.default_rng(0).integers(256, size=(24, 40, 3), dtype=np.uint8))
+    grey, turned = colours.convert("L"), Image.Exif()
+    turned[0x0112] = 6
+    for folder in ("clean", "kept/nested/deeper"):
+        Path(folder).mkdir(parents=True)
+    colours.save("kept/a.JPG")
+    grey.save("kept/nested/b.png")
+    Image.fromarray(np.array(grey).astype(np.uint16) * 257).save("kept/nested/deeper/c.png")
+    colours.convert("CMYK").save("kept/d.tiff")
+    colours.convert("RGBA").save("kept/e.png")
+    colours.rotate(90, expand=True).save("kept/f.png", exif=turned)
+    for index, picture in enumerate([Image.open("kept/a.JPG"), grey, grey, colours, colours, colours]):
+        picture.convert("RGB").save(f"clean/{index}.png")
+    for stray in ("notes.txt", ".DS_Store", "._a.JPG", "broken.png"):
+        Path("kept", stray).write_bytes(b"\x00\x01")
+    assert quantized_with(cli, "kept") == quantized_with(cli, "clean")
+    notes = cli("report model.pt2 --calibration kept").err
+    assert notes.count("Skipping") == 1
+    assert "broken.png" in notes
+    assert "--mean" in notes
+
+
+def test_a_transformers_model_on_text_with_any_line_ends(cli):
+    save_tiny_language_model("tiny")
+    Path("clean.txt").write_bytes(b"why is the sky blue ?\nan example .\n")
+    Path("windows.txt").write_bytes(b"\xef\xbb\xbfwhy is the sky blue ?\r\n\r\n \r\nan example .")
+    assert quantized_with(cli, "windows.txt", "hf:tiny") == quantized_with(cli, "clean.txt", "hf:tiny")
+    assert pq.load("out.safetensors")(*torch.ones(2, 1, 7, dtype=torch.long)).shape == (1, 7, 11)
+
+
+def test_a_model_with_code_of_its_own_is_refused(cli):
+    Path("remote").mkdir()
+    Path("remote/config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
+    Path("remote/own.py").write_text("open('ran', 'w')")
+    assert cli("report hf:remote --config w8").code == 1
+    assert not Path("ran").exists()
+
+
+def test_a_timm_model(cli):
+    timm.models.save_for_hf(timm.create_model("test_resnet"), "tiny", safe_serialization=True)
+    Path("photos").mkdir()
+    Image.radial_gradient("L").save("photos/one.png")
+    result = cli("report timm:local-dir:tiny --calibration photos --json")
+    assert result.data["integer_share"] == 1
+    assert result.data["sqnr"] > 20
+
+
+def test_report_and_bench_follow_a_recipe(cli):
+    pq.Recipe("w8a8", {"3": None}).save("recipe.json")
+    options = "model.pt2 --calibration inputs.npz --recipe recipe.json --algorithms clip,bias_correction --json"
+    layers = cli(f"report {options} --html page.html").data["layers"]
+    assert [layer["reason"] for layer in layers] == [None, "its config is None"]
+    assert "<svg" in Path("page.html").read_text()
+    assert {"int8_conv", "linear"} <= {layer["op"] for layer in cli(f"bench {options}").data["layers"]}
+
+
+def test_a_saved_model_is_reported(cli):
+    pq.save(pq.quantize(small_resnet(), x := torch.randn(1, 3, 32, 32), [x], backend="xnnpack"), "own.safetensors")
+    assert "6 of 6 layers are quantized" in cli("report own.safetensors").out
+
+
+def test_info_says_what_is_missing(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "executorch", None)
+    found = cli("info --json").data
+    assert found["missing"]["x86"] is None
+    assert "pt2e_quant[executorch]" in found["missing"]["xnnpack"]
+    assert found["instruction_set"] in cli("info").out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("quantize model.pt2 -o out.pt2", "needs calibration data"),
+        ("quantize model.pt2 -o ./model.pt2 --config w8", "would overwrite the model"),
+        ("quantize model.pt2 -o out.bin", "End it in one of"),
+        ("quantize model.pt2 -o nowhere/out.pt2", "a folder that exists"),
+        ("quantize model.pt2 -o out.pte --backend x86", "--backend xnnpack"),
+        ("quantize model.pt2 -o out.pt2 --config w8a9", "Did you mean"),
+        ("quantize model.pt2 -o out.pt2 --algorithms gtpq", "gptq"),
+        ("quantize model.pt2 -o out.pt2 --calibration nothing", "does not exist"),
+        ("quantize model.pt2 -o out.pt2 --calibration .", "holds no samples"),
+        ("quantize model.pt2 -o out.pt2 --calibration model.pt2", "has a tokenizer"),
+        ("quantize inputs.npz -o out.pt2", "torch.export.save"),
+        ("quantize resnet18 -o out.pt2", "timm:NAME"),
+        ("quantize timm:no_such_model -o out.pt2", "timm has no model"),
+        ("quantize model.pt2", "Missing option"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_no_file(cli, line, message):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    result = cli(line)
+    assert result.code > 0
+    assert message in result.err
+    assert [line for line in result.err.splitlines() if not line.startswith("Note:")] == [result.err.splitlines()[-1]]
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_an_interrupted_run_leaves_the_old_file(cli, monkeypatch):
+    Path("out.safetensors").write_bytes(b"old")
+    monkeypatch.setattr(measuring, "latencies", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert cli("quantize model.pt2 --config w8 -o out.safetensors").code == 130
+    assert Path("out.safetensors").read_bytes() == b"old"
+    assert len(list(Path().iterdir())) == 3

@@ -1,0 +1,43 @@
+"""The package as users install it: away from the checkout, and without its extras."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import run_python
+
+ROOT = Path(__file__).parents[1]
+MAIN_JOB = """
+import sys
+for extra in ("executorch", "onnx", "onnxruntime", "onnxscript", "timm", "torchao", "torchvision", "transformers"):
+    sys.modules[extra] = None
+import pytest, torch, pt2e_quant as pq, pt2e_quant.cli.main
+assert pq.__file__.startswith(sys.argv[1])
+model, x = torch.nn.Linear(32, 16).eval(), torch.randn(64, 32)
+report = pq.report(pq.quantize(model, x, [x], strict=True), model, [x])
+assert report.sqnr > 35
+report.to_html("page.html")
+with pytest.raises(ImportError, match=r"pt2e_quant\\[onnx\\]"):
+    pq.export_onnx(pq.quantize(model, x, [x], backend="xnnpack"), x, "model.onnx")
+"""
+
+
+def python(*arguments):
+    subprocess.run([sys.executable, "-m", *arguments], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("source", ["wheel from the sdist", "git"])
+def test_an_installed_copy_runs_the_main_job(source, tmp_path):
+    if source == "git" and not (ROOT / ".git").exists():
+        pytest.skip("this is no git checkout")
+    if source != "git":
+        python("build", "--no-isolation", "--outdir", tmp_path, ROOT)
+    requirement, target = next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"), tmp_path / "installed"
+    python("pip", "install", "--no-deps", "--no-build-isolation", "--target", target, requirement)
+    assert (target / "pt2e_quant/py.typed").exists()
+    sources = {path.name for path in (ROOT / "kernels/x86/csrc").rglob("*.*")}
+    assert {path.name for path in (target / "pt2e_quant/kernels/x86/csrc").rglob("*.*")} == sources
+    run_python(MAIN_JOB, target, env=os.environ | {"PYTHONPATH": str(target)}, cwd=tmp_path)
