@@ -45,7 +45,7 @@ def test_a_convolutional_model_stays_in_bytes_from_its_input_to_its_head():
 def test_every_preset_lowers_packed_and_to_what_was_converted(config):
     model, data = mlp(256, 256, 48), batches(2, 5, 256)
     reference = converted(model, data, config)
-    lowered, bits = pq.lower(reference, "x86", strict=True), int(config.removeprefix("fp").removeprefix("w")[0])
+    lowered, bits = pq.lower(reference, "x86", strict=True), pq.preset(config).weight.format.bits
     assert not float_layers(lowered)
     assert sqnr(lowered(*data[0]), reference(*data[0])) > 45
     assert sqnr(reference(*data[0]), model(*data[0])) > min(5 * bits - 7, 22)
