@@ -8,12 +8,12 @@ import torch
 import pt2e_quant as pq
 
 # Large models often have a few channels that are far larger than the rest. To get that fault in a small model, make
-# one channel 300 times as large, and the weights that read it as much smaller. In float nothing changes.
+# one channel 2000 times as large, and the weights that read it as much smaller. In float nothing changes.
 model = copy.deepcopy(digits.trained_model())
 with torch.no_grad():
-    model[4].weight[0] *= 300
-    model[4].bias[0] *= 300
-    model[6].weight[:, 0] /= 300
+    model[4].weight[0] *= 2000
+    model[4].bias[0] *= 2000
+    model[6].weight[:, 0] /= 2000
 print(f"float: {digits.accuracy(model):.1f}%")
 
 plain = pq.quantize(model, digits.EXAMPLE, digits.CALIBRATION)

@@ -3,7 +3,7 @@
 import torch
 
 import pt2e_quant as pq
-from pt2e_quant.numerics.formats import Format
+from pt2e_quant.numerics.formats import FORMATS, Format
 
 
 def decibels(quantized, exact):
@@ -29,7 +29,7 @@ for name, float_offset in {"zero point": False, "offset": True}.items():
     print(f"{name}:", *(f"{v:.3f}" for v in pq.quantize_tensor(x, "uint3", float_offset=float_offset).dequantize()))
 
 # A format is only a description. This one has a sign, 2 bits of exponent and 2 of mantissa. Its steps grow with the
-# values, which suits weights with long tails. To give it a name that files can hold, add it to numerics/formats.py.
-fp5 = Format("fp5_e2m2", bits=5, min=-7.0, max=7.0, dtype=torch.uint8, mantissa_bits=2)
-for format in ("int5", fp5):
+# values, which suits weights with long tails. To keep it, add it to the table in numerics/formats.py.
+FORMATS["fp5_e2m2"] = Format("fp5_e2m2", bits=5, min=-7.0, max=7.0, dtype=torch.uint8, mantissa_bits=2)
+for format in ("int5", "fp5_e2m2"):
     print(f"{format}: {decibels(pq.quantize_tensor(weight, format, (1, -1), symmetric=True), weight):.1f} dB")

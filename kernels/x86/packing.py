@@ -39,7 +39,7 @@ def winograd_key(codes: Tensor) -> Tensor | None:
     ):
         return None
     return torch.frombuffer(
-        bytearray(hashlib.sha256(codes.contiguous().numpy()).digest()[:16]), dtype=torch.int64
+        bytearray(hashlib.sha256(codes.contiguous().numpy().data).digest()[:16]), dtype=torch.int64
     ).clone()
 
 

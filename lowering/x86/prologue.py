@@ -33,10 +33,10 @@ def fuse_prologues(model: GraphModule) -> None:
             x = operand(x)
         found = (_gate(x) or _norm(x) or _spelled_rms_norm(x)) if sole_user(x) else None
         if found and not write_between(found.input, node):
+            given = found._asdict()
             if found.prologue.endswith("norm"):  # only a gate reads its rows in place, between those of its sibling
-                tensors = {name: each for name, each in found._asdict().items() if isinstance(each, Node)}
-                found = found._replace(**{name: _contiguous(each, node) for name, each in tensors.items()})
-            node.args, node.kwargs = tuple((arguments(node) | found._asdict()).values()), {}
+                given |= {name: _contiguous(each, node) for name, each in given.items() if isinstance(each, Node)}
+            node.args, node.kwargs = tuple((arguments(node) | given).values()), {}
 
 
 def _gate(product: Node) -> Prologue | None:

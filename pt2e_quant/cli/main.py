@@ -30,9 +30,7 @@ def _numbers(text: str) -> list[float]:
 
 _JOB_OPTIONS = (
     click.argument("model"),
-    click.option(
-        "--backend", type=click.Choice(list(BACKENDS)), help="[default: x86, or xnnpack for .pte]"
-    ),
+    click.option("--backend", type=click.Choice(list(BACKENDS)), help="[default: x86, or xnnpack for .pte]"),
     click.option("--config", metavar="PRESET", help="Such as w8a8-dynamic or w4a8-dynamic.  [default: w8a8]"),
     click.option("--algorithms", metavar="NAMES", help="Recovery methods, such as best, or smoothquant,gptq."),
     click.option("--recipe", type=_EXISTING, help="A saved recipe, in the place of --config."),

@@ -40,7 +40,8 @@ class Format:
         return replace(min(fitting, key=lambda f: f.bits), min=int(low), max=int(high))
 
     def __str__(self) -> str:
-        return self.name if self == FORMATS.get(self.name, self) else f"{self.name}[{self.min}..{self.max}]"
+        full = FORMATS[self.name]
+        return self.name if self == full else f"{self.name}[{self.min}..{self.max}]"
 
 
 def _signed(bits: int, dtype: torch.dtype) -> Format:

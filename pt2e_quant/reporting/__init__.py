@@ -44,7 +44,7 @@ class Report:
         return table.render(self.layers, self.integer_share, self.sqnr)
 
 
-def report(model: Program, reference: nn.Module | None = None, batches: Iterable[Batch] | None = None) -> Report:
+def report(model: Program, reference: Program | None = None, batches: Iterable[Batch] | None = None) -> Report:
     """Describe each layer of a converted or lowered model. Given the float model and batches, measure its error too."""
     if (reference is None) != (batches is None):
         raise QuantizationError("Measuring errors needs both the float model and batches. Pass both, or neither.")

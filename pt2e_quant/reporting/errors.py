@@ -17,7 +17,7 @@ from pt2e_quant.batches import Batch, Call, calls
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.guard import export_like
-from pt2e_quant.graph.modules import editable_copy, finish
+from pt2e_quant.graph.modules import Program, editable_copy, finish
 from pt2e_quant.graph.nodes import all_nodes, notes
 from pt2e_quant.graph.normalize import normalize
 from pt2e_quant.records import Detail, Layer
@@ -92,7 +92,7 @@ class Measurements(NamedTuple):
 
 @torch.no_grad()
 def measure_errors(
-    model: GraphModule, reference: nn.Module, batches: Iterable[Batch], layers: Sequence[Layer]
+    model: GraphModule, reference: Program, batches: Iterable[Batch], layers: Sequence[Layer]
 ) -> Measurements:
     origins = {layer.origin: torch.tensor(layer.detail.output_factors) for layer in layers}
     expected: dict[str, list[Tensor]] = defaultdict(list)
