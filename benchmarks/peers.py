@@ -46,7 +46,8 @@ def _write_ours(task: Task, path: Path) -> None:
 
 
 def _load_compiled(path: Path) -> Callable[..., Any]:
-    return torch.compile(torch.export.load(path).module(), options={"freezing": True, "cpp_wrapper": True})
+    torch._inductor.config.freezing = torch._inductor.config.cpp_wrapper = True  # as options, they come too late
+    return torch.compile(torch.export.load(path).module())
 
 
 def _converted_by_torchao(task: Task, quantizer: Any) -> ExportedProgram:

@@ -23,7 +23,8 @@ INITIAL_STATE = "pt2e_quant_initial_state"  # in a prepared module's meta: the b
 
 
 def prepare(program: Program, parts: list[list[Quantizer]]) -> GraphModule:
-    return finish(with_observers(normalize(program), parts))
+    keep = {op for quantizer, *_ in parts for op in quantizer._keeps if all(op in each._keeps for each, *_ in parts)}
+    return finish(with_observers(normalize(program, keep), parts))
 
 
 def with_observers(normalized: GraphModule, parts: list[list[Quantizer]]) -> GraphModule:

@@ -26,6 +26,8 @@ class Quantizer:
     preset's name, or None for float. The most specific wins: a name, then a type, then an operator.
     """
 
+    _keeps: frozenset[Any] = frozenset()  # ops that normalizing is to leave as they are written
+
     def __init__(self, config: ConfigLike = "w8a8") -> None:
         self.set_global(config)
 

@@ -37,6 +37,8 @@ def adapt(quantizer: Any) -> Quantizer:
 class TorchaoQuantizer(Quantizer):
     """The wrapped quantizer sees its own annotations until it has validated them. Then they become ours."""
 
+    _keeps = frozenset({torch.ops.aten.conv1d.padding, torch.ops.aten.mean.dim})  # ExecuTorch expects them
+
     def __init__(self, wrapped: Any) -> None:
         self.wrapped = wrapped
 

@@ -13,23 +13,27 @@ from torch import nn
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import X86Quantizer
-from support import Net, batches, mlp
+from support import batches, mlp
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(path for path in ROOT.glob("docs/*.md") if path.stem != "tutorials")]
 SNIPPET = re.compile(r"^(<!-- not run: .+ -->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
 
 
-def what_snippets_assume():
-    def forward(m, x):
-        for block in m.blocks:
-            x = x + block["mlp"](nn.functional.scaled_dot_product_attention(x, x, x))
-        return m.head(x)
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.head = nn.ModuleList([nn.ModuleDict({"mlp": mlp(32, 32, 32)})]), nn.Linear(32, 16)
 
-    data = batches(2, 4, 32)
-    model = Net(forward, blocks=nn.ModuleList([nn.ModuleDict({"mlp": mlp(32, 32, 32)})]), head=nn.Linear(32, 16))
-    names = {"pq": pq, "torch": torch, "X86Quantizer": X86Quantizer, "model": model, "epochs": 4, "top1": lambda _: 0}
-    return names | {"batches": data, "example_args": data[0], "x": data[0][0], "weight": torch.randn(8, 64)}
+    def forward(self, x):
+        return self.head(x + self.blocks[0]["mlp"](nn.functional.scaled_dot_product_attention(x, x, x)))
+
+
+def what_snippets_assume():
+    model, data = Model().eval(), batches(2, 4, 32)
+    names = {"pq": pq, "torch": torch, "X86Quantizer": X86Quantizer, "epochs": 4, "top1": lambda _: 0}
+    names |= {"batches": data, "example_args": data[0], "x": data[0][0], "weight": torch.randn(8, 64)}
+    return names | {"model": model, "fast": pq.quantize(model, data[0], data)}
 
 
 def check_calls(tree):

@@ -154,3 +154,19 @@ def test_models_for_another_runtime_are_refused(tmp_path):
     ):
         with pytest.raises(pq.QuantizationError, match=message):
             pq.export_executorch(model, data[0], tmp_path / "model.pte")
+
+
+def test_executorchs_own_older_flow_runs_a_converted_model_rightly():
+    """That flow finds a linear layer by its nodes' metadata, after it has been decomposed."""
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import EdgeCompileConfig, to_edge
+
+    data = batches(4, 32)
+    program = torch.export.export(mlp(), data[0], strict=True)
+    quantized = pq.quantize(program, data[0], data, backend="xnnpack")
+    edge = to_edge(
+        torch.export.export(quantized, data[0], strict=True), compile_config=EdgeCompileConfig(_check_ir_validity=False)
+    )
+    loaded = Runtime.get().load_program(edge.to_backend(XnnpackPartitioner()).to_executorch().buffer)
+    method = loaded.load_method("forward")
+    assert sqnr(method.execute(data[0])[0], quantized(*data[0])) > 35

@@ -34,7 +34,7 @@ def test_a_convolutional_model_stays_in_bytes_from_its_input_to_its_head():
     lowered = pq.quantize(model, data[0], data, strict=True)
     kernels = [node for node in calls(lowered) if name_of(node).startswith("int8_")]
     assert [name_of(node).removeprefix("int8_") for node in kernels] == [
-        "pointwise", "conv", "max_pool", "depthwise_conv", "conv", "conv", "conv", "adaptive_avg_pool", "linear",
+        "image", "conv", "max_pool", "depthwise_conv", "conv", "conv", "conv", "adaptive_avg_pool", "linear",
     ]  # fmt: skip
     assert [node.meta["val"].dtype for node in kernels] == [torch.uint8] * 8 + [torch.float32]
     assert op_counts(lowered)["permute"] == 2

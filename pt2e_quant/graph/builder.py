@@ -17,7 +17,9 @@ from pt2e_quant.torch_internals import fake_mode_of, has_child, inferring_shapes
 
 aten = torch.ops.aten
 
-_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn")
+_ORIGIN = ("nn_module_stack", "stack_trace")
+# ExecuTorch takes all nodes that share these for one op, so a dequantize must not have its layer's.
+_SOURCE_OP = ("source_fn_stack", "torch_fn")
 _name_counts: WeakKeyDictionary[Graph, Counter[str]] = WeakKeyDictionary()
 
 
@@ -99,7 +101,8 @@ class Builder:
         return inferring_shapes(mode)
 
     def _describe(self, node: Node, result: Any) -> Node:
-        node.meta.update({key: self.origin.meta[key] for key in _ORIGIN if key in self.origin.meta}, val=result)
+        keys = _ORIGIN + _SOURCE_OP if getattr(node.target, "namespace", None) == "aten" else _ORIGIN
+        node.meta.update({key: self.origin.meta[key] for key in keys if key in self.origin.meta}, val=result)
         return node
 
 

@@ -1,5 +1,9 @@
 """Rewrites an exported graph so that quantizers and lowerings see one spelling of each op."""
 
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
 import torch
 from torch import nn
 from torch.fx import GraphModule
@@ -16,24 +20,27 @@ _MODULE_TYPES = {
     torch.ops.aten.conv2d: nn.Conv2d,
     torch.ops.aten.conv3d: nn.Conv3d,
 }
-_PASSES = (
-    inference.require_eval_mode,
-    in_place.remove_in_place_ops,
-    inference.remove_no_ops,
-    spelling.respell,
-    recurrent.split_recurrent_layers,
-    products.products_to_linear,
-    folding.fold_weight_expressions,
-    folding.fold_channel_affines,
-)
 
 
-def normalize(program: Program) -> GraphModule:
-    """Return a copy of an exported model that computes the same, in normal form."""
+def _passes(keep: Collection[Any]) -> tuple[Callable[[GraphModule], None], ...]:
+    return (
+        inference.require_eval_mode,
+        in_place.remove_in_place_ops,
+        inference.remove_no_ops,
+        partial(spelling.respell, keep=keep),
+        recurrent.split_recurrent_layers,
+        products.products_to_linear,
+        folding.fold_weight_expressions,
+        folding.fold_channel_affines,
+    )
+
+
+def normalize(program: Program, keep: Collection[Any] = ()) -> GraphModule:
+    """Return a copy of an exported model that computes the same, in normal form but for the ops to `keep`."""
     module = inlined(program)
     branches.sink_constants(module)
     for path, inner in [(path, inner) for path, inner in module.named_modules() if isinstance(inner, GraphModule)]:
-        for run in _PASSES:
+        for run in _passes(keep):
             run(inner)
             inner.graph.eliminate_dead_code()
         leave_notes(inner, path)

@@ -1,7 +1,7 @@
 """Rewrites ops that have several spellings into one."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import accumulate
 from typing import Any
 
@@ -26,8 +26,8 @@ _SYNONYMS = {
 }
 
 
-def respell(module: GraphModule) -> None:
-    for node in list(module.graph.nodes):
+def respell(module: GraphModule, keep: Collection[Any] = ()) -> None:
+    for node in [node for node in module.graph.nodes if node.target not in keep]:
         if node.target in _SYNONYMS:
             node.target = _SYNONYMS[node.target]
         elif rewrite := _REWRITES.get(op_of(node)):
@@ -56,11 +56,10 @@ def _convolution(node: Node, build: Builder) -> None:
     else:
         op, last = _FORWARD[len(kernel)], (dilation, given["groups"])  # type: ignore[assignment]
     args = (x, weight, given["bias"], stride, padding, *last)
-    if node.target is op and not unbatched:
-        node.args, node.kwargs = args, {}
+    if unbatched:
+        replace(node, build.call(aten.squeeze.dim, build.call(op, *args), 0))
     else:
-        result = build.call(op, *args)
-        replace(node, build.call(aten.squeeze.dim, result, 0) if unbatched else result)
+        node.target, node.args, node.kwargs = op, args, {}
 
 
 def _linear(node: Node, build: Builder) -> None:
