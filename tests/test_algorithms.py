@@ -341,3 +341,10 @@ def test_a_backend_that_quantizes_biases_gets_no_float_one():
     )
     assert name_of(first.args[2]) == "dequantize_per_tensor"
     assert second.args[2:] in ((), (None,))
+
+
+def test_best_adds_no_pass_before_a_layer_that_quantizes_on_the_fly():
+    model = with_outliers()
+    data = [(model[0](x),) for (x,) in batches(32, 64, count=4)]
+    static, dynamic = (op_counts(recovered(model[1:], data, config, "best")) for config in ("w8a8", "w8a8-dynamic"))
+    assert (static["mul"], dynamic["mul"]) == (1, 0)

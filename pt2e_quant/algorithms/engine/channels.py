@@ -44,8 +44,8 @@ class Channels:
     """The channels of an activation that one or more layers read. Each statistic has a value for each channel.
 
     Dividing them by factors multiplies those layers' weights by the same. The ops that produce them absorb the
-    division if `is_absorbed`. Otherwise the graph gets a multiplication. That `is_cheap` if it joins a float op
-    such as a norm, or if the layers do far more work on each value.
+    division if `is_absorbed`. Otherwise the graph gets a multiplication. That `is_cheap` if it joins a static
+    quantization that is a pass of its own already, or whose layers do far more work on each value.
     """
 
     def __init__(self, link: Link, activities: Callable[[], dict[Node, Activity]]) -> None:
@@ -54,7 +54,10 @@ class Channels:
         self.is_absorbed = bool(link.producers)
         self._splits_kernel = not self.is_absorbed and link.follows_kernel
         reuse = sum(multiply_adds(layer) / max(elements(operand(layer)), 1) for layer in link.consumers)
-        self.is_cheap = not self._splits_kernel or reuse >= _REUSE_THAT_HIDES_A_PASS
+        is_static = all((encoding := _encoding_at(operand(layer))) and not encoding.dynamic for layer in link.consumers)
+        self.is_cheap = self.is_absorbed or (
+            is_static and (not self._splits_kernel or reuse >= _REUSE_THAT_HIDES_A_PASS)
+        )
 
     @cached_property
     def weight_peaks(self) -> Tensor:

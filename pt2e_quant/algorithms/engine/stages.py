@@ -22,6 +22,7 @@ from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.nodes import graphs
 from pt2e_quant.observers import Observer
 from pt2e_quant.observers.gathering import gathering
+from pt2e_quant.observers.given import ForeignObserver
 from pt2e_quant.prepare import needs_calibration
 
 
@@ -98,7 +99,10 @@ def _apply(link: Link, factors: Tensor) -> None:
 
 def _forget(observer: Observer) -> None:
     """Drop the statistics of an earlier calibration, and keep the observer's options."""
-    try:
+    if isinstance(observer, ForeignObserver):
+        observer.reset()
+        return
+    try:  # a user's observer may not have its own `reset`
         observer.load_state_dict(type(observer)(observer.encoding).state_dict())
     except TypeError:
         raise QuantizationError(
