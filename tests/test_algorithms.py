@@ -343,8 +343,11 @@ def test_a_backend_that_quantizes_biases_gets_no_float_one():
     assert second.args[2:] in ((), (None,))
 
 
-def test_best_adds_no_pass_before_a_layer_that_quantizes_on_the_fly():
-    model = with_outliers()
-    data = [(model[0](x),) for (x,) in batches(32, 64, count=4)]
-    static, dynamic = (op_counts(recovered(model[1:], data, config, "best")) for config in ("w8a8", "w8a8-dynamic"))
-    assert (static["mul"], dynamic["mul"]) == (1, 0)
+@pytest.mark.parametrize(
+    ("outputs", "config", "products"), [(512, "w8a8-dynamic", 1), (64, "w8a8-dynamic", 0), (512, "w4", 0)]
+)
+def test_best_adds_a_pass_only_where_the_layer_hides_it(outputs, config, products):
+    norm, linear = with_outliers()[0], nn.Linear(64, outputs).eval()
+    linear.weight[:, ::16] /= 40
+    data = [(norm(x),) for (x,) in batches(32, 64, count=4)]
+    assert op_counts(recovered(linear, data, config, "best"))["mul"] == products

@@ -24,7 +24,7 @@ from pt2e_quant.specs import Encoding
 
 _SAMPLED_ROWS = 256  # of an input, and of a weight
 # A rescaling has to bring the error down to this share, which depends on what it costs at inference.
-_WORTH_ABSORBING, _WORTH_MULTIPLYING, _WORTH_SPLITTING = 0.98, 0.8, 0.3
+_WORTH_ABSORBING, _WORTH_MULTIPLYING, _WORTH_A_PASS = 0.98, 0.8, 0.3
 _STRONG, _SURPRISE = 0.95, 3  # a quantile of the channels, and a number of standard deviations
 _REUSE_THAT_HIDES_A_PASS = 512  # multiply-adds for each value of a tensor
 
@@ -44,20 +44,22 @@ class Channels:
     """The channels of an activation that one or more layers read. Each statistic has a value for each channel.
 
     Dividing them by factors multiplies those layers' weights by the same. The ops that produce them absorb the
-    division if `is_absorbed`. Otherwise the graph gets a multiplication. That `is_cheap` if it joins a static
-    quantization that is a pass of its own already, or whose layers do far more work on each value.
+    division if `is_absorbed`. Otherwise the graph gets a multiplication. That `is_cheap` if it joins the pass
+    that quantizes a norm's result, or if the layers do far more work on each value.
     """
 
     def __init__(self, link: Link, activities: Callable[[], dict[Node, Activity]]) -> None:
         self._link, self._activities = link, activities
         self.name = layer_name(link.consumers[0])
         self.is_absorbed = bool(link.producers)
-        self._splits_kernel = not self.is_absorbed and link.follows_kernel
-        reuse = sum(multiply_adds(layer) / max(elements(operand(layer)), 1) for layer in link.consumers)
         is_static = all((encoding := _encoding_at(operand(layer))) and not encoding.dynamic for layer in link.consumers)
-        self.is_cheap = self.is_absorbed or (
-            is_static and (not self._splits_kernel or reuse >= _REUSE_THAT_HIDES_A_PASS)
+        self._is_own_pass = not self.is_absorbed and (link.follows_kernel or not is_static)
+        reuse = sum(multiply_adds(layer) / max(elements(operand(layer)), 1) for layer in link.consumers)
+        # Narrow weights are for a few rows at a time, where each further op counts.
+        is_narrow = any(
+            (encoding := _encoding_at(operand(layer, 1))) and encoding.format.bits < 8 for layer in link.consumers
         )
+        self.is_cheap = not self._is_own_pass or (reuse >= _REUSE_THAT_HIDES_A_PASS and not is_narrow)
 
     @cached_property
     def weight_peaks(self) -> Tensor:
@@ -96,9 +98,7 @@ class Channels:
             totals.add("errors", torch.stack([model.error(factors, weight_share) for factors in options]))
         if (errors := totals.result().get("errors")) is None:
             return None
-        worth = (
-            _WORTH_ABSORBING if self.is_absorbed else _WORTH_SPLITTING if self._splits_kernel else _WORTH_MULTIPLYING
-        )
+        worth = _WORTH_ABSORBING if self.is_absorbed else _WORTH_A_PASS if self._is_own_pass else _WORTH_MULTIPLYING
         return options[int(errors.argmin())] if errors.min() < errors[0] * worth else None
 
     @cached_property
