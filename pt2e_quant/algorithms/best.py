@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from pt2e_quant.algorithms.awq import AWQ
-from pt2e_quant.algorithms.bias_correction import BiasCorrection
 from pt2e_quant.algorithms.clipping import Clip
 from pt2e_quant.algorithms.engine import stages
 from pt2e_quant.algorithms.engine.algorithm import Algorithm
@@ -83,17 +82,16 @@ def best_of(prepared: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphM
         model = editable_copy(plain)
     with closing(Influence(model, fitting, with_exposures=True)) as influence:
         widen_ranges(model, influence)
-        attempts: list[tuple[GraphModule, Algorithm]]
         if any(encoding.format.bits < 8 for encoding in _weight_encodings(model)):
             # Rescaled narrow weights cannot be judged until they have scales that suit them.
-            attempts = [(model, GPTQ()), (plain, GPTQ())]
+            attempts = [(model, GPTQ()), (plain, GPTQ(correct=False))]
         else:
             contest.enter(model, "rescaling and ranges")
-            attempts = [(contest.base, GPTQ()), (contest.base, BiasCorrection())]
+            attempts = [(contest.base, GPTQ()), (contest.base, GPTQ(correct=False))]
         for start, method in attempts:
             model = editable_copy(start)
             stages.fit(model, [method], fitting, checkpoint, influence)
-            if contest.enter(model, type(method).__name__):
+            if contest.enter(model, str(method)):
                 break
     return contest.winner
 

@@ -16,26 +16,29 @@ _INPUTS_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class GPTQ(Algorithm):
-    """Aims at the float model's output, so that a layer also makes up for the errors before it.
+    """With `correct`, it aims at the float model's output, so that a layer also makes up for the errors before it.
 
     Scales are chosen first, so rounding the strongest inputs first, with `activation_order`, leaves groups in place.
-    `damping` is added to the Hessian's diagonal, as a share of its mean. With `clip`, scales are searched again,
-    with each weight's error counted by what it will cost.
+    `damping` is added to the Hessian's diagonal, as a share of its mean. With `clip`, the scales of narrow weights
+    are searched again, with each weight's error counted by what it will cost.
     """
 
     damping: float = 0.01
     activation_order: bool = True
     clip: bool = True
+    correct: bool = True
 
     def __post_init__(self) -> None:
         self._require("damping", 1e-6, 100)
 
     def fit(self, layer: Layer) -> None:
-        if (quadratic := quadratic_of(layer, self.damping, ordered=self.activation_order)) is None:
+        if (
+            quadratic := quadratic_of(layer, self.damping, ordered=self.activation_order, correct=self.correct)
+        ) is None:
             return
         root, order, ideal, *_ = quadratic
         layer.weight = layer.as_weight(ideal)
-        if self.clip:
+        if self.clip and layer.encoding.format.bits < 8:  # more bits gain little, and a rare input may need its weight
             costs = root.diagonal(dim1=1, dim2=2).square()[:, None, order.argsort()]
             layer.qparams = search.least_error_scales(layer, layer.as_weight((costs / costs.max()).expand(ideal.shape)))
         scale, zero_point = (layer.as_matrices(search.per_weight(values, layer)) for values in layer.qparams)

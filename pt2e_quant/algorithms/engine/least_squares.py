@@ -30,7 +30,7 @@ class Quadratic(NamedTuple):
             layer.bias = self.ideal_bias - ((rounded - self.ideal) @ self.mean_input).flatten()
 
 
-def quadratic_of(layer: Layer, damping: float, *, ordered: bool = True) -> Quadratic | None:
+def quadratic_of(layer: Layer, damping: float, *, ordered: bool = True, correct: bool = True) -> Quadratic | None:
     """Return None for a layer that has no data."""
     sums = layer.total(_moments, weighted=True)
     if not sums or not sums["rows"] > 0 or not all(each.isfinite().all() for each in sums.values()):
@@ -50,7 +50,7 @@ def quadratic_of(layer: Layer, damping: float, *, ordered: bool = True) -> Quadr
     ridge = damping * typical.where(typical > 0, 1) + _SHRINKAGE * scarcity * variance
     root = _cholesky(hessian[:, kept[:, None], kept], F.pad(ridge[:, order], (int(has_bias), 0)))
 
-    shift = _correction(root, *(sums[name][:, kept] / rows for name in ("errors", "chance")))
+    shift = correct * _correction(root, *(sums[name][:, kept] / rows for name in ("errors", "chance")))
     ideal = layer.as_matrices(layer.float_weight) + shift[:, int(has_bias) :][:, order.argsort()].mT
     if layer.float_bias is None or not has_bias:
         return Quadratic(root, order, ideal, None, None)
