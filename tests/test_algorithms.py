@@ -341,3 +341,13 @@ def test_a_backend_that_quantizes_biases_gets_no_float_one():
     )
     assert name_of(first.args[2]) == "dequantize_per_tensor"
     assert second.args[2:] in ((), (None,))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "config", "products"), [(512, "w8a8-dynamic", 1), (64, "w8a8-dynamic", 0), (512, "w4", 0)]
+)
+def test_best_adds_a_pass_only_where_the_layer_hides_it(outputs, config, products):
+    norm, linear = with_outliers()[0], nn.Linear(64, outputs).eval()
+    linear.weight[:, ::16] /= 40
+    data = [(norm(x),) for (x,) in batches(32, 64, count=4)]
+    assert op_counts(recovered(linear, data, config, "best"))["mul"] == products
