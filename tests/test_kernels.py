@@ -281,7 +281,13 @@ def test_narrow_weights_times_int8(bits, rows, inputs, outputs, group, weight_ki
         assert error.abs().max() <= 1e-6 * x.abs().max() * weight.abs().sum(1).max()
 
 
-@given(row_counts, st.integers(1, 100), st.sampled_from(["layer_norm", "rms_norm", "silu", "gelu"]), threads, seeds)
+@given(
+    row_counts,
+    st.integers(1, 100),
+    st.sampled_from(["layer_norm", "rms_norm", "scale", "silu", "gelu"]),
+    threads,
+    seeds,
+)
 def test_prologue(rows, inputs, kind, thread_count, seed):
     torch.manual_seed(seed), torch.set_num_threads(thread_count)
     both = torch.randn(2, rows, 2 * inputs) + 1
@@ -289,6 +295,8 @@ def test_prologue(rows, inputs, kind, thread_count, seed):
     weight, bias = (torch.randn(inputs) if seed % n else None for n in (3, 5))
     if kind in CURVES:
         prologue, expected = (kind, other), CURVES[kind](x) * other
+    elif kind == "scale":
+        prologue, expected = (kind, factor := torch.randn(inputs)), x * factor
     else:
         affine = (weight, bias) if kind == "layer_norm" else (weight,)
         prologue, expected = (kind, *(*affine, None)[:2], 0.01), getattr(F, kind)(x, [inputs], *affine, 0.01)

@@ -12,7 +12,7 @@ from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import X86Quantizer, XNNPACKQuantizer
-from support import Net, calls, float_layers, name_of, norm, sqnr
+from support import Net, batches, calls, converted, float_layers, name_of, norm, op_counts, sqnr
 
 KINDS = {}
 ROWS, TOKENS, IMAGE = (16, 16), (4, 8, 16), (2, 4, 10, 10)
@@ -362,3 +362,20 @@ def test_kind(name):
             ]
             assert sqnr(run(lowered, data), results) > (33 if coarse else 45)
     assert all(torch.equal(tensor, model.state_dict()[key]) for key, tensor in initial.items())
+
+
+@pytest.mark.parametrize("config", ["w8a8-dynamic", "w4a8-dynamic", "w4"])
+def test_norms_gates_and_scalings_run_inside_the_next_linear_layer(config):
+    def forward(m, x):
+        gate, up = m.wide(m.layer_norm(x)).chunk(2, -1)
+        x = x + m.a(up * F.gelu(gate))
+        x = m.b(x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * m.factors)
+        return m.d(m.c(m.rms_norm(x)).relu() * m.factors)
+
+    layers = {name: nn.Linear(32, 32) for name in "abcd"} | {"wide": nn.Linear(32, 64)}
+    model = Net(forward, layer_norm=nn.LayerNorm(32), rms_norm=nn.RMSNorm(32), factors=torch.randn(32), **layers)
+    data = batches(2, 5, 32)
+    reference = converted(model, data, X86Quantizer(config))
+    lowered = pq.lower(reference, "x86")
+    assert not op_counts(lowered).keys() & {"layer_norm", "rms_norm", "rsqrt", "gelu", "mul"}
+    assert sqnr(lowered(*data[0]), reference(*data[0])) > 45

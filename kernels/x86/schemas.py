@@ -11,7 +11,7 @@ _EPILOGUE = (
     "Tensor? residual, float[] residual_qparams, str activation, float slope, float[] clamp, float[] output_qparams"
 )
 # A linear layer's float input may first pass through "layer_norm" or "rms_norm", with `factor` and `shift` as its
-# weight and bias, or through a gate: the activation that `prologue` names, times `factor`.
+# weight and bias; "scale", a factor for each input; or a gate: the activation that `prologue` names, times `factor`.
 _PROLOGUE = 'str prologue="none", Tensor? factor=None, Tensor? shift=None, float epsilon=0.'
 # A float input is quantized on the fly, per row or image. A uint8 input's scale is a factor of `scales`.
 _INPUT = "Tensor input, int zero_point"

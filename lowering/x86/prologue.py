@@ -1,4 +1,4 @@
-"""Moves the norm or the gate before a linear layer into its kernel, which then reads each row only once."""
+"""Moves the norm, gate or scaling before a linear layer into its kernel, which then reads each row only once."""
 
 from typing import Any, NamedTuple
 
@@ -31,10 +31,10 @@ def fuse_prologues(model: GraphModule) -> None:
             continue
         while sole_user(x) and _is_copy(x):
             x = operand(x)
-        found = (_gate(x) or _norm(x) or _spelled_rms_norm(x)) if sole_user(x) else None
+        found = (_gate(x) or _norm(x) or _spelled_rms_norm(x) or _scaling(x)) if sole_user(x) else None
         if found and not write_between(found.input, node):
             given = found._asdict()
-            if found.prologue.endswith("norm"):  # only a gate reads its rows in place, between those of its sibling
+            if found.prologue in ("layer_norm", "rms_norm", "scale"):  # a gate reads its slices in place
                 given |= {name: _contiguous(each, node) for name, each in given.items() if isinstance(each, Node)}
             node.args, node.kwargs = tuple((arguments(node) | given).values()), {}
 
@@ -59,17 +59,23 @@ def _norm(norm: Node) -> Prologue | None:
 
 def _spelled_rms_norm(product: Node) -> Prologue | None:
     """Find `weight * (x * rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon))`, as most models write it."""
-    for normal, weight in _factors(product):
-        if value(weight).dim() != 1 or not same_shape(weight, product, slice(-1, None)):
+    if (scaling := _scaling(product)) is None:
+        return None
+    for x, root in _factors(scaling.input):
+        if (shifted := _under(root, aten.rsqrt)) is None or (mean := _under(shifted, aten.add)) is None:
             continue
-        for x, root in _factors(normal):
-            if (shifted := _under(root, aten.rsqrt)) is None or (mean := _under(shifted, aten.add)) is None:
-                continue
-            square, epsilon = _under(mean, aten.mean), shifted.args[1]
-            over_rows = square and mean.args[1:] in (([-1], True), ([value(x).dim() - 1], True))
-            is_square = square and _under(square, aten.pow) is x and square.args[1] == 2
-            if over_rows and is_square and isinstance(epsilon, float) and len(shifted.args) == 2:
-                return Prologue(x, "rms_norm", weight, None, epsilon)
+        square, epsilon = _under(mean, aten.mean), shifted.args[1]
+        over_rows = square and mean.args[1:] in (([-1], True), ([value(x).dim() - 1], True))
+        is_square = square and _under(square, aten.pow) is x and square.args[1] == 2
+        if over_rows and is_square and isinstance(epsilon, float) and len(shifted.args) == 2:
+            return Prologue(x, "rms_norm", scaling.factor, None, epsilon)
+    return None
+
+
+def _scaling(product: Node) -> Prologue | None:
+    for x, vector in _factors(product):
+        if value(vector).dim() == 1 and same_shape(vector, x, slice(-1, None)):
+            return Prologue(x, "scale", vector)
     return None
 
 

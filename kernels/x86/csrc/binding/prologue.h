@@ -17,8 +17,12 @@ class FloatInput {
     if (prologue == "layer_norm" || prologue == "rms_norm") {
       rows.norm = {prologue == "layer_norm", float(epsilon), factor ? data_of<float>(*factor, "factor", {size}) : nullptr,
                    shift ? data_of<float>(*shift, "shift", {size}) : nullptr};
+      return;
+    }
+    require(factor || prologue == "none", "the prologue '", prologue, "' needs a factor");
+    if (prologue == "scale") {
+      rows.gated = {data_of<float>(*factor, "factor", {size}), 0};
     } else if (prologue != "none") {
-      require(factor.has_value(), "a gate needs a factor");
       require_shape(*factor, input.sizes(), "factor");
       rows.gate = activation_named(prologue), rows.gated = rows_of(*factor, "factor", copies_[1]);
     }
