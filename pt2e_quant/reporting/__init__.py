@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from torch import nn
-
 from pt2e_quant import files
 from pt2e_quant.batches import Batch
 from pt2e_quant.errors import QuantizationError
