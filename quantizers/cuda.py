@@ -15,7 +15,7 @@ from pt2e_quant.graph.nodes import value
 from pt2e_quant.kernels.cuda.packing import FP8_BLOCK
 from pt2e_quant.patterns import Match
 from pt2e_quant.quantizer import Quantizer
-from pt2e_quant.quantizers.layers import EMBEDDING, LAYER, RECURRENT, in_runnable_groups
+from pt2e_quant.quantizers.layers import LAYER, RECURRENT, annotate_tables, in_runnable_groups
 from pt2e_quant.specs import QuantizationSpec
 
 
@@ -29,11 +29,7 @@ class CUDAQuantizer(Quantizer):
         return inputs is None or _multiply_as_bytes(inputs, weights)
 
     def annotate(self, model: GraphModule) -> None:
-        tables = {}
-        for match in EMBEDDING.find(model):
-            if (config := self.config_for(match)) and config.embedding:
-                match.annotate(weight=in_runnable_groups(config.embedding, match))
-                tables[match.weight] = config.embedding
+        tables = annotate_tables(self, model)
         for match in LAYER.find(model):
             if config := self.config_for(match):
                 # A layer that is tied to a table takes the table's format, so that it is stored once.

@@ -1,13 +1,14 @@
 """The layers that our x86 and CUDA kernels run, and what they fuse into them. The lowerings use these patterns too."""
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from pt2e_quant import patterns
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, describe, operand, same_shape, value
 from pt2e_quant.patterns import Match, Pattern, Step
+from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.specs import QuantizationSpec
 
 aten = torch.ops.aten
@@ -27,6 +28,16 @@ EPILOGUE = (RESIDUAL, CURVE, patterns.CLAMP)
 LAYER = patterns.layer(ops.LAYERS, then=EPILOGUE)
 RECURRENT = Pattern(patterns.layer(ops.RECURRENT).first.where(lambda node: "batch_first" in arguments(node)))
 EMBEDDING = patterns.layer({aten.embedding})
+
+
+def annotate_tables(quantizer: Quantizer, model: GraphModule) -> dict[Node, QuantizationSpec]:
+    """Annotate the embeddings, and return each table's spec. A layer that is tied to one takes it too."""
+    tables = {}
+    for match in EMBEDDING.find(model):
+        if (config := quantizer.config_for(match)) and config.embedding:
+            match.annotate(weight=in_runnable_groups(config.embedding, match))
+            tables[match.weight] = config.embedding
+    return tables
 
 
 def in_runnable_groups(spec: QuantizationSpec, match: Match) -> QuantizationSpec:

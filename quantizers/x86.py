@@ -16,7 +16,15 @@ from pt2e_quant.graph.nodes import arguments, is_float, is_written, op_of, opera
 from pt2e_quant.patterns import Match, Pattern, Step, annotate_node
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import flow
-from pt2e_quant.quantizers.layers import CURVE, EMBEDDING, EPILOGUE, LAYER, RECURRENT, RESIDUAL, in_runnable_groups
+from pt2e_quant.quantizers.layers import (
+    CURVE,
+    EPILOGUE,
+    LAYER,
+    RECURRENT,
+    RESIDUAL,
+    annotate_tables,
+    in_runnable_groups,
+)
 from pt2e_quant.specs import QuantizationSpec
 
 aten = torch.ops.aten
@@ -70,11 +78,7 @@ class X86Quantizer(Quantizer):
         return inputs.format.is_integer and inputs.format.bits <= 16 and inputs.block is None
 
     def annotate(self, model: GraphModule) -> None:
-        tables = {}
-        for match in EMBEDDING.find(model):
-            if (config := self.config_for(match)) and config.embedding:
-                match.annotate(weight=in_runnable_groups(config.embedding, match))
-                tables[match.weight] = config.embedding
+        tables = annotate_tables(self, model)
         kernels = []
         for match in (*LAYER.find(model), *RECURRENT.find(model)):
             if config := self.config_for(match):

@@ -122,6 +122,12 @@ def shared(x, weight):
         (lambda m, x: F.linear(per_token(x), by_group(m, "negative")), "not negative"),
         (lambda m, x: F.linear(per_token(x), by_group(m, limits=(-128, 127))), "groups must be int4"),
         (lambda m, x: rounded(F.linear(rounded(x), by_group(m))), "need dynamic activations"),
+        (
+            lambda m, x: F.linear(
+                per_token(x[:, 1:]), ops.dequantize_per_channel(m.odd, m.scales, m.zeros, 0, -8, 7, torch.int8)
+            ),
+            "an even number of inputs",
+        ),
         (lambda m, x: shared(rounded(x), by_channel(m)), "give each consumer its own"),
         (lambda m, x: shared(per_token(x), by_channel(m)), "give each consumer its own"),
         (lambda m, x: rounded(torch.cat([rounded(x), rounded(x, 0.1)])), "share one scale"),
@@ -134,6 +140,7 @@ def test_graphs_that_would_run_wrongly_or_fail_to_load_are_refused(forward, mess
     model = Net(
         forward,
         codes=torch.ones(8, 32, dtype=torch.int8),
+        odd=torch.ones(8, 31, dtype=torch.int8),
         scales=scales,
         doubles=scales.double(),
         negative=-scales,

@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import ops
-from pt2e_quant.graph.nodes import all_nodes, arguments, describe, is_stored, op_of, sole_user
+from pt2e_quant.graph.nodes import all_nodes, arguments, describe, is_stored, op_of, sole_user, value
 from pt2e_quant.numerics.formats import FORMATS
 from pt2e_quant.qdq.ops import DEQUANTIZE, QUANTIZE, own, standard
 from pt2e_quant.qdq.read import Quantized, dequantized, read
@@ -67,6 +67,8 @@ def _weight_problems(node: Node, weight: Quantized, activation: Quantized | None
         yield "per-channel scales must be float32, not float64"
     if (scale <= 0).any():
         yield "scales must be positive, not negative or zero"
+    if weight.format.bits <= 4 and value(node).dim() == 2 and value(node).shape[1] % 2:
+        yield "4-bit weights need an even number of inputs"
     if (group := max(weight.block)) > 1:
         if activation is not None and not activation.dynamic:
             yield "weights in groups need dynamic activations, not static ones"
