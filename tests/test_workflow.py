@@ -37,7 +37,7 @@ def test_a_convolutional_model_stays_in_bytes_from_its_input_to_its_head():
         "image", "conv", "max_pool", "depthwise_conv", "conv", "conv", "conv", "adaptive_avg_pool", "linear",
     ]  # fmt: skip
     assert [node.meta["val"].dtype for node in kernels] == [torch.uint8] * 8 + [torch.float32]
-    assert op_counts(lowered)["permute"] == 2
+    assert op_counts(lowered)["permute"] == 1
     assert sqnr(lowered(*data[0]), model(*data[0])) > 30
 
 

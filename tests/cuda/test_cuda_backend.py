@@ -55,7 +55,9 @@ def test_a_model_on_two_devices_is_refused():
 
 @pytest.mark.parametrize("config", ["w8a16", "w4a8-dynamic"])
 def test_a_config_without_a_kernel_is_refused(config):
-    with pytest.raises(pq.QuantizationError, match="Use one of: w8a8, w8a8-dynamic, w8, .*w1, fp8, fp6"):
+    with pytest.raises(
+        pq.QuantizationError, match="Use one of: w8a8, w8a8-dynamic, w1.58a8-dynamic, w8, .*w1, fp8, fp6"
+    ):
         CUDAQuantizer(config)
 
 
