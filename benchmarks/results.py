@@ -67,7 +67,7 @@ def draw(models: dict[str, Any], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(max(2.6 * len(models), 6), 3.4), layout="constrained")
+    figure = Figure(figsize=(max(2.6 * len(models), 6), 3.6), layout="constrained")
     markers, legend = dict(zip(PEERS, "*.^vDsPo", strict=True)), {}
     for axes, (title, run) in zip(figure.subplots(1, len(models), squeeze=False)[0], models.items(), strict=True):
         for name, each in run["peers"].items():
@@ -83,7 +83,7 @@ def draw(models: dict[str, Any], path: Path) -> None:
         legend.values(),
         legend,
         loc="outside lower center",
-        ncols=len(legend),
+        ncols=4,
         frameon=False,
         fontsize=8,
         markerscale=0.8,
