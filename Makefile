@@ -24,5 +24,5 @@ site: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+	$(BIN)/python -m pip install --quiet --no-compile --requirement requirements-dev.txt --editable .
 	touch $@
