@@ -5,12 +5,26 @@ import sys
 from collections import Counter
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import X86Quantizer
+
+# What the kernels' epilogues compute, by their names.
+CURVES = {
+    "none": lambda x: x,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "hardswish": F.hardswish,
+    "hardsigmoid": F.hardsigmoid,
+    "leaky_relu": lambda x: F.leaky_relu(x, 0.25),
+}
 
 
 class Net(nn.Module):

@@ -12,21 +12,11 @@ from pt2e_quant.kernels.x86 import grouped, packing
 from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import as_format
+from support import CURVES
 
 seeds, zero_points, threads = st.integers(0, 2**31), st.integers(0, 255), st.integers(1, 3)
 kinds = st.sampled_from(["small", "typical", "uniform", "extreme", "highest"])
-row_counts = st.integers(0, 2) | st.integers(3, 70)  # one or two rows have kernels of their own
-CURVES = {
-    "none": lambda x: x,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "silu": F.silu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "hardswish": F.hardswish,
-    "hardsigmoid": F.hardsigmoid,
-    "leaky_relu": lambda x: F.leaky_relu(x, 0.25),
-}
+row_counts = st.integers(0, 2) | st.integers(3, 150)  # one or two rows have kernels of their own
 
 
 @pytest.fixture(autouse=True)
@@ -89,31 +79,31 @@ def test_linear_sums_are_exact(rows, inputs, outputs, input_kind, weight_kind, z
 
 
 @pytest.mark.parametrize("weight", [-128, -127, -65, -33, -17, 16, 17, 32, 33, 64, 65, 127])
-def test_no_activation_saturates_at_any_limit(weight):
-    x = torch.arange(256, dtype=torch.uint8).repeat_interleave(16)[:, None].expand(-1, 32).contiguous()
-    codes = torch.full((32, 32), weight, dtype=torch.int8)
-    result = x86.int8_linear(x, 0, *packing.pack(codes), *unit_channels(32), 32, 32, *NO_EPILOGUE)
-    assert torch.equal(result.long(), x.long() @ codes.long().T)
+@pytest.mark.parametrize("signs", [[1], [1, -1], [1, 1, -1, -1, -1, -1, 1, 1]])
+@pytest.mark.parametrize(("floor", "zero_point"), [(0, 0), (0, 128), (45, 128)])
+def test_no_activation_saturates_at_any_peak(weight, signs, floor, zero_point):
+    """Each tile of rows has another peak. Its rows reach that in no column, in all, and in those of one sign."""
+    torch.set_num_threads(1)
+    pattern = torch.tensor(signs).repeat(32 // len(signs))
+    rows = torch.stack([pattern == 0, pattern != 0, pattern > 0, pattern < 0]).repeat(16, 1)
+    x = (torch.arange(256 - floor)[:, None, None] * rows + floor).flatten(0, 1).byte()
+    codes = (weight * pattern).clamp(max=127).char().repeat(40, 1)
+    x[1::2, 0], codes[:, 0] = 255, 0  # in the first chunk, only each column's own peak can prove anything
+    result = x86.int8_linear(x, zero_point, *packing.pack(codes), *unit_channels(40), 32, 40, *NO_EPILOGUE)
+    assert torch.equal(result.double(), (x.double() - zero_point) @ codes.double().T)
 
 
-@given(st.integers(4, 40), st.integers(1, 200), kinds, st.integers(40, 255), st.integers(1, 50), seeds)
+@given(st.integers(3, 150), st.integers(1, 200), kinds, st.integers(16, 255), st.integers(1, 50), seeds)
 def test_sums_around_a_high_zero_point_are_exact(rows, inputs, weight_kind, zero_point, spread, seed):
     torch.manual_seed(seed)
-    x = (torch.randn(rows, inputs) * spread + zero_point).clamp(0, 255).byte()
+    x = (
+        ((torch.randn(rows, inputs) * torch.rand(inputs) + torch.randn(inputs)) * spread + zero_point)
+        .clamp(0, 255)
+        .byte()
+    )
     weight = values(weight_kind, (100, inputs), -128, 127)
     result = x86.int8_linear(x, zero_point, *packing.pack(weight), *unit_channels(100), inputs, 100, *NO_EPILOGUE)
     assert torch.equal(result.long(), (x.long() - zero_point) @ weight.long().T)
-
-
-@pytest.mark.parametrize("weight", [-128, -64, 33, 127])
-@pytest.mark.parametrize("signs", [[1], [1, -1], [1, 1, -1, -1, -1, -1, 1, 1]])
-def test_no_centered_activation_saturates_at_any_limit(weight, signs):
-    """Rows that point the way the weights do, or against them, reach the bound on their product."""
-    pattern = torch.tensor(signs).repeat(32 // len(signs))
-    x = (torch.arange(-127, 128).repeat_interleave(16)[:, None] * pattern + 128).byte()
-    codes = (weight * pattern).clamp(max=127).char().expand(96, -1)
-    result = x86.int8_linear(x, 128, *packing.pack(codes), *unit_channels(96), 32, 96, *NO_EPILOGUE)
-    assert torch.equal(result.long(), (x.long() - 128) @ codes.long().T)
 
 
 @given(st.integers(1, 40), st.integers(1, 90), st.booleans(), st.booleans(), zero_points, seeds)

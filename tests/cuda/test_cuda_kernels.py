@@ -21,6 +21,7 @@ from cuda_support import (
 import pt2e_quant as pq
 from pt2e_quant.kernels.cuda import Epilogue, cards, load, packing, tiles
 from pt2e_quant.numerics.formats import FORMATS
+from support import CURVES
 
 pytestmark = runs_kernels
 FP8 = torch.float8_e4m3fn
@@ -60,24 +61,11 @@ def test_the_longest_int8_sum_is_exact_and_a_longer_one_is_refused(ops):
         product(longest + 128)
 
 
-ACTIVATIONS = {
-    "none": lambda y: y,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda y: F.gelu(y, approximate="tanh"),
-    "silu": F.silu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "hardswish": F.hardswish,
-    "hardsigmoid": F.hardsigmoid,
-    "leaky_relu": lambda y: F.leaky_relu(y, 0.25),
-}
-
-
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", CURVES)
 def test_epilogue(ops, activation):
     operands, product = int8_operands(9, 40, 16, 9)
     bias, residual = randn(40), randn(9, 40, dtype=torch.float16)
-    expected = ACTIVATIONS[activation](product + bias + residual).clamp(-0.9, 4)
+    expected = CURVES[activation](product + bias + residual).clamp(-0.9, 4)
     epilogue = Epilogue(bias, residual, activation, 0.25, -0.9, 4.0)
     assert decibels(ops.scaled_linear(*operands, torch.float32, *epilogue), expected) > 100
 

@@ -23,12 +23,11 @@ struct Level {
 
 [[maybe_unused]] Microkernels with_vnni(Microkernels table, const Microkernels& vnni) {
   table.name = vnni.name;
-  table.center_rows = nullptr;
+  table.vnni = true;
   table.multiply = vnni.multiply;
   table.multiply_registers = vnni.multiply_registers;
   table.multiply_grouped = vnni.multiply_grouped;
   table.multiply_grouped_streams = vnni.multiply_grouped_streams;
-  table.winograd_input = nullptr;  // its 16-bit products would be no faster than the direct ones
   return table;
 }
 

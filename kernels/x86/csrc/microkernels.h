@@ -12,7 +12,7 @@ using std::int16_t, std::int32_t, std::int64_t, std::int8_t, std::size_t, std::u
 constexpr int kPanel = 16;  // output channels that are packed together
 constexpr int kChunk = 16;  // input channels that are packed together
 constexpr int kChunkBytes = kPanel * kChunk;
-constexpr int kTileRows = 16;
+constexpr int kTileRows = 64;
 constexpr int kTilePanels = 4;
 constexpr int kTileColumns = kTilePanels * kPanel;
 
@@ -32,7 +32,7 @@ union alignas(64) Tile {
 // How large activations may be for a chunk's byte products to fit in 16 bits.
 struct Limits {
   uint8_t four_steps, two_steps, one_step;  // the largest byte, when so many steps are summed
-  uint8_t length;                           // the largest Euclidean length of the eight values that a lane sums
+  uint8_t unused;                           // saved weights have it
 };
 
 // Adjacent panels of a packed int8 matrix.
@@ -40,7 +40,8 @@ struct Panels {
   const int8_t* weights;  // [panel][chunk][4 steps][16 output channels][4 input channels]
   const Limits* limits;   // [panel][chunk]
   int64_t chunks;
-  int count;
+  int columns;
+  bool cold;  // whether to fetch each panel while the one before it is multiplied
 };
 
 // One panel of weights of 1 to 8 bits, in groups: weight = (number(code) - zero) * scale of its group.
@@ -78,28 +79,28 @@ struct MaskRow {
   const uint8_t* bools;
 };
 
-// Rows of uint8 activations, each readable for a whole number of chunks.
+// Rows of uint8 activations. Each is readable for a whole number of chunks, from `offset` past its start.
 struct Rows {
-  const uint8_t* data;
-  int64_t stride;
+  const uint8_t* const* starts;
+  int64_t offset;
   int count;
 };
 
-// One chunk of each of a tile's rows.
-struct alignas(32) RowChunk {
+constexpr int kFloorUnit = 8;  // floors in this unit are so small that no weights can overflow them
+
+// One chunk of each of a tile's rows. An activation is its byte plus the floor of its column.
+struct alignas(64) RowChunk {
   uint8_t bytes[kTileRows][kChunk];
-  uint8_t column_peaks[kChunk];
-  uint8_t peak;
-  bool centered;   // whether the bytes are signed, with their row's zero point taken out
-  uint8_t length;  // if centered: at least that of any eight values that a 16-bit lane sums
-  int16_t starts[kTileRows][2];  // if centered: -128 times the sum of each such eight
+  uint8_t floors[kChunk];
+  uint8_t peaks[kChunk], peak;  // the largest byte of each column, and of all
 };
 
 struct PackedRows {
   const RowChunk* chunks;
-  const int32_t* zero_points;  // for each row, or null if all are zero
   int count;
-  int64_t centered;  // the number of chunks that are
+  bool has_floors;
+  int32_t zero_point;
+  const int32_t* zero_points;  // for each row, or null if `zero_point` serves all
 };
 
 // Memory that a later call will read. Each round of a microkernel's loop fetches a line, and moves on by `step`.
@@ -151,7 +152,7 @@ struct Scaling {
   bool floats = false;  // whether the tile holds floats
 };
 
-// How a row was quantized on the fly. The scale is negative if that made the bytes smaller.
+// How a row was quantized on the fly.
 struct RowQParams {
   float scale;
   int32_t zero_point;
@@ -162,23 +163,21 @@ struct TapPair {
   int8_t weights[2][2][kTileColumns];  // [lower or upper 8 of each 16 channels][high, low][4 * 8 channels][2 taps]
 };
 
-// Windows over channels-last pixels: tap t of pixel p starts at first + p * pixel_stride + offsets[t].
+// Windows over channels-last pixels: tap t of pixel p starts at first + corners[p] + offsets[t].
 // Each tap is readable for kTileColumns bytes.
 struct Windows {
   const uint8_t* first;
-  int64_t pixel_stride;
-  const int64_t* offsets;
+  const int64_t *corners, *offsets;  // an odd last corner is repeated
   int pairs, pixels;  // of taps, and of the output
 };
 
 struct Microkernels {
   const char* name;
+  bool vnni;  // its products cannot saturate, and are as fast as those of 16 bits
 
-  void (*pack_rows)(Rows rows, int64_t chunks, RowChunk* packed);
-  // Centers the chunks that allow it, and counts them. Null where that does not pay.
-  int64_t (*center_rows)(const int32_t* zero_points, int count, int64_t chunks, RowChunk* packed);
-  // tile[r][n] = sum over k of (rows[r][k] - zero_points[r]) * weight[n][k], where weight_sums[n] sums weight[n]
-  void (*multiply)(const PackedRows& rows, const Panels& panels, const int32_t* weight_sums, Prefetch next, Tile& tile);
+  void (*pack_rows)(Rows rows, int64_t chunks, bool floors, RowChunk* packed);
+  // tile[r][n] = sum over k of (rows[r][k] - its zero point) * weight[n][k], where weight_sums[n] sums weight[n]
+  void (*multiply)(const PackedRows& rows, const Panels& panels, const int32_t* weight_sums, Tile& tile);
   // The same for one row, which is readable for whole chunks, and panels that lie anywhere. No zero point is taken out.
   void (*multiply_streams)(const uint8_t* row, const int8_t* const (&panels)[kStreams], int64_t chunks, int32_t* sums);
   // Runs the plain byte multiply without touching memory, and returns the number of multiply-adds.
@@ -186,7 +185,7 @@ struct Microkernels {
   // tile[p][c] = sum over t of (tap t of pixel p, channel c, - zero_point) * weight[t][c]
   void (*depthwise)(const Windows& windows, int channels, const TapPair* weights, const int32_t* weight_sums,
                     int32_t zero_point, Tile& tile);
-  // Transforms 6x6 pixels to output[point * point_stride + channel]. Null where Winograd does not pay.
+  // Transforms 6x6 pixels to output[point * point_stride + channel].
   void (*winograd_input)(const uint8_t* const* pixels, int64_t channels, int16_t* output, int64_t point_stride);
   // Transforms 36 points back to the sums of `height` rows of `width` pixels, at most four of each.
   void (*winograd_output)(const int32_t* products, int64_t point_stride, int columns, const int32_t* weight_sums,

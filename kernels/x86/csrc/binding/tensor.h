@@ -24,9 +24,10 @@ constexpr Dtype kFloat{aoti_torch_dtype_float32, "float32"}, kBfloat16{aoti_torc
 // A tensor that somebody else keeps alive.
 class Tensor {
  public:
-  explicit Tensor(AtenTensorHandle handle) : handle_(handle) {}
+  // A call makes all its tensors in a row, so their descriptions, which are seldom in the cache, arrive together.
+  explicit Tensor(AtenTensorHandle handle) : handle_(handle), data_(ask(aoti_torch_get_data_ptr)), dim_(ask(aoti_torch_get_dim)) {}
 
-  int64_t dim() const { return ask(aoti_torch_get_dim); }
+  int64_t dim() const { return dim_; }
   int64_t numel() const { return ask(aoti_torch_get_numel); }
   Ints sizes() const { return Ints(ask(aoti_torch_get_sizes), size_t(dim())); }
   Ints strides() const { return Ints(ask(aoti_torch_get_strides), size_t(dim())); }
@@ -34,13 +35,16 @@ class Tensor {
   bool is(Dtype dtype) const { return ask(aoti_torch_get_dtype) == dtype.id(); }
   bool is_cpu() const { return ask(aoti_torch_get_device_type) == aoti_torch_device_type_cpu(); }
   bool is_contiguous() const { return ask(aoti_torch_is_contiguous); }
-  void* data() const { return ask(aoti_torch_get_data_ptr); }
+  void* data() const { return data_; }
   AtenTensorHandle new_handle() const { return ask(aoti_torch_new_tensor_handle); }
 
  protected:
   AtenTensorHandle handle_;
 
  private:
+  void* data_;
+  int64_t dim_;
+
   template <class Answer>
   Answer ask(AOTITorchError (*question)(AtenTensorHandle, Answer*)) const {
     Answer answer;
@@ -52,7 +56,7 @@ class Tensor {
 class OwnedTensor : public Tensor {
  public:
   using Tensor::Tensor;
-  OwnedTensor(OwnedTensor&& other) : Tensor(other.release()) {}
+  OwnedTensor(OwnedTensor&& other) : Tensor(other) { other.release(); }
   ~OwnedTensor() {
     if (handle_) aoti_torch_delete_tensor_object(handle_);
   }

@@ -67,18 +67,20 @@ void depthwise_convolution(const Activations& input, const Geometry& g, const Ta
     float row_scales[kTileRows];
     if (input.per_image) std::fill_n(row_scales, kTileRows, input.per_image[corner.image].scale);
     Tile tile;
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t x = 0; x < width; x += kTileRows) {
-        for (int64_t c = 0; c < g.channels; c += kTileColumns) {
-          const Region region{first_pixel + row * width + x, c, int(std::min<int64_t>(kTileRows, width - x)),
-                              int(std::min<int64_t>(kTileColumns, g.channels - c))};
-          const int64_t pixel_stride = g.stride[2] * g.channels;
-          const Windows windows{slab + row * g.stride[1] * line_bytes + x * pixel_stride + c, pixel_stride,
-                                offsets.data(), pairs, region.rows};
-          micro.depthwise(windows, region.columns, weights + c / kTileColumns * pairs, channels.weight_sums + c, input.zero_point_of(corner.image), tile);
-          micro.finish(tile, {channels.scales + c, channels.bias + c, input.per_image ? row_scales : nullptr}, epilogue,
-                       region);
-        }
+    const int64_t pixels = rows * width, tiles = ceil_div(pixels, kTileRows), even_share = round_up(ceil_div(pixels, tiles), 2);
+    for (int64_t done = 0, x = 0, y = 0; done < pixels; done += even_share) {
+      const int count = std::min(even_share, pixels - done);
+      int64_t corners[kTileRows + 1];
+      for (int p = 0; p < count; ++p) {
+        corners[p] = y * g.stride[1] * line_bytes + x * g.stride[2] * g.channels;
+        if (++x == width) x = 0, ++y;
+      }
+      corners[count] = corners[count - 1];
+      for (int64_t c = 0; c < g.channels; c += kTileColumns) {
+        const Region region{first_pixel + done, c, count, int(std::min<int64_t>(kTileColumns, g.channels - c))};
+        micro.depthwise({slab + c, corners, offsets.data(), pairs, count}, region.columns, weights + c / kTileColumns * pairs,
+                        channels.weight_sums + c, input.zero_point_of(corner.image), tile);
+        micro.finish(tile, {channels.scales + c, channels.bias + c, input.per_image ? row_scales : nullptr}, epilogue, region);
       }
     }
   });

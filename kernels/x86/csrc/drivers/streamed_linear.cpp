@@ -16,22 +16,27 @@ bool streamed_linear(const Activations& input, const Geometry& g, const PackedWe
     std::copy_n(input.data + r * g.channels, g.channels, rows + r * stride);
     scales[r] = input.per_image ? input.per_image[r].scale : 1;
   }
-  run_streams(panels, threads_for(panels * w.chunks * 30), [&](const Streams& streams) {
-    const int8_t* weights[kStreams];
-    for (int i = 0; i < kStreams; ++i) weights[i] = w.data + streams.panels[i] * w.chunks * kChunkBytes;
-    streams.prefetch({w.channels.weight_sums, w.channels.scales, w.channels.bias});
-    int32_t sums[kMostRowsToStream][kTileColumns];
-    for (int r = 0; r < g.batch; ++r) micro.multiply_streams(rows + r * stride, weights, w.chunks, sums[r]);
-    Tile tile;
-    for (int i = 0; i < streams.count; ++i) {
-      const int64_t column = streams.panels[i] * kPanel;
+  run_spans(panels, threads_for(panels * w.chunks * 30), [&](const Span& span) {
+    int32_t sums[kMostRowsToStream][kSpanColumns];
+    span.stream({w.channels.weight_sums, w.channels.scales, w.channels.bias}, [&](const int64_t (&indices)[kStreams]) {
+      const int8_t* weights[kStreams];
+      for (int i = 0; i < kStreams; ++i) weights[i] = w.data + indices[i] * w.chunks * kChunkBytes;
+      for (int r = 0; r < g.batch; ++r) {
+        int32_t each[kStreams][kPanel];
+        micro.multiply_streams(rows + r * stride, weights, w.chunks, each[0]);
+        for (int i = 0; i < kStreams; ++i) std::memcpy(&sums[r][(indices[i] - span.first) * kPanel], each[i], sizeof each[i]);
+      }
+    });
+    span.for_each_tile(w.outputs_per_group, [&](int64_t column, int columns) {
+      Tile tile;
       for (int r = 0; r < g.batch; ++r) {
         const std::uint32_t zero_point = input.zero_point_of(r);
-        for (int c = 0; c < kPanel; ++c) tile.sums[r][c] = sums[r][i * kPanel + c] - zero_point * w.channels.weight_sums[column + c];
+        const int32_t* const row = &sums[r][column - span.first * kPanel];
+        for (int c = 0; c < round_up(columns, kPanel); ++c) tile.sums[r][c] = row[c] - zero_point * w.channels.weight_sums[column + c];
       }
       micro.finish(tile, {w.channels.scales + column, w.channels.bias + column, input.per_image ? scales : nullptr}, epilogue,
-                   {0, column, int(g.batch), int(std::min<int64_t>(kPanel, w.outputs_per_group - column))});
-    }
+                   {0, column, int(g.batch), columns});
+    });
   });
   return true;
 }

@@ -7,32 +7,39 @@ namespace pq {
 
 constexpr int64_t kMostRowsToStream = 2;
 
-// One panel from each of kStreams parts of a matrix. Those past `count` repeat the first.
-struct Streams {
-  int64_t panels[kStreams];
-  int count = 0;
+constexpr int64_t kSpanPanels = 64, kSpanColumns = kSpanPanels * kPanel;
 
-  // Fetches 32-bit values that there are for each output: those of these panels, and of the ones that come next.
-  void prefetch(std::initializer_list<const void*> per_output) const {
-    for (const void* values : per_output) {
-      for (int64_t panel : panels) {
-        for (int ahead : {0, 1}) __builtin_prefetch(static_cast<const int32_t*>(values) + (panel + ahead) * kPanel);
+// Adjacent panels. A task multiplies them as kStreams parts, and only then finishes its outputs, in their order.
+struct Span {
+  int64_t first, count;
+
+  // Calls `body(panels)` with one panel of each part, until it has seen all. The last part may repeat one.
+  // Meanwhile it fetches the 32-bit values that there are for each output.
+  template <class Body>
+  void stream(std::initializer_list<const void*> per_output, Body body) const {
+    const int64_t part = ceil_div(count, kStreams);
+    for (int64_t round = 0; round < part; ++round) {
+      int64_t panels[kStreams];
+      for (int i = 0; i < kStreams; ++i) {
+        panels[i] = first + std::min(i * part + round, count - 1);
+        for (const void* values : per_output) __builtin_prefetch(static_cast<const int32_t*>(values) + panels[i] * kPanel, 0, 2);
       }
+      body(panels);
     }
-    asm volatile("");  // GCC deletes the calls of a function that only prefetches
+  }
+
+  // Calls `body(column, columns)` for each tile of a matrix with so many outputs.
+  template <class Body>
+  void for_each_tile(int64_t outputs, Body body) const {
+    const int64_t end = std::min(outputs, (first + count) * kPanel);
+    for (int64_t column = first * kPanel; column < end; column += kTileColumns) body(column, int(std::min<int64_t>(kTileColumns, end - column)));
   }
 };
 
-// Calls `body(streams)` until it has seen each panel. A thread's successive calls continue each stream.
 template <class Body>
-void run_streams(int64_t panels, int threads, Body body) {
-  const int64_t part = ceil_div(panels, kStreams);
-  run_tasks(part, threads, [&](int64_t first) {
-    Streams streams;
-    std::fill_n(streams.panels, kStreams, first);
-    for (int64_t panel = first; panel < panels; panel += part) streams.panels[streams.count++] = panel;
-    body(streams);
-  });
+void run_spans(int64_t panels, int threads, Body body) {
+  const int64_t spans = std::min(panels, round_up(ceil_div(panels, kSpanPanels), threads));
+  run_tasks(spans, threads, [&](int64_t i) { body(Span{panels * i / spans, panels * (i + 1) / spans - panels * i / spans}); });
 }
 
 }  // namespace pq

@@ -1,4 +1,4 @@
-// Copies the windows of a convolution's output pixels to the rows of a matrix.
+// Finds the windows of a convolution's output pixels, or copies them to the rows of a matrix.
 #pragma once
 
 #include <cstring>
@@ -6,6 +6,32 @@
 #include "pixel.h"
 
 namespace pq {
+
+// Returns the input pixel, or a pixel of padding, for [tap][each of `count` output pixels]. The result is valid until
+// this thread's next call.
+inline const uint8_t* const* locate_taps(const Activations& input, const Geometry& given, int64_t first, int64_t count) {
+  thread_local Scratch<const uint8_t*> table_scratch;
+  thread_local Scratch<uint8_t> padding_scratch;
+  const Geometry g = given;
+  const uint8_t** const table = table_scratch.reserve(volume(g.kernel) * count);
+  uint8_t* const padding = padding_scratch.reserve(g.channels);
+  std::fill_n(padding, g.channels, input.zero_point);
+  Pixel pixel(first, g.output);
+  for (int64_t done = 0; done < count; pixel.advance(g.output)) {
+    const int64_t along_line = std::min(count - done, g.output[2] - pixel.at[2]);
+    const uint8_t** entries = table + done;
+    for (Pixel tap(0, g.kernel); tap.image == 0; tap.advance(g.kernel), entries += count) {
+      const int64_t depth = pixel.source(g, 0, tap.at[0]), height = pixel.source(g, 1, tap.at[1]);
+      const int64_t line = row_start(g, pixel.image, depth, height);
+      const int64_t width = inside(depth, g.input[0]) && inside(height, g.input[1]) ? g.input[2] : 0;
+      for (int64_t i = 0, x = pixel.source(g, 2, tap.at[2]); i < along_line; ++i, x += g.stride[2]) {
+        entries[i] = inside(x, width) ? input.data + line + x * g.channels : padding;
+      }
+    }
+    done += along_line, pixel.at[2] += along_line - 1;
+  }
+  return table;
+}
 
 // Windows that lie wholly inside the image, with adjacent taps, are a few runs of bytes at fixed distances.
 // Short runs are copied in whole vectors, so up to kChunk bytes past each are read and written too.

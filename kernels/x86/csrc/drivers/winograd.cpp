@@ -12,7 +12,7 @@
 namespace pq {
 namespace {
 
-constexpr int kPoints = 36;
+constexpr int kPoints = 36, kPatchPixels = 16;
 constexpr int64_t kBlockPatches = 12;  // a patch is 4x4 outputs
 constexpr int64_t kRowsInRegisters = 6;
 
@@ -134,7 +134,7 @@ struct Worker {
   void finish(const Pixel& patch, const int32_t* products, int64_t stride, int64_t column, int columns) const {
     const int64_t top = 4 * patch.at[1], left = 4 * patch.at[2];
     const int height = std::min<int64_t>(4, g.output[1] - top), width = std::min<int64_t>(4, g.output[2] - left);
-    int64_t offsets[kTileRows];
+    int64_t offsets[kPatchPixels];
     for (int y = 0; y < height; ++y) {
       for (int x = 0; x < 4; ++x) offsets[y * width + x] = y * g.output[2] + x;
     }
@@ -142,8 +142,8 @@ struct Worker {
     Tile tile;
     micro.winograd_output(products, stride, round_up(columns, kPanel), w.channels.weight_sums + column,
                           input.zero_point_of(patch.image), height, width, tile);
-    float scales[kTileRows];
-    if (input.per_image) std::fill_n(scales, kTileRows, input.per_image[patch.image].scale);
+    float scales[kPatchPixels];
+    if (input.per_image) std::fill_n(scales, kPatchPixels, input.per_image[patch.image].scale);
     micro.finish(tile, {w.channels.scales + column, w.channels.bias + column, input.per_image ? scales : nullptr}, epilogue, region);
   }
 };
@@ -158,7 +158,7 @@ bool winograd_convolution(const Activations& input, const Geometry& g, const Pac
                        g.output[0] == 1 && w.groups == 1 && g.channels % 32 == 0;
   // Patches must be mostly full, and enough of them must share each read of the larger weights.
   const bool pays = 16 * volume(patches) <= 1.5 * volume(g.output) && count >= (matrix <= 256 * 256 ? 12 : 32);
-  if (!applies || !pays || !microkernels().winograd_input) return false;
+  if (!applies || !pays || microkernels().vnni) return false;
   static Cache cache;
   const std::shared_ptr<const Transformed> weights = cache.find(key, w, g.channels);
   if (!weights) return false;

@@ -47,6 +47,9 @@ struct Reader {
 template <class Body>
 PQ_INLINE void along_row(int64_t size, Body body) {
   int64_t index = 0;
+  if (__builtin_constant_p(size)) {
+    PQ_UNROLL for (; index + kPanel <= size; index += kPanel) body(index, kPanel);
+  }
   for (; index + kPanel <= size; index += kPanel) body(index, kPanel);
   if (index < size) body(index, int(size - index));
 }
@@ -125,52 +128,64 @@ PQ_INLINE void with_writer(const Epilogue& e, Body body) {
   }
 }
 
+PQ_INLINE int64_t row_start(const Region& region, int64_t stride, int r) {
+  return (region.row + (region.row_offsets ? region.row_offsets[r] : r)) * stride + region.column;
+}
+
 // From sums to bytes with only a clamp between, as most static layers go. All scales and zero points fold into one
 // multiply-add, and a second for a residual.
 template <bool kAdds>
-void requantize(const Tile& tile, const Scaling& scaling, const Epilogue& e, const Region& region, const int64_t* starts) {
+void requantize(const Tile& tile, const Scaling& scaling, const Epilogue& e, const Region region) {
   const float inverse = 1 / e.output.scale, zero_point = e.output.zero_point, residual_scale = e.residual.scale * inverse;
   const uint8_t low = round_to_int(clamp(splat(e.low * inverse + zero_point), 0, 255))[0];
   const F32 high = clamp(splat(e.high * inverse + zero_point), 0, 255);
   const float offset = zero_point - (kAdds ? e.residual.zero_point * residual_scale : 0);
-  const int rows = region.rows;
-  along_row(region.columns, [&](int64_t column, int columns) __attribute__((always_inline)) {
-    const Reader<Storage::kBytes> residual(Matrix{kAdds ? static_cast<uint8_t*>(e.residual.data) + column : nullptr});
-    uint8_t* const output = static_cast<uint8_t*>(e.output.data) + column;
-    F32 scale[kPerPanel], bias[kPerPanel];
-    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
-      scale[v] = load<F32>(scaling.columns + column + v * kLanes) * inverse;
-      bias[v] = load<F32>(scaling.bias + column + v * kLanes) * inverse + offset;
+  const Reader<Storage::kBytes> residual(Matrix{e.residual.data});
+  uint8_t* const output = static_cast<uint8_t*>(e.output.data);
+  const int64_t stride = e.output.stride;
+  F32 scales[kTileColumns / kLanes], biases[kTileColumns / kLanes];
+  for (int v = 0; v < (region.columns + kPanel - 1) / kPanel * kPerPanel; ++v) {
+    scales[v] = load<F32>(scaling.columns + v * kLanes) * inverse;
+    biases[v] = load<F32>(scaling.bias + v * kLanes) * inverse + offset;
+  }
+  const auto write_rows = [&](auto size) __attribute__((always_inline)) {
+    for (int r = 0; r < region.rows; r += 2) {
+      const int rows[2] = {r, min(r + 1, region.rows - 1)};
+      const int64_t starts[2] = {row_start(region, stride, rows[0]), row_start(region, stride, rows[1])};
+      along_row(size, [&](int64_t column, int columns) __attribute__((always_inline)) {
+        I32 codes[2][kPerPanel];
+        PQ_UNROLL for (int i = 0; i < 2; ++i) {
+          const PanelValues added = kAdds ? residual.read(starts[i] + column, columns) : PanelValues{};
+          PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+            const size_t vector = size_t(column) / kLanes + v;
+            F32 value = to_float(load<I32>(&tile.sums[rows[i]][column + v * kLanes])) * scales[vector] + biases[vector];
+            if (kAdds) value += added.vectors[v] * residual_scale;
+            codes[i][v] = round_to_int(min(kPacksSaturate ? value : max(value, F32{}), high));
+          }
+        }
+        const auto [first, second] = to_bytes(codes, low);
+        store_bytes(output + starts[0] + column, first, columns), store_bytes(output + starts[1] + column, second, columns);
+      });
     }
-    const auto round_row = [&](int r, I32* codes) __attribute__((always_inline)) {
-      const PanelValues added = kAdds ? residual.read(starts[r], columns) : PanelValues{};
-      PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
-        F32 value = to_float(load<I32>(&tile.sums[r][column + v * kLanes])) * scale[v] + bias[v];
-        if (kAdds) value += added.vectors[v] * residual_scale;
-        codes[v] = round_to_int(min(kPacksSaturate ? value : max(value, F32{}), high));
-      }
-    };
-    for (int r = 0; r < rows; r += 2) {
-      I32 codes[2][kPerPanel];
-      const int next = min(r + 1, rows - 1);
-      round_row(r, codes[0]), round_row(next, codes[1]);
-      const auto [first, second] = to_bytes(codes, low);
-      store_bytes(output + starts[r], first, columns), store_bytes(output + starts[next], second, columns);
-    }
-  });
+  };
+  switch (region.columns) {  // a known width unrolls
+    case 1 * kPanel: return write_rows(1 * kPanel);
+    case 2 * kPanel: return write_rows(2 * kPanel);
+    case 3 * kPanel: return write_rows(3 * kPanel);
+    case 4 * kPanel: return write_rows(4 * kPanel);
+    default: return write_rows(region.columns);
+  }
 }
 
 void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, const Region& region) {
-  int64_t starts[kTileRows];
-  const int64_t stride = epilogue.output.stride, corner = region.row * stride + region.column;
-  PQ_UNROLL for (int r = 0; r < kTileRows; ++r) starts[r] = corner + r * stride;
-  for (int r = 0; region.row_offsets && r < region.rows; ++r) starts[r] = corner + region.row_offsets[r] * stride;
   const float* const row_scales = scaling.rows;
   const bool floats = scaling.floats;
   const Storage residual = storage_of(epilogue.residual);
   if (epilogue.output.quantized && epilogue.activation == Activation::kNone && !row_scales && !floats && residual != Storage::kFloats) {
-    return (residual == Storage::kBytes ? requantize<true> : requantize<false>)(tile, scaling, epilogue, region, starts);
+    return (residual == Storage::kBytes ? requantize<true> : requantize<false>)(tile, scaling, epilogue, region);
   }
+  int64_t starts[kTileRows];
+  for (int r = 0; r < region.rows; ++r) starts[r] = row_start(region, epilogue.output.stride, r);
   with_writer(epilogue, [&, rows = region.rows](const auto writer) {
     along_row(region.columns, [&](int64_t column, int columns) __attribute__((always_inline)) {
       F32 scale[kPerPanel], bias[kPerPanel];

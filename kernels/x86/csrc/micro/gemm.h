@@ -1,8 +1,8 @@
 // uint8 rows times packed int8 panels, exactly.
 //
 // The byte multiply saturates at 16 bits, and widening its products to 32 bits costs as much as making
-// them. So each chunk of weights comes with limits on the activations for which products are sure to fit in
-// 16 bits, and each chunk of rows with its own size (see rows.h). Together they pick the cheapest safe way.
+// them. So each chunk of rows comes with the peaks of its columns (see rows.h), which prove how many products
+// with a chunk of weights are sure to fit in 16 bits.
 #pragma once
 
 #include "simd.h"
@@ -20,25 +20,39 @@ struct Columns {
   const int8_t* weights;
   const Limits* limits;
   int64_t chunks;
+  const int8_t* next_panels;  // null if they are in the cache
 
   PQ_INLINE I32 step(int64_t index, int v) const {
     return load<I32>(weights + index * kStepBytes + v * (kTwoPanels ? chunks * kChunkBytes : kBytes));
   }
-  PQ_INLINE bool allow(uint8_t size, uint8_t Limits::*limit) const {
-    return size <= limits[0].*limit && (!kTwoPanels || size <= limits[chunks].*limit);
+  PQ_INLINE bool allow(uint8_t peak, uint8_t Limits::*limit) const {
+    return peak <= limits[0].*limit && (!kTwoPanels || peak <= limits[chunks].*limit);
+  }
+  PQ_INLINE void fetch_from_next_panels(int64_t chunk) const {
+    constexpr int kFetched = (kTwoPanels ? 2 : 1) * kChunkBytes;
+    PQ_UNROLL for (int i = 0; i < kFetched; i += 64) __builtin_prefetch(next_panels + chunk * kFetched + i, 0, 2);
   }
   PQ_INLINE void advance() { weights += kChunkBytes, ++limits; }
+};
+
+// Rows of sums. With a stride of zero, all are the same.
+struct Sums {
+  const int32_t* data;
+  int64_t stride;
 };
 
 #if defined(PQ_VNNI)
 
 // VNNI sums in 32 bits and cannot saturate, so the sums of Count rows simply stay in registers.
 template <int Vectors, int Count = kBytes == 64 ? 8 : 6>
-void multiply_rows(const PackedRows& rows, Columns<Vectors> columns, Prefetch next, int32_t* tile, I32*, int first = 0) {
+void multiply_rows(const PackedRows& rows, Columns<Vectors> columns, Sums start, int32_t* tile, int first = 0) {
   for (; first + Count <= rows.count; first += Count) {
-    I32 sums[Count][Vectors] = {};
+    I32 sums[Count][Vectors];
+    PQ_UNROLL for (int r = 0; r < Count; ++r) {
+      PQ_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load<I32>(start.data + (first + r) * start.stride + v * kLanes);
+    }
     for (int64_t chunk = 0; chunk < columns.chunks; ++chunk) {
-      __builtin_prefetch(next.data + chunk * next.step, 0, 2);
+      if (first == 0 && columns.next_panels) columns.fetch_from_next_panels(chunk);
       const uint8_t* const bytes = rows.chunks[chunk].bytes[first];
       PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
         I32 weights[Vectors];
@@ -53,19 +67,16 @@ void multiply_rows(const PackedRows& rows, Columns<Vectors> columns, Prefetch ne
       PQ_UNROLL for (int v = 0; v < Vectors; ++v) store(tile + (first + r) * kTileColumns + v * kLanes, sums[r][v]);
     }
   }
-  if constexpr (Count > 1) multiply_rows<Vectors, (Count > 4 ? 4 : Count - 1)>(rows, columns, next, tile, nullptr, first);
+  if constexpr (Count > 1) multiply_rows<Vectors, (Count > 4 ? 4 : Count - 1)>(rows, columns, start, tile, first);
 }
 
 #else
 
-// Writes `before` plus `factor` times one chunk's product to the tile, and sums Steps steps in 16 bits before it widens them. The
-// weights, changed by `change`, stay in registers while the rows pass.
-//
-// Centered rows are the signed operand, so their weights get 128 added, which the row's start takes out again.
-// Sums wrap, so only the final one has to fit.
-template <int Steps, bool Centered, int Vectors, class Change>
-PQ_INLINE void add_chunk(const RowChunk& rows, int count, Columns<Vectors> columns, Change change, int16_t factor,
-                         const int32_t* before, int32_t* tile) {
+// Writes `before` plus `factor` times one chunk's product to the tile, and sums Steps steps in 16 bits before it
+// widens them. The weights, changed by `change`, stay in registers while the rows pass.
+template <int Steps, int Vectors, class Change>
+PQ_INLINE void add_chunk(const RowChunk& rows, int count, Columns<Vectors> columns, Change change, int16_t factor, Sums before,
+                         int32_t* tile) {
   asm volatile("" : "+r"(columns.weights));  // each way of summing loads for itself; sharing the loads makes GCC spill them
   I32 weights[kSteps][Vectors];
   PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
@@ -73,74 +84,69 @@ PQ_INLINE void add_chunk(const RowChunk& rows, int count, Columns<Vectors> colum
   }
   const I16 factors = pinned(I16{} + factor);
   const uint8_t* row = rows.bytes[0];
-  const int16_t* start = rows.starts[0];
   const auto add_row = [&]() __attribute__((always_inline)) {
     I32 sums[Vectors];
     PQ_UNROLL for (int first = 0; first < kSteps; first += Steps) {
-      U16 narrow[Vectors] = {};
+      I16 narrow[Vectors] = {};
       PQ_UNROLL for (int step = first; step < first + Steps; ++step) {
         const I32 values = broadcast(row + 4 * step);
-        PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
-          if (Centered && Steps == kSteps && step == 0) narrow[v] = U16(broadcast(start));
-          narrow[v] = pinned(narrow[v] + U16(Centered ? multiply_bytes(weights[step][v], values) : multiply_bytes(values, weights[step][v])));
-        }
+        PQ_UNROLL for (int v = 0; v < Vectors; ++v) narrow[v] = pinned(narrow[v] + multiply_bytes(values, weights[step][v]));
       }
       PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
-        sums[v] = pinned(add(first ? sums[v] : load<I32>(before + v * kLanes), multiply_words(I16(narrow[v]), factors)));
+        sums[v] = pinned(add(first ? sums[v] : load<I32>(before.data + v * kLanes), multiply_words(narrow[v], factors)));
       }
     }
-    const I32 late_start = Centered && Steps < kSteps ? multiply_words(I16(broadcast(start)), factors) : I32{};
-    PQ_UNROLL for (int v = 0; v < Vectors; ++v) store(tile + v * kLanes, add(sums[v], late_start));
-    row += kChunk, start += 2, before += kTileColumns, tile += kTileColumns;
+    PQ_UNROLL for (int v = 0; v < Vectors; ++v) store(tile + v * kLanes, sums[v]);
+    row += kChunk, before.data += before.stride, tile += kTileColumns;
   };
   const int32_t *const end_of_fours = tile + (count & -4) * kTileColumns, *const end = tile + count * kTileColumns;
   while (tile != end_of_fours) add_row(), add_row(), add_row(), add_row();
   while (tile != end) add_row();
 }
 
-// The limits assume the chunk's peak in every column. This tries each column's own.
-template <int Vectors>
-PQ_INLINE bool pairs_fit(const RowChunk& rows, Columns<Vectors> columns) {
-  U16 reach{};
-  PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
-    const I32 peaks = broadcast(rows.column_peaks + 4 * step);
-    PQ_UNROLL for (int v = 0; v < Vectors; ++v) reach = max(reach, magnitude(multiply_bytes(peaks, columns.step(step, v))));
+// Whether the products of Steps steps fit in 16 bits. The limits assume the chunk's peak in every column.
+// Failing that, a sum is at its extremes when the weights of one sign meet their own columns' peaks.
+template <int Steps, int Vectors>
+PQ_INLINE bool steps_fit(const RowChunk& rows, Columns<Vectors> columns, uint8_t Limits::*limit) {
+  if (columns.allow(rows.peak, limit)) return true;
+#if PQ_BITS > 128
+  asm volatile("" : "+r"(columns.weights));
+  I16 highest{}, lowest{};
+  PQ_UNROLL for (int first = 0; first < kSteps; first += Steps) {
+    PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
+      I16 high, low;
+      PQ_UNROLL for (int step = first; step < first + Steps; ++step) {
+        const I32 peaks = broadcast(rows.peaks + 4 * step);
+        const I8 weights = I8(columns.step(step, v));
+        const I16 up = multiply_bytes(peaks, I32(max(weights, I8{}))), down = multiply_bytes(peaks, I32(min(weights, I8{})));
+        high = step == first ? up : add_saturating(high, up), low = step == first ? down : add_saturating(low, down);
+      }
+      highest = max(highest, high), lowest = min(lowest, low);
+    }
   }
-  return kSaturates && largest(reach) < INT16_MAX;
+  return !any((highest == INT16_MAX) | (lowest == int16_t(INT16_MIN)));
+#else
+  return false;  // the portable byte multiply does not saturate
+#endif
 }
 
-// In a centered tile, `uncentered` gets the sums of the weights that met chunks with their zero point still in.
 template <int Vectors>
-void multiply_rows(const PackedRows& rows, Columns<Vectors> columns, Prefetch next, int32_t* tile, I32* uncentered) {
+void multiply_rows(const PackedRows& rows, Columns<Vectors> columns, Sums before, int32_t* tile) {
   const auto same = [](U8 weights) { return weights; };
-  const auto made_unsigned = [](U8 weights) { return weights ^ 128; };
   const int count = rows.count;
-  static constexpr Tile kZeros{};
-  const int32_t* before = kZeros.sums[0];
-  for (const RowChunk *chunk = rows.chunks, *end = chunk + columns.chunks; chunk != end; ++chunk, columns.advance(), before = tile) {
-    __builtin_prefetch(next.data, 0, 2);
-    next.data += next.step;
-    if (uncentered && chunk->centered) {
-      columns.allow(chunk->length, &Limits::length) ? add_chunk<4, true>(*chunk, count, columns, made_unsigned, 1, before, tile)
-                                                    : add_chunk<1, true>(*chunk, count, columns, made_unsigned, 1, before, tile);
-      continue;
-    }
-    PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
-      if (!uncentered) break;
-      I16 sums{};
-      PQ_UNROLL for (int step = 0; step < kSteps; ++step) sums += multiply_bytes(I32(U8{} + 1), columns.step(step, v));
-      uncentered[v] += multiply_words(sums, I16{} + 1);
-    }
-    if (__builtin_expect(columns.allow(chunk->peak, &Limits::four_steps), true)) {
-      add_chunk<4, false>(*chunk, count, columns, same, 1, before, tile);
-    } else if (columns.allow(chunk->peak, &Limits::two_steps)) {
-      add_chunk<2, false>(*chunk, count, columns, same, 1, before, tile);
-    } else if (columns.allow(chunk->peak, &Limits::one_step) || pairs_fit(*chunk, columns)) {
-      add_chunk<1, false>(*chunk, count, columns, same, 1, before, tile);
+  for (int64_t index = 0; index < columns.chunks; ++index, columns.advance(), before = {tile, kTileColumns}) {
+    const RowChunk& chunk = rows.chunks[index];
+    if (columns.next_panels) columns.fetch_from_next_panels(index);
+    if (__builtin_expect(steps_fit<4>(chunk, columns, &Limits::four_steps), true)) {
+      add_chunk<4>(chunk, count, columns, same, 1, before, tile);
+    } else if (steps_fit<2>(chunk, columns, &Limits::two_steps)) {
+      add_chunk<2>(chunk, count, columns, same, 1, before, tile);
+    } else if (steps_fit<1>(chunk, columns, &Limits::one_step)) {
+      add_chunk<1>(chunk, count, columns, same, 1, before, tile);
     } else {
       // A weight's upper five bits, and its lower three, each fit whatever the activations are.
-      add_chunk<4, false>(*chunk, count, columns, [](U8 weights) { return ((weights ^ 128) >> 3) - 16; }, 8, before, tile);
-      add_chunk<4, false>(*chunk, count, columns, [](U8 weights) { return weights & 7; }, 1, tile, tile);
+      add_chunk<4>(chunk, count, columns, [](U8 weights) { return ((weights ^ 128) >> 3) - 16; }, 8, before, tile);
+      add_chunk<4>(chunk, count, columns, [](U8 weights) { return weights & 7; }, 1, {tile, kTileColumns}, tile);
     }
   }
 }
@@ -148,30 +154,47 @@ void multiply_rows(const PackedRows& rows, Columns<Vectors> columns, Prefetch ne
 #endif
 
 template <int Vectors>
-void multiply_columns(const PackedRows& rows, Columns<Vectors> columns, const int32_t* weight_sums, Prefetch next, int32_t* tile) {
-  I32 uncentered[Vectors] = {};
-  multiply_rows(rows, columns, next, tile, rows.centered ? uncentered : nullptr);
-  if (!rows.zero_points || rows.centered == columns.chunks) return;
-  U32 sums[Vectors];
-  PQ_UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = rows.centered ? U32(uncentered[v]) : load<U32>(weight_sums + v * kLanes);
-  for (const int32_t *zero_point = rows.zero_points, *end = zero_point + rows.count; zero_point != end; ++zero_point, tile += kTileColumns) {
-    const U32 factor = U32(broadcast(zero_point));
-    PQ_UNROLL for (int v = 0; v < Vectors; ++v) store(tile + v * kLanes, load<U32>(tile + v * kLanes) - sums[v] * factor);
+PQ_INLINE void add_floors(const PackedRows& rows, Columns<Vectors> columns, I32 (&sums)[Vectors]) {
+  for (int64_t index = 0; index < columns.chunks; ++index, columns.advance()) {
+    PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
+      I16 narrow{};
+      PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
+        narrow += multiply_bytes(broadcast(rows.chunks[index].floors + 4 * step), columns.step(step, v));
+      }
+      sums[v] = add(sums[v], multiply_words(narrow, I16{} + kFloorUnit));
+    }
   }
 }
 
-void multiply(const PackedRows& rows, const Panels& panels, const int32_t* weight_sums, Prefetch next, Tile& tile) {
-  const auto take = [&]<int Vectors>(int panel, Columns<Vectors> columns) {
-    const int64_t first = panel * panels.chunks;
-    columns = {panels.weights + first * kChunkBytes, panels.limits + first, panels.chunks};
-    multiply_columns(rows, columns, weight_sums + panel * kPanel, {next.data + first * next.step, next.step * Vectors / kPerPanel},
-                     &tile.sums[0][panel * kPanel]);
+// Each sum starts from the product of the floors, less that of the zero point.
+template <int Vectors>
+void multiply_columns(const PackedRows& rows, Columns<Vectors> columns, const int32_t* weight_sums, int32_t* tile) {
+  I32 floors[Vectors] = {};
+  if (rows.has_floors) add_floors(rows, columns, floors);
+  const auto start = [&](int32_t zero_point, int32_t* row) {
+    PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
+      store(row + v * kLanes, U32(floors[v]) - load<U32>(weight_sums + v * kLanes) * U32(splat(zero_point)));
+    }
   };
-  int panel = 0;
-  if constexpr (kPerPanel == 1) {
-    for (; panel + 2 <= panels.count; panel += 2) take(panel, Columns<2>{});
-  }
-  for (; panel < panels.count; ++panel) take(panel, Columns<kPerPanel>{});
+  alignas(kBytes) int32_t shared[Vectors * kLanes];
+  start(rows.zero_point, shared);
+  for (int r = 0; rows.zero_points && r < rows.count; ++r) start(rows.zero_points[r], tile + r * kTileColumns);
+  multiply_rows(rows, columns, rows.zero_points ? Sums{tile, kTileColumns} : Sums{shared, 0}, tile);
+}
+
+void multiply(const PackedRows& rows, const Panels& panels, const int32_t* weight_sums, Tile& tile) {
+  int column = 0;
+  const auto take = [&]<int Vectors>(Columns<Vectors> columns) {
+    const int64_t first = column / kPanel * panels.chunks;
+    const int8_t* const weights = panels.weights + first * kChunkBytes;
+    const int8_t* const next = weights + (columns.kTwoPanels ? 2 : 1) * panels.chunks * kChunkBytes;
+    columns = {weights, panels.limits + first, panels.chunks, panels.cold ? next : nullptr};
+    multiply_columns(rows, columns, weight_sums + column, &tile.sums[0][column]);
+    column += Vectors * kLanes;
+  };
+  constexpr int kVectors = kPerPanel < 2 ? 2 : kPerPanel;
+  while (panels.columns - column > kVectors / 2 * kLanes) take(Columns<kVectors>{});
+  if (column < panels.columns) take(Columns<kVectors / 2>{});
 }
 
 // Each half of an activation fits a chunk's sum in 16 bits whatever the weights are, so this needs no limits.

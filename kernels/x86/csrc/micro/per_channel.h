@@ -50,7 +50,7 @@ void depthwise(const Windows& windows, int channels, const TapPair* weights, con
     const Windows w = windows;
     for (int c = 0; c < channels; c += kBytes) {
       for (int p = 0; p < w.pixels; p += 2) {
-        const uint8_t* const pixels[2] = {w.first + p * w.pixel_stride + c, w.first + min(p + 1, w.pixels - 1) * w.pixel_stride + c};
+        const uint8_t* const pixels[2] = {w.first + w.corners[p] + c, w.first + w.corners[p + 1] + c};
         depthwise_pixels<decltype(known)::value>(pixels, w.offsets + 2 * first, weights[first].weights[0][0] + c,
                                       min(kPairsInWords, w.pairs - first), adds, &tile.sums[p][c]);
       }

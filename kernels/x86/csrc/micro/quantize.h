@@ -27,10 +27,9 @@ RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
     return {zero_or_nan, 0};
   }
 
-  float scale = max((high - low) / 255, __FLT_EPSILON__);
+  const float scale = max((high - low) / 255, __FLT_EPSILON__);
   const bool from_low = low / scale + high / scale > 1;
-  int32_t zero_point = round_to_int(clamp(splat(from_low ? -low / scale : 255 - high / scale), 0, 255))[0];
-  if (zero_point > 127) scale = -scale, zero_point = 255 - zero_point;  // small bytes multiply faster
+  const int32_t zero_point = round_to_int(clamp(splat(from_low ? -low / scale : 255 - high / scale), 0, 255))[0];
 
   const F32 inverse = splat(1 / scale);
   along_row(size, [&](int64_t i, int columns) __attribute__((always_inline)) {

@@ -1,4 +1,4 @@
-// Packs a tile's rows for gemm.h, and measures how large each chunk of them is.
+// Packs a tile's rows for gemm.h, and measures each column of them.
 #pragma once
 
 #include "simd.h"
@@ -6,60 +6,37 @@
 namespace pq {
 namespace {
 
-void pack_rows(Rows rows, int64_t chunks, RowChunk* packed) {
-  for (const RowChunk* end = packed + chunks; packed != end; ++packed, rows.data += kChunk) {
-    Bytes16 peaks{};
-    const uint8_t* row = rows.data;
-    _Pragma("GCC unroll 4") for (int r = 0; r < rows.count; ++r, row += rows.stride) {
-      const Bytes16 bytes = load<Bytes16>(row);
-      peaks = max(peaks, bytes);
-      store(packed->bytes[r], bytes);
+// Reads Count chunks of each row at once, so that a cache line is fetched only once.
+template <int Count, bool kFloors>
+PQ_INLINE void pack_chunks(Rows rows, RowChunk* packed) {
+  Bytes16 highs[Count] = {}, lows[Count];
+  PQ_UNROLL for (Bytes16& low : lows) low = Bytes16{} + UINT8_MAX;
+  for (int r = 0; r < rows.count; ++r) {
+    const uint8_t* const row = rows.starts[r] + rows.offset;
+    PQ_UNROLL for (int i = 0; i < Count; ++i) {
+      const Bytes16 bytes = load<Bytes16>(row + i * kChunk);
+      highs[i] = max(highs[i], bytes), lows[i] = min(lows[i], bytes);
+      store(packed[i].bytes[r], bytes);
     }
-    store(packed->column_peaks, peaks);
-    packed->peak = largest(peaks);
+  }
+  PQ_UNROLL for (int i = 0; i < Count; ++i) {
+    const Bytes16 floors = kFloors ? lows[i] & uint8_t(-kFloorUnit) : Bytes16{}, peaks = highs[i] - floors;
+    store(packed[i].peaks, peaks), store(packed[i].floors, floors / kFloorUnit);
+    packed[i].peak = largest(peaks);
+    const U8 repeated = repeat(floors);
+    for (int r = 0; kFloors && r < rows.count; r += kBytes / kChunk) store(packed[i].bytes[r], load<U8>(packed[i].bytes[r]) - repeated);
   }
 }
 
-// The sum of each 128-bit lane's four pairs of words, in its first pair.
-PQ_INLINE U16 sum_steps(U16 words) {
-  words += U16(high_halves(U64(words)));
-  return words + U16(U64(words) >> 32);
+template <bool kFloors>
+void pack_all(Rows rows, int64_t chunks, RowChunk* packed) {
+  for (; chunks >= 4; chunks -= 4, packed += 4, rows.offset += 4 * kChunk) pack_chunks<4, kFloors>(rows, packed);
+  if (chunks >= 2) pack_chunks<2, kFloors>(rows, packed), packed += 2, rows.offset += 2 * kChunk;
+  if (chunks % 2) pack_chunks<1, kFloors>(rows, packed);
 }
 
-// Bytes that scatter around a high zero point are all large, though what they stand for is small. A chunk is centered
-// if its values, and the sums of adjacent ones, fit in int8: no unsigned weights can then saturate a pair.
-int64_t center_rows(const int32_t* zero_points, int count, int64_t chunks, RowChunk* packed) {
-  constexpr int kRowsAtOnce = kBytes / kChunk, kWords = kChunk / 2;
-  const int vectors = (count + kRowsAtOnce - 1) / kRowsAtOnce;
-  I16 centers[kTileRows / kRowsAtOnce];
-  U16 first_pairs{};
-  for (int r = 0; r < vectors * kRowsAtOnce; ++r) {
-    for (int i = 0; i < kWords; ++i) centers[r / kRowsAtOnce][r % kRowsAtOnce * kWords + i] = zero_points[min(r, count - 1)];
-  }
-  for (int i = 0; i < kBytes / 2; ++i) first_pairs[i] = i % kWords < 2 ? 0xffff : 0;
-
-  int64_t centered = 0;
-  for (const RowChunk* end = packed + chunks; packed != end; ++packed) {
-    for (int r = count; r < vectors * kRowsAtOnce; ++r) store(packed->bytes[r], load<Bytes16>(packed->bytes[count - 1]));
-    U16 reach{}, quarter_squares{};
-    for (int v = 0; v < vectors; ++v) {
-      const U16 bytes = load<U16>(packed->bytes[v * kRowsAtOnce]);
-      const I16 even = I16(bytes & 255) - centers[v], odd = I16(bytes >> 8) - centers[v];
-      const U16 sums = sum_steps(U16(even + odd)) & first_pairs, starts = -sums << 7;
-      reach = max(max(reach, max(magnitude(even), magnitude(odd))), max(magnitude(even + odd), magnitude(I16(sums)) >> 1));
-      quarter_squares = max(quarter_squares, sum_steps((U16(even) * U16(even) + U16(odd) * U16(odd) + 3) >> 2));
-      PQ_UNROLL for (int r = 0; r < kRowsAtOnce; ++r) store(packed->starts[v * kRowsAtOnce + r], I32(starts)[4 * r]);
-    }
-    const int length = 1 + int(2 * __builtin_sqrtf(largest(quarter_squares & first_pairs)));
-    packed->centered = largest(reach) <= INT8_MAX && length <= UINT8_MAX;
-    if (!packed->centered) continue;
-    ++centered, packed->length = length;
-    for (int v = 0; v < vectors; ++v) {
-      uint8_t* const bytes = packed->bytes[v * kRowsAtOnce];
-      store(bytes, load<U8>(bytes) - U8(U16(centers[v]) * 257));
-    }
-  }
-  return centered;
+void pack_rows(Rows rows, int64_t chunks, bool floors, RowChunk* packed) {
+  (floors ? pack_all<true> : pack_all<false>)(rows, chunks, packed);
 }
 
 }  // namespace

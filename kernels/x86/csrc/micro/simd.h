@@ -23,7 +23,6 @@ constexpr bool kVnni = true;
 #else
 constexpr bool kVnni = false;
 #endif
-constexpr bool kSaturates = PQ_BITS > 128;  // the portable byte multiply wraps instead
 constexpr int kBytes = PQ_BITS / 8;
 constexpr int kLanes = kBytes / 4;
 constexpr int kPerPanel = kPanel / kLanes;  // vectors of 32-bit lanes in a panel
@@ -33,7 +32,7 @@ typedef int32_t I32 __attribute__((vector_size(kBytes)));
 typedef std::uint32_t U32 __attribute__((vector_size(kBytes)));
 typedef int16_t I16 __attribute__((vector_size(kBytes)));
 typedef std::uint16_t U16 __attribute__((vector_size(kBytes)));
-typedef std::uint64_t U64 __attribute__((vector_size(kBytes)));
+typedef int8_t I8 __attribute__((vector_size(kBytes)));
 typedef uint8_t U8 __attribute__((vector_size(kBytes)));
 typedef uint8_t Bytes16 __attribute__((vector_size(16)));
 
@@ -87,9 +86,7 @@ PQ_INLINE I32 interleave_low(U8 a, U8 b) { return I32(PQ_OP(unpacklo_epi8)(Regis
 PQ_INLINE I32 interleave_high(U8 a, U8 b) { return I32(PQ_OP(unpackhi_epi8)(Register(a), Register(b))); }
 PQ_INLINE I16 interleave_low(I16 a, I16 b) { return I16(PQ_OP(unpacklo_epi16)(Register(a), Register(b))); }
 PQ_INLINE I16 interleave_high(I16 a, I16 b) { return I16(PQ_OP(unpackhi_epi16)(Register(a), Register(b))); }
-// The high half of each 128-bit lane, in both halves.
-PQ_INLINE U64 high_halves(U64 a) { return U64(PQ_OP(unpackhi_epi64)(Register(a), Register(a))); }
-PQ_INLINE U16 magnitude(I16 a) { return U16(PQ_OP(abs_epi16)(Register(a))); }
+PQ_INLINE I16 add_saturating(I16 a, I16 b) { return I16(PQ_OP(adds_epi16)(Register(a), Register(b))); }
 PQ_INLINE F32 max(F32 a, F32 b) { return F32(PQ_OP(max_ps)(FloatRegister(a), FloatRegister(b))); }
 PQ_INLINE F32 min(F32 a, F32 b) { return F32(PQ_OP(min_ps)(FloatRegister(a), FloatRegister(b))); }
 
@@ -113,8 +110,6 @@ PQ_INLINE I32 interleave_low(U8 a, U8 b) { return interleave_from(0, a, b); }
 PQ_INLINE I32 interleave_high(U8 a, U8 b) { return interleave_from(kBytes / 2, a, b); }
 PQ_INLINE I16 interleave_low(I16 a, I16 b) { return I16{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]}; }
 PQ_INLINE I16 interleave_high(I16 a, I16 b) { return I16{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]}; }
-PQ_INLINE U64 high_halves(U64 a) { return U64{a[1], a[1]}; }
-PQ_INLINE U16 magnitude(I16 a) { return min(U16(a), -U16(a)); }
 
 #endif
 
@@ -206,6 +201,21 @@ PQ_INLINE auto largest(Vector vector) {
   peak = max(peak, Lane(Halves{Halves(peak)[1], 0}));
   PQ_UNROLL for (size_t shift = 32; shift >= 8 * sizeof(Element); shift /= 2) peak = max(peak, Lane(Halves(peak) >> shift));
   return Element(peak[0]);
+}
+
+template <class Vector>
+PQ_INLINE bool any(Vector mask) {
+#if PQ_BITS == 256
+  return _mm256_movemask_epi8(Register(mask));
+#else
+  return largest(U32(mask));
+#endif
+}
+
+PQ_INLINE U8 repeat(Bytes16 bytes) {
+  U8 repeated;
+  PQ_UNROLL for (int i = 0; i < kBytes; i += 16) store(reinterpret_cast<char*>(&repeated) + i, bytes);
+  return repeated;
 }
 
 // Four bytes in every 32-bit lane.

@@ -17,6 +17,7 @@ namespace pq {
 
 extern const Microkernels PQ_LEVEL = {
     .name = PQ_NAME(PQ_LEVEL),
+    .vnni = kVnni,
 #if defined(PQ_VNNI)
     .multiply = multiply,
     .multiply_registers = multiply_registers,
@@ -24,7 +25,6 @@ extern const Microkernels PQ_LEVEL = {
     .multiply_grouped_streams = multiply_grouped_streams,
 #else
     .pack_rows = pack_rows,
-    .center_rows = center_rows,
     .multiply = multiply,
     .multiply_streams = multiply_streams,
     .multiply_registers = multiply_registers,
