@@ -21,10 +21,10 @@ import torch.nn.functional as F
 
 from pt2e_quant import files
 from pt2e_quant.batches import Call
-from pt2e_quant.cli import measuring
 from pt2e_quant.cli.data import Data
 from pt2e_quant.cli.models import Model, open_model
 from pt2e_quant.kernels.x86 import instruction_set
+from pt2e_quant.reporting.stopwatch import latencies
 from pt2e_quant.torch_internals import pytree
 
 EXISTING = click.Path(exists=True, path_type=Path)
@@ -81,7 +81,7 @@ def measure(task: peers.Task, evaluation: list[peers.Inputs], names: list[str], 
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 job = process.submit(megabytes_to_run, name, path, evaluation[0], torch.get_num_threads())
                 measured[name]["memory_megabytes"] = job.result()
-    milliseconds = measuring.latencies(runners, Call.of(evaluation[0]), seconds=0.6)
+    milliseconds = latencies(runners, Call.of(evaluation[0]), seconds=0.6)
     return {name: {"milliseconds": milliseconds[name], **figures} for name, figures in measured.items()}
 
 

@@ -12,7 +12,7 @@ from llama import Llama
 
 import pt2e_quant as pq
 from pt2e_quant.batches import Call
-from pt2e_quant.cli import measuring
+from pt2e_quant.reporting.stopwatch import latencies
 
 PREFILL, DECODE, WINDOW = 128, 64, 512  # tokens
 GGUF_NAMES = {
@@ -111,10 +111,7 @@ def speed(name, config="w4a8-dynamic"):
 
         def rates(steps, width):
             runners = {who: lambda s=step: [s(i, width) for i in range(steps)] for who, (step, _) in built.items()}
-            return {
-                who: 1e3 * steps * width / ms
-                for who, ms in measuring.latencies(runners, Call((), {}), seconds=1).items()
-            }
+            return {who: 1e3 * steps * width / ms for who, ms in latencies(runners, Call((), {}), seconds=1).items()}
 
         prefill, decode = rates(1, PREFILL), rates(DECODE, 1)
     results = {who: (prefill[who], decode[who], size / 1e6) for who, (_, size) in built.items()}

@@ -56,7 +56,9 @@ def _converted_by_torchao(task: Task, quantizer: Any) -> ExportedProgram:
     prepared = prepare_pt2e(copy.deepcopy(task.program.module()), quantizer)
     for inputs in task.calibration:
         prepared(*inputs)
-    return torch.export.export(convert_pt2e(prepared), task.calibration[0])
+    converted = convert_pt2e(prepared)
+    used_only = torch.fx.GraphModule(converted, converted.graph)  # it leaves the float weights behind
+    return torch.export.export(used_only, task.calibration[0])
 
 
 def _write_torchao(task: Task, path: Path, reduce_range: bool) -> None:

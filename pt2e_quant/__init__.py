@@ -24,7 +24,7 @@ from pt2e_quant.quantizer import ComposableQuantizer, Quantizer
 from pt2e_quant.ranks import this_rank_only
 from pt2e_quant.recipe import Recipe
 from pt2e_quant.reporting import report
-from pt2e_quant.reporting.timing import profile
+from pt2e_quant.reporting.profiling import profile
 from pt2e_quant.specs import (
     DerivedQuantizationSpec,
     FixedQParamsQuantizationSpec,

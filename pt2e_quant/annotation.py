@@ -22,6 +22,11 @@ def parts_of(quantizer: Any, adapt: Adapter) -> list[list[Quantizer]]:
     return [[quantizer]]
 
 
+def ops_to_keep(parts: list[list[Quantizer]]) -> frozenset[Any]:
+    """Return the ops that all quantizers want as they are written, and not in normal form."""
+    return frozenset.intersection(*[quantizer._keeps for quantizer, *_ in parts] or [frozenset()])
+
+
 def annotate(model: GraphModule, parts: list[list[Quantizer]]) -> GraphModule:
     for chain in parts:
         for quantizer in chain:

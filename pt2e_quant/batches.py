@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
+from torch.fx import Graph, GraphModule
 from tqdm.auto import tqdm
 
 from pt2e_quant import ranks
 from pt2e_quant.errors import QuantizationError
+from pt2e_quant.torch_internals import call_signature, pytree, set_call_signature
 
 Item = TypeVar("Item")
 Batch = Tensor | Sequence[Any] | Mapping[str, Any]
@@ -83,3 +85,17 @@ def progress(items: Iterable[Item], activity: str, unit: str, total: int | None 
     """Show a progress bar, on a terminal."""
     bar: Iterable[Item] = tqdm(items, desc=activity, unit=unit, total=total, disable=None, leave=False)
     return bar
+
+
+def copied(values: Any) -> Any:
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), values)
+
+
+def flattener(model: GraphModule) -> GraphModule:
+    """Return a module that is called like `model`, and returns the values of its placeholders."""
+    graph, signature = Graph(), call_signature(model.graph)
+    assert signature is not None
+    inputs = [graph.node_copy(node) for node in model.graph.find_nodes(op="placeholder")]
+    graph.output(inputs)
+    set_call_signature(graph, signature[0], signature[1], pytree.tree_structure([0] * len(inputs)))
+    return GraphModule({}, graph)

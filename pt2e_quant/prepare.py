@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.annotation import annotate
+from pt2e_quant.annotation import annotate, ops_to_keep
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.modules import Program, finish, written_buffers
 from pt2e_quant.graph.nodes import all_nodes, attribute, graphs, layer_name, note, op_of
@@ -23,8 +23,7 @@ INITIAL_STATE = "pt2e_quant_initial_state"  # in a prepared module's meta: the b
 
 
 def prepare(program: Program, parts: list[list[Quantizer]]) -> GraphModule:
-    keep = {op for quantizer, *_ in parts for op in quantizer._keeps if all(op in each._keeps for each, *_ in parts)}
-    return finish(with_observers(normalize(program, keep), parts))
+    return finish(with_observers(normalize(program, ops_to_keep(parts)), parts))
 
 
 def with_observers(normalized: GraphModule, parts: list[list[Quantizer]]) -> GraphModule:

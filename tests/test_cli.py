@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,8 @@ from PIL import Image
 from torch import nn
 
 import pt2e_quant as pq
-from pt2e_quant.cli import main, measuring
+from pt2e_quant.cli import main
+from pt2e_quant.reporting import stopwatch
 from support import save_tiny_language_model, small_resnet, sqnr
 
 
@@ -23,8 +25,7 @@ from support import save_tiny_language_model, small_resnet, sqnr
 def cli(tmp_path, monkeypatch, capsys):
     """Runs a command in a folder that holds a saved program, and tensors for it."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(measuring, "_PAUSE", 0)
-    monkeypatch.setattr(measuring, "_SECONDS", 1e-3)
+    monkeypatch.setattr(stopwatch, "latencies", partial(stopwatch.latencies, seconds=1e-3, pause=0))
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 14 * 14, 4)).eval()
     torch.export.save(torch.export.export(model, (torch.randn(2, 3, 16, 16),)), "model.pt2")
     np.savez("inputs.npz", torch.randn(9, 3, 16, 16).numpy())
@@ -184,7 +185,7 @@ def test_a_mistake_gets_one_line_and_leaves_no_file(cli, line, message):
 
 def test_an_interrupted_run_leaves_the_old_file(cli, monkeypatch):
     Path("out.safetensors").write_bytes(b"old")
-    monkeypatch.setattr(measuring, "latencies", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(stopwatch, "latencies", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert cli("quantize model.pt2 --config w8 -o out.safetensors").code == 130
     assert Path("out.safetensors").read_bytes() == b"old"
     assert len(list(Path().iterdir())) == 3

@@ -339,6 +339,14 @@ def test_images_become_channels_last_bytes(batch, channels, height, width, threa
     assert torch.equal(x86.int8_image(x, *NO_EPILOGUE[:-1], [1 / 64, 100]), expected)
 
 
+@given(row_counts, st.lists(st.integers(0, 150), min_size=1, max_size=4), threads, seeds)
+def test_joined_channels_are_scaled_and_shifted(rows, widths, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    parts, (factors, shifts) = [torch.randn(2, rows, width) for width in widths], torch.randn(2, sum(widths) + 16)
+    expected = torch.cat(parts, -1).double() * factors[:-16] + shifts[:-16]
+    close(x86.int8_affine(parts, factors, shifts, *NO_EPILOGUE), expected)
+
+
 @given(windows(), st.integers(1, 100), st.booleans(), st.booleans(), seeds)
 def test_pooling(shape, channels, ceil_mode, count_padding, seed):
     torch.manual_seed(seed)

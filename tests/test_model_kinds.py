@@ -39,6 +39,18 @@ def weight(*shape):
     return nn.Parameter(torch.randn(shape) / 4)
 
 
+@kind(IMAGE)
+def dense_block():
+    def forward(m, x):
+        features = [x]
+        for layer in m.layers:
+            features.append(layer(torch.cat(features, 1)))
+        return torch.cat(features, 1)
+
+    layers = (nn.Sequential(norm(4 + 5 * index), nn.ReLU(), conv(4 + 5 * index, 5)) for index in range(3))
+    return Net(forward, layers=nn.ModuleList(layers))
+
+
 @kind(ROWS)
 def nested_no_grad_and_autocast_regions():
     def forward(m, x):
@@ -379,3 +391,9 @@ def test_norms_gates_and_scalings_run_inside_the_next_linear_layer(config):
     lowered = pq.lower(reference, "x86")
     assert not op_counts(lowered).keys() & {"layer_norm", "rms_norm", "rsqrt", "gelu", "mul"}
     assert sqnr(lowered(*data[0]), reference(*data[0])) > 45
+
+
+def test_a_dense_block_is_joined_and_normalized_as_it_is_quantized():
+    data = batches(*IMAGE)
+    counts = op_counts(pq.quantize(KINDS["dense_block"][0](), data[0], data))
+    assert (counts["int8_affine"], counts["cat"], counts["batch_norm"]) == (3, 1, 0)

@@ -6,6 +6,7 @@ from pt2e_quant.kernels.x86 import schemas
 _FROM_INDUCTOR = {
     "Tensor": ("AtenTensorHandle {0}", "pq::Tensor({0})"),
     "Tensor?": ("AtenTensorHandle* {0}", "pq::borrow({0})"),
+    "Tensor[]": ("const AtenTensorHandle* {0}, int64_t {0}_size", "std::vector<pq::Tensor>({0}, {0} + {0}_size)"),
     "int": ("int64_t {0}", "{0}"),
     "bool": ("int32_t {0}", "{0}"),
     "float": ("double {0}", "{0}"),
@@ -16,6 +17,7 @@ _FROM_INDUCTOR = {
 _FROM_DISPATCHER = _FROM_INDUCTOR | {
     "Tensor": ("const torch::stable::Tensor& {0}", "pq::Tensor({0}.get())"),
     "Tensor?": ("const std::optional<torch::stable::Tensor>& {0}", "pq::borrow({0})"),
+    "Tensor[]": ("const std::vector<torch::stable::Tensor>& {0}", "pq::borrow({0})"),
     "bool": ("bool {0}", "{0}"),
     "str": ("std::string_view {0}", "{0}"),
     "int[]": ("pq::Ints {0}", "{0}"),

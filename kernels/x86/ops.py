@@ -34,6 +34,7 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
     "int8_depthwise_conv": lambda call: _window_shape(call, call.inputs),
     "int8_pointwise": lambda call: call.input.shape,
     "int8_image": lambda call: [call.input.shape[0], *call.input.shape[2:], call.input.shape[1]],
+    "int8_affine": lambda call: [*call.parts[0].shape[:-1], sum(part.shape[-1] for part in call.parts)],
     "int8_max_pool": lambda call: _window_shape(call, call.input.shape[-1]),
     "int8_avg_pool": lambda call: _window_shape(call, call.input.shape[-1]),
     "int8_adaptive_avg_pool": lambda call: [call.input.shape[0], *call.size, call.input.shape[-1]],
@@ -49,10 +50,11 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
 
 def _fake(op: str, *arguments: Any) -> Tensor:
     call = SimpleNamespace(**{name: value for (_, name), value in zip(schemas.parameters(op), arguments, strict=False)})
-    dtype = arguments[0].dtype
+    first = next(argument for argument in arguments if isinstance(argument, Tensor))
+    dtype = first.dtype
     if hasattr(call, "output_qparams"):
         dtype = torch.uint8 if call.output_qparams else torch.float32
-    result: Tensor = arguments[0].new_empty(_SHAPES[op](call), dtype=dtype)
+    result: Tensor = first.new_empty(_SHAPES[op](call), dtype=dtype)
     return result
 
 

@@ -36,6 +36,8 @@ ARGUMENTS = {
     "int8_pointwise": f"Tensor input, float[] input_qparams, {_EPILOGUE}",
     # Quantizes floats of shape [batch, a few channels, *sizes], and moves the channels last.
     "int8_image": f"Tensor input, {_EPILOGUE}",
+    # Joins floats along their channels, and gives each channel a factor and then a shift. Both end in 16 spare values.
+    "int8_affine": f"Tensor[] parts, Tensor factors, Tensor shifts, {_EPILOGUE}",
     "int8_max_pool": f"Tensor input, {_WINDOW}, int[] dilation, bool ceil_mode",
     "int8_avg_pool": (
         f"Tensor input, float[] input_qparams, {_WINDOW}, bool ceil_mode, bool count_include_pad, {_EPILOGUE}"

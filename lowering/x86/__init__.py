@@ -2,12 +2,22 @@
 
 from pt2e_quant.backend import Backend
 from pt2e_quant.lowering import layout
-from pt2e_quant.lowering.x86 import attention, between_layers, embedding, layers, merging, operands, prologue, recurrent
+from pt2e_quant.lowering.x86 import (
+    attention,
+    batch_norm,
+    between_layers,
+    embedding,
+    layers,
+    merging,
+    operands,
+    prologue,
+    recurrent,
+)
 from pt2e_quant.quantizers import X86Quantizer
 
 BACKEND = Backend(
     X86Quantizer,
-    rules=(*layers.RULES, recurrent.RULE, embedding.RULE, *attention.RULES, *between_layers.RULES),
+    rules=(*layers.RULES, recurrent.RULE, embedding.RULE, batch_norm.RULE, *attention.RULES, *between_layers.RULES),
     before=(operands.require_kernels, operands.make_bytes_unsigned, layout.protect_strides),
     after=(
         between_layers.lower_dequantizes,

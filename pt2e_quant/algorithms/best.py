@@ -18,7 +18,6 @@ from pt2e_quant.algorithms.engine.data import Data
 from pt2e_quant.algorithms.engine.influence import Influence
 from pt2e_quant.algorithms.engine.layer import Layer
 from pt2e_quant.algorithms.engine.noise import output_noise
-from pt2e_quant.algorithms.engine.simulation import Simulation
 from pt2e_quant.algorithms.engine.sweep import fittable_weights
 from pt2e_quant.algorithms.equalize import Equalize
 from pt2e_quant.algorithms.gptq import GPTQ
@@ -27,6 +26,7 @@ from pt2e_quant.algorithms.smoothquant import SmoothQuant
 from pt2e_quant.convert import convert_opened
 from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.graph.nodes import attribute, graphs
+from pt2e_quant.simulation import Simulation
 from pt2e_quant.specs import Encoding
 
 _HELD_OUT = 8  # one batch in so many
@@ -82,13 +82,10 @@ def best_of(prepared: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphM
         model = editable_copy(plain)
     with closing(Influence(model, fitting, with_exposures=True)) as influence:
         widen_ranges(model, influence)
-        if any(encoding.format.bits < 8 for encoding in _weight_encodings(model)):
-            # Rescaled narrow weights cannot be judged until they have scales that suit them.
-            attempts = [(model, GPTQ()), (plain, GPTQ(correct=False))]
-        else:
+        # Rescaled narrow weights cannot be judged until they have scales that suit them.
+        if all(encoding.format.bits >= 8 for encoding in _weight_encodings(model)):
             contest.enter(model, "rescaling and ranges")
-            attempts = [(contest.base, GPTQ()), (contest.base, GPTQ(correct=False))]
-        for start, method in attempts:
+        for start, method in ((model, GPTQ()), (plain, GPTQ(correct=False))):
             model = editable_copy(start)
             stages.fit(model, [method], fitting, checkpoint, influence)
             if contest.enter(model, str(method)):
@@ -105,15 +102,14 @@ class _Contest:
 
     def __init__(self, plain: GraphModule, held_out: Data, checkpoint: Checkpoint) -> None:
         self._plain, self._held_out, self._checkpoint = plain, held_out, checkpoint
-        self.winner = self.base = plain  # the next stage builds on `base`
+        self.winner = plain
         self._plain_noise = self._least = self._noise(plain, "plain rounding")
 
     def enter(self, candidate: GraphModule, name: str) -> bool:
         """Return whether the candidate is now the winner."""
         noise = self._noise(candidate, name)
-        if noise < _DOUBT * self._least:
-            self.base, self._least = candidate, min(noise, self._least)
-            self.winner = candidate if noise < self._plain_noise else self.winner
+        if noise < min(_DOUBT * self._least, self._plain_noise):
+            self.winner, self._least = candidate, min(noise, self._least)
         return self.winner is candidate
 
     def _noise(self, model: GraphModule, name: str) -> float:

@@ -12,12 +12,14 @@ import torch
 import pt2e_quant as pq
 from pt2e_quant import files
 from pt2e_quant.api import BACKENDS
-from pt2e_quant.cli import environment, measuring
+from pt2e_quant.cli import environment
 from pt2e_quant.cli.console import Result, prints_result
 from pt2e_quant.cli.formats import format_of
 from pt2e_quant.cli.job import Job
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.modules import editable_copy
+from pt2e_quant.reporting import stopwatch
+from pt2e_quant.reporting.errors import output_sqnr
 from pt2e_quant.reporting.table import render_columns, summary
 
 _EXISTING = click.Path(exists=True, path_type=Path)
@@ -181,8 +183,8 @@ def _require_no_overwrite(target: Path, options: dict[str, Any]) -> None:
 
 def _compare(job: Job, quantized: Callable[..., Any], size: int) -> Result:
     exact = editable_copy(job.model.program)
-    decibels = measuring.sqnr(quantized, exact, job.samples)
-    milliseconds = measuring.latencies({"float": exact, "quantized": quantized}, job.samples[0])
+    decibels = output_sqnr(quantized, exact, job.samples)
+    milliseconds = stopwatch.latencies({"float": exact, "quantized": quantized}, job.samples[0])
     data: dict[str, Any] = {
         "float": {"bytes": _bytes_of(exact), "milliseconds": milliseconds["float"]},
         "quantized": {"bytes": size, "milliseconds": milliseconds["quantized"], "sqnr": decibels},

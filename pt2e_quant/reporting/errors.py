@@ -45,6 +45,20 @@ class Noise:
         return 10 * math.log10(self.signal / self.error) if self.signal and self.error < math.inf else -math.inf
 
 
+def output_sqnr(model: Callable[..., Any], reference: Callable[..., Any], batches: Sequence[Call]) -> float:
+    """Compare the float outputs, in dB."""
+    noise = Noise()
+    for call in batches:
+        for actual, exact in zip(*(pytree.tree_leaves(call.on(each)) for each in (model, reference)), strict=True):
+            if isinstance(exact, Tensor) and exact.is_floating_point():
+                if actual.shape != exact.shape:
+                    raise QuantizationError(
+                        f"An output has shape {list(actual.shape)}, but {list(exact.shape)} in float."
+                    )
+                noise.add(actual.cpu(), exact.cpu())
+    return noise.sqnr
+
+
 class _Probe(nn.Module):
     """Shows a node's value to `visit` as the float model has it: dequantized, and with the same axes."""
 

@@ -10,12 +10,11 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from pt2e_quant.algorithms.engine.data import copied
 from pt2e_quant.algorithms.engine.store import Store
 from pt2e_quant.algorithms.recovery import Algorithms
 from pt2e_quant.api import backend_named
 from pt2e_quant.backend import Backend
-from pt2e_quant.batches import Batch, calls
+from pt2e_quant.batches import Batch, calls, copied
 from pt2e_quant.config import QuantizationConfig
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.tracing import trace

@@ -10,10 +10,10 @@ from torch.fx import GraphModule, Node, map_arg
 
 from pt2e_quant.algorithms.engine.data import Data
 from pt2e_quant.algorithms.engine.gradients import Differentiating
-from pt2e_quant.algorithms.engine.simulation import Rounding, is_constant, observer_at
 from pt2e_quant.batches import progress
 from pt2e_quant.graph.nodes import all_nodes, layer_name
 from pt2e_quant.records import is_layer
+from pt2e_quant.simulation import Rounding, is_constant, observer_at
 from pt2e_quant.torch_internals import pytree
 
 

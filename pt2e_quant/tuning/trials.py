@@ -1,27 +1,24 @@
 """Builds, evaluates and times the candidates of a search."""
 
 import math
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from pt2e_quant.algorithms.engine.data import copied
 from pt2e_quant.algorithms.engine.store import Store
 from pt2e_quant.api import quantize
 from pt2e_quant.backend import Backend
-from pt2e_quant.batches import Batch, Call
+from pt2e_quant.batches import Batch, Call, copied
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.modules import editable_copy, written_buffers
 from pt2e_quant.recipe import Recipe
-from pt2e_quant.reporting.layer_times import seconds_of
+from pt2e_quant.reporting.stopwatch import latencies
 
-_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 7, 200, 0.5  # of timing a candidate
+_SECONDS_A_TURN = 0.03
 
 
 @dataclass(frozen=True)
@@ -90,14 +87,11 @@ class Bench:
 
     @torch.no_grad()
     def _speedup(self, model: nn.Module) -> float | None:
-        """Run the two in turns, so that whatever else loads the machine slows both."""
         if not self._workload.backend.rules:
             return None
-        call, both = Call.of(self._workload.example_args), (self.float_model(), self._expendable(model))
-        rounds: list[list[float]] = []
-        while len(rounds) <= _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds[1:])) < _SECONDS):
-            rounds.append([seconds_of(partial(copied(call).on, each))[0] for each in both])
-        return statistics.median(exact / quantized for exact, quantized in rounds[1:])
+        both = {"float": self.float_model(), "quantized": self._expendable(model)}
+        milliseconds = latencies(both, Call.of(self._workload.example_args), _SECONDS_A_TURN, pause=0)
+        return milliseconds["float"] / milliseconds["quantized"]
 
     def _expendable(self, model: nn.Module) -> nn.Module:
         return editable_copy(model) if self._has_state else model

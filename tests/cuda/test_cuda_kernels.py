@@ -75,6 +75,13 @@ def test_epilogue(ops, activation):
     assert (codes - (expected / 0.02 - 100).clamp(-127, 90)).abs().max() < 0.501
 
 
+@pytest.mark.parametrize(("dtype", "symmetric"), [(torch.int8, False), (torch.float8_e4m3fn, True)])
+def test_a_nan_reaches_its_own_rows_scale(ops, dtype, symmetric):
+    x = randn(3, 40)
+    x[1, 7] = torch.nan
+    assert ops.quantize_dynamic(x, dtype, symmetric, 0)[1].flatten().isfinite().tolist() == [True, False, True]
+
+
 def test_static_quantization_rounds_ties_to_even_and_saturates(ops):
     x = torch.cat([torch.arange(-1100, 1100) / 16, torch.tensor([1e30, -torch.inf])]).to(DEVICE)
     codes = ops.quantize_static(x, packing.rounding(0.25, 3, FORMATS["int8"], DEVICE), torch.int8)

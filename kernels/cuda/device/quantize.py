@@ -47,7 +47,7 @@ def quantize_dynamic_kernel(
         k = done + tl.arange(0, BLOCK)[None, :]
         values = tl.load(x + start + k, (span < spans) & (first + k < K), 0.0).to(tl.float32)
         lows = tl.minimum(lows, values)
-        highs = tl.maximum(highs, values)
+        highs = tl.maximum(highs, tl.where(values == values, values, float("inf")))  # a maximum would drop a NaN
     low = tl.min(lows, 1, keep_dims=True)
     high = tl.max(highs, 1, keep_dims=True)
 

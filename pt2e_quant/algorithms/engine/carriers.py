@@ -7,10 +7,10 @@ from itertools import permutations
 import torch
 from torch.fx import Node
 
-from pt2e_quant.algorithms.engine.simulation import observer_at, unobserved
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, attribute, is_float, op_of, operand, value
 from pt2e_quant.observers.given import GivenObserver
+from pt2e_quant.simulation import observer_at, unobserved
 
 aten = torch.ops.aten
 

@@ -12,7 +12,6 @@ from pt2e_quant import ranks
 from pt2e_quant.algorithms.engine import matrices
 from pt2e_quant.algorithms.engine.data import Data
 from pt2e_quant.algorithms.engine.links import Link, weight_of
-from pt2e_quant.algorithms.engine.simulation import Simulation, observer_at
 from pt2e_quant.algorithms.engine.totals import Totals
 from pt2e_quant.batches import progress
 from pt2e_quant.graph import ops
@@ -20,6 +19,7 @@ from pt2e_quant.graph.nodes import layer_name, op_of, operand
 from pt2e_quant.layers import elements, multiply_adds
 from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.observers.base import MASK_MAGNITUDE
+from pt2e_quant.simulation import Simulation, observer_at
 from pt2e_quant.specs import Encoding
 
 _SAMPLED_ROWS = 256  # of an input, and of a weight

@@ -16,10 +16,10 @@ from torch.fx import GraphModule
 
 from pt2e_quant import files, ranks
 from pt2e_quant.algorithms.engine.data import Data
-from pt2e_quant.algorithms.engine.simulation import observer_at
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.nodes import all_nodes, attribute, op_name
 from pt2e_quant.records import is_layer
+from pt2e_quant.simulation import observer_at
 
 VERSION = 1
 

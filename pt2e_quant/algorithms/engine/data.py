@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
 from pt2e_quant import ranks
 from pt2e_quant.algorithms.engine.store import Store
-from pt2e_quant.batches import Batch, feed
+from pt2e_quant.batches import Batch, copied, feed, flattener
 from pt2e_quant.graph.guard import GUARD
-from pt2e_quant.torch_internals import call_signature, pytree, set_call_signature
 
 
 @dataclass(frozen=True)
@@ -69,17 +68,3 @@ def stored(model: GraphModule, batches: Iterable[Batch] | None) -> Iterator[Data
 def _checksum(inputs: list[Any]) -> int:
     tensors = (each.cpu().contiguous().view(-1) for each in inputs if isinstance(each, Tensor) and each.numel())
     return sum(zlib.crc32(tensor.view(torch.uint8).numpy().data) for tensor in tensors)
-
-
-def copied(values: Any) -> Any:
-    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), values)
-
-
-def flattener(model: GraphModule) -> GraphModule:
-    """Return a module that is called like `model`, and returns the values of its placeholders."""
-    graph, signature = Graph(), call_signature(model.graph)
-    assert signature is not None
-    inputs = [graph.node_copy(node) for node in model.graph.find_nodes(op="placeholder")]
-    graph.output(inputs)
-    set_call_signature(graph, signature[0], signature[1], pytree.tree_structure([0] * len(inputs)))
-    return GraphModule({}, graph)

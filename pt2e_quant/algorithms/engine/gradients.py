@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.algorithms.engine.simulation import Simulation, Values
 from pt2e_quant.algorithms.engine.store import Store
 from pt2e_quant.graph import regions
 from pt2e_quant.graph.nodes import attribute
+from pt2e_quant.simulation import Simulation, Values
 from pt2e_quant.torch_internals import pytree
 
 

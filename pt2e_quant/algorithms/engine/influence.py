@@ -14,7 +14,6 @@ from torch.fx import GraphModule, Node
 from pt2e_quant.algorithms.engine import matrices
 from pt2e_quant.algorithms.engine.data import Data
 from pt2e_quant.algorithms.engine.gradients import Differentiating
-from pt2e_quant.algorithms.engine.simulation import is_constant
 from pt2e_quant.algorithms.engine.store import Store
 from pt2e_quant.algorithms.engine.totals import Totals
 from pt2e_quant.batches import progress
@@ -23,6 +22,7 @@ from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.graph.nodes import op_of
 from pt2e_quant.observers import HistogramObserver, MinMaxObserver, Observer
 from pt2e_quant.observers.base import largest_ordinary
+from pt2e_quant.simulation import is_constant
 
 _DROPPED_BITS = 19  # of a float32, which leaves 16 bins to an octave
 _BINS = 2 ** (31 - _DROPPED_BITS)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from pt2e_quant.algorithms.engine import matrices
-from pt2e_quant.algorithms.engine.simulation import observer_at, qparams_for, unobserved
+from pt2e_quant.algorithms.engine.tails import tail_of
 from pt2e_quant.algorithms.engine.totals import Totals
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import ops
@@ -22,6 +22,7 @@ from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.observers import Observer
 from pt2e_quant.observers.given import GivenObserver
 from pt2e_quant.prepare import observer_nodes
+from pt2e_quant.simulation import observer_at, qparams_for, unobserved
 
 
 class FittedObserver(GivenObserver):
@@ -37,6 +38,11 @@ class Rows(NamedTuple):
     half: int  # 0 or 1: the batches fall in two halves, to tell a finding from chance
 
 
+class Sample(NamedTuple):
+    rows: Rows
+    residuals: Tensor  # what the quantized model adds to those rows' outputs
+
+
 class Layer:
     """A quantized weight, with its layer.
 
@@ -44,13 +50,14 @@ class Layer:
     The weight of an embedding or a recurrent layer has no bias and no data.
     """
 
-    def __init__(self, weight: Node, rows: Callable[["Layer", bool], Iterator[Rows]] | None) -> None:
+    def __init__(self, weight: Node, rows: Callable[["Layer", bool], Iterator[Sample]] | None) -> None:
         self._weight, self._node, self._rows = weight, min(weight.users), rows
         self._observer: Observer = attribute(weight)
         self.name = layer_name(self._node)
         self.encoding = self._observer.encoding
         self.float_weight: Tensor = attribute(operand(weight)).detach().float()
         self.block = blocks.resolve(self.encoding.block, self.float_weight.dim(), weight=True)
+        self._bounds = tail_of(self._node).bounds if len(weight.users) == 1 else None
         self.float_bias = self._read_bias()
         self.weight, self.bias = self.float_weight, self.float_bias
 
@@ -94,9 +101,14 @@ class Layer:
 
         If `weighted`, rows are sampled and weighted by their influence on the model's outputs.
         """
+        return self._total(lambda sample: statistics(sample.rows), weighted=weighted)
+
+    def _total(
+        self, statistics: Callable[[Sample], Mapping[str, Tensor | float]], *, weighted: bool = False
+    ) -> dict[str, Tensor]:
         totals = Totals()
-        for rows in self._rows(self, weighted) if self._rows else ():
-            for name, part in statistics(rows).items():
+        for sample in self._rows(self, weighted) if self._rows else ():
+            for name, part in statistics(sample).items():
                 totals.add(name, part)
         return {str(name): total for name, total in totals.result().items()}
 
@@ -116,6 +128,29 @@ class Layer:
         module = self._weight.graph.owning_module
         assert module is not None
         return module
+
+
+def match_means(layer: Layer, *, only_if_clamped: bool = False) -> None:
+    """Shift the bias so that each output has the float model's mean, after the ReLU that follows it, if any.
+
+    Noise raises a ReLU's mean. Matching the means before it would let that add up from layer to layer.
+    """
+    if not layer.takes_bias or (only_if_clamped and layer._bounds is None):
+        return
+    low, high = layer._bounds or (-math.inf, math.inf)
+    exact, rounded = (layer.as_matrices(weight).mT for weight in (layer.float_weight, layer.rounded()))
+    zeros = exact.new_zeros(len(exact), 1, exact.shape[2])
+    exact_bias, bias = (zeros if each is None else each.reshape_as(zeros) for each in (layer.float_bias, layer.bias))
+
+    def sums(sample: Sample) -> dict[str, Tensor]:
+        inputs, errors, weights, _ = sample.rows
+        wanted = torch.baddbmm(sample.residuals + errors + exact_bias, inputs, exact)
+        actual = torch.baddbmm(sample.residuals + bias, inputs, rounded)
+        passing = sum(((low < each) & (each < high)).float() for each in (wanted, actual)) / 2
+        return {"error": weights @ (wanted.clamp(low, high) - actual.clamp(low, high)), "slope": weights @ passing}
+
+    if totals := layer._total(sums):  # one step of Newton's method
+        layer.bias = bias.flatten() + (totals["error"] / totals["slope"]).nan_to_num(0, 0, 0).flatten()
 
 
 def changes(layer: Layer) -> dict[str, Tensor]:

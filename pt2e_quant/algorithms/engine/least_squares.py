@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pt2e_quant.algorithms.engine import matrices
-from pt2e_quant.algorithms.engine.layer import Layer, Rows
+from pt2e_quant.algorithms.engine.layer import Layer, Rows, match_means
 
 _SHRINKAGE = 0.25  # of the correlations between inputs, when there are as many inputs as rows
 _BAND = 384
@@ -22,12 +22,15 @@ class Quadratic(NamedTuple):
     ideal: Tensor  # in the layer's own order: the float weights that best make up for the errors before the layer
     mean_input: Tensor | None  # [groups, inputs, 1], if the bias takes the mean error
     ideal_bias: Tensor | None
+    corrects: bool  # for the errors before the layer
 
     def finish(self, layer: Layer, rounded: Tensor) -> None:
         """Give a layer its rounded weights, and the bias that suits them."""
         layer.weight = layer.as_weight(rounded)
         if self.mean_input is not None and self.ideal_bias is not None:
             layer.bias = self.ideal_bias - ((rounded - self.ideal) @ self.mean_input).flatten()
+            if self.corrects:
+                match_means(layer, only_if_clamped=True)
 
 
 def quadratic_of(layer: Layer, damping: float, *, ordered: bool = True, correct: bool = True) -> Quadratic | None:
@@ -53,8 +56,8 @@ def quadratic_of(layer: Layer, damping: float, *, ordered: bool = True, correct:
     shift = correct * _correction(root, *(sums[name][:, kept] / rows for name in ("errors", "chance")))
     ideal = layer.as_matrices(layer.float_weight) + shift[:, int(has_bias) :][:, order.argsort()].mT
     if layer.float_bias is None or not has_bias:
-        return Quadratic(root, order, ideal, None, None)
-    return Quadratic(root[:, 1:, 1:], order, ideal, mean, layer.float_bias + shift[:, 0].flatten())
+        return Quadratic(root, order, ideal, None, None, correct)
+    return Quadratic(root[:, 1:, 1:], order, ideal, mean, layer.float_bias + shift[:, 0].flatten(), correct)
 
 
 def _moments(rows: Rows) -> dict[str, Tensor | float]:

@@ -9,13 +9,13 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.algorithms.engine import matrices
 from pt2e_quant.algorithms.engine.carriers import Axes, carriers, channel_sizes, ways_to_hold
-from pt2e_quant.algorithms.engine.simulation import observer_at, unobserved
 from pt2e_quant.graph import aliasing, ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.modules import set_tensor
 from pt2e_quant.graph.nodes import arguments, attribute, graphs, is_float, note, notes, op_of, operand, value
 from pt2e_quant.observers.given import GivenObserver
 from pt2e_quant.records import is_layer
+from pt2e_quant.simulation import observer_at, unobserved
 from pt2e_quant.torch_internals import ASSERT_METADATA
 
 aten = torch.ops.aten

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pt2e_quant.algorithms.engine.data import copied
-from pt2e_quant.algorithms.engine.simulation import Simulation
 from pt2e_quant.algorithms.engine.totals import Totals
+from pt2e_quant.batches import copied
 from pt2e_quant.observers.base import largest_ordinary
+from pt2e_quant.simulation import Simulation
 from pt2e_quant.torch_internals import pytree
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from pt2e_quant.algorithms.engine import matrices
-from pt2e_quant.algorithms.engine.layer import Rows
+from pt2e_quant.algorithms.engine.layer import Rows, Sample
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import op_of
 from pt2e_quant.observers.base import MASK_MAGNITUDE
@@ -26,24 +26,25 @@ class Seen(NamedTuple):
     layer: Node
     float_input: Tensor
     quantized_input: Tensor
-    residual_error: Tensor | None
+    residual: tuple[Tensor, Tensor] | None  # in the float and in the quantized model
     influence: Tensor | None  # for each position
 
 
-def sampled_rows(batches: Iterable[Seen], count: int, weight: Tensor) -> Iterator[Rows]:
+def sampled_rows(batches: Iterable[Seen], count: int, weight: Tensor) -> Iterator[Sample]:
     """`weight` is the layer's, as matrices, and `count` the number of batches."""
     wanted = max(_FEWEST_ROWS, _ROWS_PER_INPUT * weight.shape[2]) / max(count, 1)
     waiting: tuple[list[tuple[Tensor, ...]], ...] = [], []
 
-    def joined(half: int) -> Rows:
-        inputs, differences, residuals, weights = (torch.cat(parts) for parts in zip(*waiting[half], strict=True))
+    def joined(half: int) -> Sample:
+        inputs, differences, residuals, misses, weights = map(torch.cat, zip(*waiting[half], strict=True))
         waiting[half].clear()
-        ordinary = torch.linalg.vector_norm(differences, dim=1) + residuals.abs().sum(1) < MASK_MAGNITUDE
-        x, difference, residual = (
+        ordinary = torch.linalg.vector_norm(differences, dim=1) + misses.abs().sum(1) < MASK_MAGNITUDE
+        x, difference, residual, miss = (
             (each if ordinary.all() else each[ordinary]).unflatten(1, (len(weight), -1)).transpose(0, 1)
-            for each in (inputs, differences, residuals)
+            for each in (inputs, differences, residuals, misses)
         )
-        return Rows(x, torch.baddbmm(residual, difference, weight.mT), weights[ordinary], half)
+        rows = Rows(x, torch.baddbmm(miss, difference, weight.mT), weights[ordinary], half)
+        return Sample(rows, residual)
 
     for seen in batches:
         waiting[seen.number % 2].append(_sample(seen, wanted, weight, torch.Generator().manual_seed(seen.number)))
@@ -53,7 +54,7 @@ def sampled_rows(batches: Iterable[Seen], count: int, weight: Tensor) -> Iterato
 
 
 def _sample(seen: Seen, wanted: float, weight: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
-    """Return some rows' inputs, the errors in those, the errors in their residuals, and their weights."""
+    """Return some rows' inputs, the errors in those, their residuals, the errors in those, and their weights."""
     layer, rounded = seen.layer, seen.quantized_input.float()
     inputs, differences = (matrices.patches(layer, x) for x in (rounded, seen.float_input.float() - rounded))
     positions = inputs.shape[: -1 if op_of(layer) in ops.LINEAR else rounded.dim() - 1]
@@ -62,8 +63,8 @@ def _sample(seen: Seen, wanted: float, weight: Tensor, generator: torch.Generato
         weights = (seen.influence / seen.influence.mean()).clamp(_LIGHTEST, _HEAVIEST)
     odds = (weights * (wanted / positions.numel() if wanted < positions.numel() else 1 / _ALWAYS_KEPT)).clamp(max=1)
     index = (torch.rand(positions, generator=generator).to(odds.device) < odds).nonzero(as_tuple=True)
-    if seen.residual_error is None:
-        residuals = rounded.new_zeros(len(index[0]), weight.shape[0] * weight.shape[1])
+    if seen.residual is None:
+        exact = added = rounded.new_zeros(len(index[0]), weight.shape[0] * weight.shape[1])
     else:
-        residuals = matrices.at_positions(layer, seen.residual_error)[index]
-    return inputs[index].flatten(1), differences[index].flatten(1), residuals, (weights / odds)[index]
+        exact, added = (matrices.at_positions(layer, each)[index].float() for each in seen.residual)
+    return inputs[index].flatten(1), differences[index].flatten(1), added, exact - added, (weights / odds)[index]

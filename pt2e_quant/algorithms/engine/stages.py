@@ -15,7 +15,6 @@ from pt2e_quant.algorithms.engine.data import Data
 from pt2e_quant.algorithms.engine.influence import Influence
 from pt2e_quant.algorithms.engine.layer import Layer, apply_changes, changes
 from pt2e_quant.algorithms.engine.links import Link, apply_factors, find_links, weight_of
-from pt2e_quant.algorithms.engine.simulation import Observing, observer_at
 from pt2e_quant.algorithms.engine.sweep import Reader, fittable_weights, sweep
 from pt2e_quant.batches import progress
 from pt2e_quant.errors import QuantizationError
@@ -24,6 +23,7 @@ from pt2e_quant.observers import Observer
 from pt2e_quant.observers.gathering import gathering
 from pt2e_quant.observers.given import ForeignObserver
 from pt2e_quant.prepare import needs_calibration
+from pt2e_quant.simulation import Observing, observer_at
 
 
 def rescale(model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint) -> list[Link]:

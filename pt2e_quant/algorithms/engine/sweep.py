@@ -13,21 +13,22 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from pt2e_quant import patterns, ranks
-from pt2e_quant.algorithms.engine.data import copied
+from pt2e_quant import ranks
 from pt2e_quant.algorithms.engine.influence import Influence
-from pt2e_quant.algorithms.engine.layer import Layer, Rows
+from pt2e_quant.algorithms.engine.layer import Layer, Sample
 from pt2e_quant.algorithms.engine.sampling import Seen, sampled_rows
-from pt2e_quant.algorithms.engine.simulation import Rounding, Simulation, Values, is_constant, observer_at, unobserved
 from pt2e_quant.algorithms.engine.store import Store
+from pt2e_quant.algorithms.engine.tails import tail_of
+from pt2e_quant.batches import copied
 from pt2e_quant.graph import ops, regions
-from pt2e_quant.graph.nodes import all_nodes, attribute, op_of, operand, same_shape, sole_user
+from pt2e_quant.graph.nodes import all_nodes, attribute, op_of, operand
 from pt2e_quant.observers.given import DerivedObserver, GivenObserver
 from pt2e_quant.prepare import observer_nodes
+from pt2e_quant.simulation import Rounding, Simulation, Values, is_constant, unobserved
 
-Reader = Callable[[Layer, bool], Iterator[Rows]]
+Reader = Callable[[Layer, bool], Iterator[Sample]]
 Inputs = Callable[[], Iterable[list[Any]]]
-Pair = tuple[Tensor, Tensor, Tensor | None]  # a layer's float and quantized input, and the error of its residual
+Pair = tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]  # a layer's float and quantized input, and residual
 
 
 def fittable_weights(module: GraphModule) -> list[Node]:
@@ -99,10 +100,10 @@ class _Streams:
 
     def pairs(self, layer: Node) -> Iterator[Pair]:
         self._advance_to(layer)
-        residual = _residual_of(layer)
+        residual = tail_of(layer).residual
         for exact, rounded in self._values:
-            error = exact[residual].float() - rounded[residual].float() if residual in exact else None
-            yield self._float.read(exact, operand(layer)), self._quantized.read(rounded, operand(layer)), error
+            added = (exact[residual], rounded[residual]) if residual else None
+            yield self._float.read(exact, operand(layer)), self._quantized.read(rounded, operand(layer)), added
 
     def calls_of(self, body: GraphModule, call: Node) -> Iterator[list[Any]]:
         """Yield what the float model passes to a branch or to the body of a loop."""
@@ -121,7 +122,7 @@ class _Streams:
             yield from seen
             seen.clear()
 
-    def rows(self, node: Node, shared_uses: list[tuple[Node, Store]], layer: Layer, weighted: bool) -> Iterator[Rows]:
+    def rows(self, node: Node, shared_uses: list[tuple[Node, Store]], layer: Layer, weighted: bool) -> Iterator[Sample]:
         self._advance_to(node)
         uses: Sequence[tuple[Node, Iterable[Pair]]] = shared_uses or [(node, self.pairs(node))]
         influence = self._influence if weighted else None
@@ -160,16 +161,3 @@ class _Streams:
             if max(weight.users) is stretch[0]:
                 self._float.constants.pop(weight, None)
                 self._float.constants.pop(unobserved(weight), None)
-
-
-def _residual_of(layer: Node) -> Node | None:
-    """Return what is added to a layer's output. The layer can make up for the error in that too."""
-    output, user = layer, sole_user(layer)
-    while user is not None and observer_at(user):
-        output, user = user, sole_user(user)
-    if user is None or not patterns.ADD.matches(user):
-        return None
-    other = operand(user, int(user.args[0] is output))
-    while observer_at(other) and other > layer:
-        other = operand(other)
-    return other if same_shape(other, layer) else None

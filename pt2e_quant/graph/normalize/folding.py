@@ -134,14 +134,14 @@ def _other_operand(layer: Node, node: Node) -> Any:
 
 def _read_affine(layer: Node, node: Node) -> Affine:
     if op_of(node) is aten.batch_norm:
-        return _batch_norm_affine(arguments(node))
+        return batch_norm_affine(arguments(node))
     other = torch.as_tensor(_other_operand(layer, node), dtype=torch.float64, device=value(layer).device)
     other = other.flatten().expand(channel_count(layer))
     affines = {aten.add: (None, other), aten.sub: (None, -other), aten.mul: (other, None), aten.div: (1 / other, None)}
     return affines[op_of(node)]
 
 
-def _batch_norm_affine(given: dict[str, Any]) -> Affine:
+def batch_norm_affine(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
     def values(name: str, default: float = 0.0) -> Tensor:
         return torch.tensor(default) if given[name] is None else evaluate(given[name]).double()
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
+from pt2e_quant.annotation import ops_to_keep
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import ops, regions
 from pt2e_quant.graph.builder import replace
@@ -94,7 +95,7 @@ def _prepared(
     formulas = Formulas(model)
     for run in (
         partial(inference.remove_no_ops, keep=bypass.matters_in_training),
-        spelling.respell,
+        partial(spelling.respell, keep=ops_to_keep(parts)),
         partial(recurrent.split_recurrent_layers, with_dropout=True),
         partial(modes.switch_to_eval, state=state),
         products.products_to_linear,

@@ -23,6 +23,23 @@ inline OwnedTensor int8_image(const Tensor& input, PQ_EPILOGUE_PARAMETERS) {
   return output.result();
 }
 
+inline OwnedTensor int8_affine(const std::vector<Tensor>& parts, const Tensor& factors, const Tensor& shifts, PQ_EPILOGUE_PARAMETERS) {
+  require(!parts.empty() && parts[0].dim() > 0, "parts must be tensors with channels");
+  Shape shape = parts[0].sizes().vec();
+  std::vector<Matrix> matrices;
+  int64_t channels = 0;
+  for (const Tensor& part : parts) {
+    matrices.push_back(matrix_of(part, {}, "each part"));
+    channels += shape.back() = matrices.back().stride;
+    require_shape(part, shape, "each part");
+  }
+  const Channels each{nullptr, data_of<float>(factors, "factors", {channels + kPanel}), data_of<float>(shifts, "shifts", {channels + kPanel})};
+  shape.back() = channels;
+  Output output(shape, PQ_EPILOGUE);
+  if (!output.empty()) affine(matrices, output.tensor.numel() / channels, each, output.epilogue);
+  return output.result();
+}
+
 inline OwnedTensor int8_max_pool(const Tensor& input, Ints kernel, Ints stride, Ints padding, Ints dilation, bool ceil_mode) {
   const Geometry g = window_of(input, kernel, stride, padding, dilation, ceil_mode);
   const uint8_t* pixels = data_of<uint8_t>(input, "input");

@@ -77,10 +77,15 @@ inline OwnedTensor contiguous(const Tensor& tensor) {
   return OwnedTensor(Tensor(torch::stable::contiguous(torch::stable::Tensor(tensor.new_handle())).get()).new_handle());
 }
 
-// The optional tensors that AOTInductor and the dispatcher pass.
+// The optional tensors, and lists of them, that AOTInductor and the dispatcher pass.
 inline std::optional<Tensor> borrow(AtenTensorHandle* handle) { return handle ? std::optional(Tensor(*handle)) : std::nullopt; }
 inline std::optional<Tensor> borrow(const std::optional<torch::stable::Tensor>& tensor) {
   return tensor ? std::optional(Tensor(tensor->get())) : std::nullopt;
+}
+inline std::vector<Tensor> borrow(const std::vector<torch::stable::Tensor>& tensors) {
+  std::vector<Tensor> borrowed;
+  for (const auto& tensor : tensors) borrowed.emplace_back(tensor.get());
+  return borrowed;
 }
 
 }  // namespace pq

@@ -130,6 +130,9 @@ void average_pool(const Matrix& input, const Geometry& geometry, Divisor divisor
 
 void pointwise(const Matrix& input, int64_t size, const Epilogue& epilogue);
 
+// Scales and shifts the columns of float matrices that stand side by side. Each is as wide as its stride.
+void affine(const std::vector<Matrix>& parts, int64_t rows, const Channels& channels, const Epilogue& epilogue);
+
 // Turns floats of [image][channel][pixel] into bytes of [image][pixel][channel].
 void quantize_planes(const Matrix& input, int64_t images, int64_t channels, int64_t pixels, const Epilogue& epilogue);
 

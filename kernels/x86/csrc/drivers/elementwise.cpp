@@ -11,6 +11,24 @@ void pointwise(const Matrix& input, int64_t size, const Epilogue& epilogue) {
   });
 }
 
+void affine(const std::vector<Matrix>& parts, int64_t rows, const Channels& channels, const Epilogue& epilogue) {
+  const int threads = threads_for(rows * epilogue.output.stride / 2);
+  const int64_t tiles = std::min(rows, round_up(ceil_div(rows, kTileRows), threads));
+  run_tasks(tiles, threads, [&](int64_t task) {
+    const int64_t row = rows * task / tiles;
+    Region region{row, 0, int(rows * (task + 1) / tiles - row), 0};
+    Tile tile;
+    for (const Matrix& part : parts) {
+      for (int64_t first = 0; first < part.stride; first += region.columns, region.column += region.columns) {
+        region.columns = std::min<int64_t>(kTileColumns, part.stride - first);
+        const float* const source = static_cast<const float*>(part.data) + row * part.stride + first;
+        for (int r = 0; r < region.rows; ++r) std::copy_n(source + r * part.stride, region.columns, tile.floats[r]);
+        microkernels().finish(tile, {channels.scales + region.column, channels.bias + region.column, nullptr, true}, epilogue, region);
+      }
+    }
+  });
+}
+
 void quantize_planes(const Matrix& input, int64_t images, int64_t channels, int64_t pixels, const Epilogue& epilogue) {
   constexpr int64_t kTask = 2048;
   const int64_t parts = ceil_div(pixels, kTask);

@@ -1,14 +1,8 @@
 """Where a lowered model spends its time."""
 
-import inspect
-import statistics
-import time
-from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule
 
 from pt2e_quant.calibration import Batch, Call
 from pt2e_quant.errors import QuantizationError
@@ -17,6 +11,7 @@ from pt2e_quant.graph.nodes import layer_name, notes, op_name
 from pt2e_quant.kernels.x86.library import byte_multiply_ceiling
 from pt2e_quant.layers import multiply_adds
 from pt2e_quant.records import LOWERED
+from pt2e_quant.reporting.stopwatch import Stopwatch
 from pt2e_quant.reporting.table import render_columns
 
 
@@ -60,21 +55,6 @@ class Profile:
         )
 
 
-class _Stopwatch(Interpreter):
-    def __init__(self, model: GraphModule) -> None:
-        super().__init__(model)
-        self.seconds: dict[Node, list[float]] = defaultdict(list)
-
-    def run_node(self, node: Node) -> Any:
-        if not callable(node.target):
-            return super().run_node(node)
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        start = time.perf_counter()
-        result = node.target(*args, **kwargs)
-        self.seconds[node].append(time.perf_counter() - start)
-        return result
-
-
 def profile(lowered: GraphModule, example_args: Batch, *, runs: int = 20) -> Profile:
     """Time each op of a model that is lowered for x86, as the median of whole, eager runs.
 
@@ -83,18 +63,15 @@ def profile(lowered: GraphModule, example_args: Batch, *, runs: int = 20) -> Pro
     """
     if LOWERED not in getattr(lowered, "meta", ()) or runs < 1:
         raise QuantizationError("profile takes the result of lower or quantize, and at least one run.")
-    stopwatch, call = _Stopwatch(editable_copy(lowered)), Call.of(example_args)
-    arguments = inspect.signature(lowered.forward).bind(*call.args, **call.kwargs).args
-    with torch.no_grad():
-        for _ in range(runs + 1):
-            stopwatch.run(*arguments)
+    stopwatch = Stopwatch(model := editable_copy(lowered), Call.of(example_args), runs)
     timings = (
         Timing(
             layer_name(node),
             op_name(node),
-            1e3 * statistics.median(seconds[1:]),
+            1e3 * seconds,
             notes(node).get("multiply_adds") or multiply_adds(node),
         )
         for node, seconds in stopwatch.seconds.items()
+        if node.graph is model.graph
     )
     return Profile(tuple(timings), byte_multiply_ceiling())
