@@ -141,6 +141,13 @@ def windows(draw):
     return sizes, (kernel, stride, padding, dilation)
 
 
+@st.composite
+def square_windows(draw):
+    size, stride = draw(st.sampled_from([3, 5, 7])), draw(st.lists(st.integers(1, 2), min_size=2, max_size=2))
+    padding = draw(st.lists(st.integers(0, 3), min_size=4, max_size=4))
+    return [size + draw(st.integers(0, most)) for most in (12, 70)], ([size, size], stride, padding, [1, 1])
+
+
 def convolve(x, weight, window, groups):
     kernel, stride, padding, dilation = window
     padded = F.pad(
@@ -216,7 +223,7 @@ def test_winograd_is_not_offered_where_it_would_overflow():
     assert packing.winograd_key(torch.full((1, 128, 3, 3), -128, dtype=torch.int8)) is None
 
 
-@given(windows(), st.integers(1, 100), kinds, kinds, zero_points, threads, seeds)
+@given(windows() | square_windows(), st.integers(1, 100), kinds, kinds, zero_points, threads, seeds)
 @example(([9, 9], ([7, 7], [1, 1], [3] * 4, [1, 1])), 70, "highest", "highest", 0, 1, 0)
 def test_depthwise_sums_are_exact(shape, channels, input_kind, weight_kind, zero_point, thread_count, seed):
     torch.manual_seed(seed), torch.set_num_threads(thread_count)
@@ -290,6 +297,7 @@ def test_prologue(rows, inputs, kind, thread_count, seed):
     else:
         affine = (weight, bias) if kind == "layer_norm" else (weight,)
         prologue, expected = (kind, *(*affine, None)[:2], 0.01), getattr(F, kind)(x, [inputs], *affine, 0.01)
+    torch.testing.assert_close(x86.prologue(x, *prologue), expected)
     identity, ones = torch.eye(inputs, dtype=torch.int8), torch.ones(inputs, 1)
     packed = grouped.pack(identity, QParams(ones, ones.int() * 0), as_format("int4"), (1, -1))
     torch.testing.assert_close(x86.grouped_linear(x, False, inputs, *packed, *NO_EPILOGUE, *prologue), expected)

@@ -35,6 +35,7 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
     "int8_pointwise": lambda call: call.input.shape,
     "int8_image": lambda call: [call.input.shape[0], *call.input.shape[2:], call.input.shape[1]],
     "int8_affine": lambda call: [*call.parts[0].shape[:-1], sum(part.shape[-1] for part in call.parts)],
+    "prologue": lambda call: call.input.shape,
     "int8_max_pool": lambda call: _window_shape(call, call.input.shape[-1]),
     "int8_avg_pool": lambda call: _window_shape(call, call.input.shape[-1]),
     "int8_adaptive_avg_pool": lambda call: [call.input.shape[0], *call.size, call.input.shape[-1]],
@@ -66,10 +67,15 @@ def _load_and_call(op: str, *arguments: Any) -> Any:
     return getattr(x86, op)(*arguments)
 
 
+# These take any strides. Unless it may choose them, Inductor computes a shared mask anew for each attention.
+_STRIDES = {
+    "attention": torch.Tag.flexible_layout,
+    "grouped_linear": torch.Tag.needs_exact_strides,
+    "int8_linear": torch.Tag.needs_exact_strides,
+}
 _definitions = torch.library.Library(schemas.NAMESPACE, "DEF")
 for _op, _arguments in schemas.ARGUMENTS.items():
-    _strides = torch.Tag.needs_exact_strides if _op in schemas.TAKE_ANY_STRIDES else torch.Tag.needs_contiguous_strides
-    _definitions.define(f"{_op}({_arguments}) -> Tensor", tags=(_strides,))
+    _definitions.define(f"{_op}({_arguments}) -> Tensor", tags=(_STRIDES.get(_op, torch.Tag.needs_contiguous_strides),))
     _definitions.impl(_op, partial(_load_and_call, _op), "CompositeExplicitAutograd")
     _definitions.impl(_op, torch.library.fallthrough_kernel, "Autograd")  # results never need a gradient
     torch.library.register_fake(f"{schemas.NAMESPACE}::{_op}", partial(_fake, _op), lib=_definitions)

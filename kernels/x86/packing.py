@@ -104,6 +104,4 @@ def _limits(chunks: Tensor) -> Tensor:
     two_steps = one_step[:, :, 0::2] + one_step[:, :, 1::2]
     four_steps = two_steps[:, :, 0] + two_steps[:, :, 1]
     reach = torch.stack([sums.flatten(1).amax(1) for sums in (four_steps, two_steps, one_step)], dim=1)
-    # By Cauchy and Schwarz, a lane's sum is also at most the product of the two lengths.
-    length = weights.float().square_().sum((1, 3)).amax(1, keepdim=True).sqrt().short() + 1
-    return (_INT16_MAX // torch.cat([reach.clamp(min=1), length], dim=1)).clamp(max=255).byte()
+    return F.pad((_INT16_MAX // reach.clamp(min=1)).clamp(max=255).byte(), (0, 1))

@@ -38,6 +38,8 @@ ARGUMENTS = {
     "int8_image": f"Tensor input, {_EPILOGUE}",
     # Joins floats along their channels, and gives each channel a factor and then a shift. Both end in 16 spare values.
     "int8_affine": f"Tensor[] parts, Tensor factors, Tensor shifts, {_EPILOGUE}",
+    # For a norm whose result more than one op reads.
+    "prologue": f"Tensor input, {_PROLOGUE}",
     "int8_max_pool": f"Tensor input, {_WINDOW}, int[] dilation, bool ceil_mode",
     "int8_avg_pool": (
         f"Tensor input, float[] input_qparams, {_WINDOW}, bool ceil_mode, bool count_include_pad, {_EPILOGUE}"
@@ -56,7 +58,6 @@ ARGUMENTS = {
         f"Tensor? mask, bool causal, bool skip_masked_keys, float scale, {_EPILOGUE}"
     ),
 }
-TAKE_ANY_STRIDES = ("attention", "grouped_linear", "int8_linear")
 
 
 def parameters(op: str) -> list[tuple[str, str]]:

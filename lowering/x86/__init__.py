@@ -24,5 +24,6 @@ BACKEND = Backend(
         layout.cancel_permutes,
         merging.merge_sibling_linears,
         prologue.fuse_prologues,
+        prologue.lower_norms,
     ),
 )

@@ -12,6 +12,7 @@ from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.fused import read_fused
 
 aten = torch.ops.aten
+_LINEARS = (x86.int8_linear, x86.grouped_linear)
 
 
 class Prologue(NamedTuple):
@@ -27,7 +28,7 @@ class Prologue(NamedTuple):
 def fuse_prologues(model: GraphModule) -> None:
     aliasing.mark_written(model.graph)
     for node in list(model.graph.nodes):
-        if op_of(node) not in (x86.int8_linear, x86.grouped_linear) or not _is_float32(x := operand(node)):
+        if op_of(node) not in _LINEARS or not _is_float32(x := operand(node)):
             continue
         while sole_user(x) and _is_copy(x):
             x = operand(x)
@@ -37,6 +38,14 @@ def fuse_prologues(model: GraphModule) -> None:
             if found.prologue in ("layer_norm", "rms_norm", "scale"):  # a gate reads its slices in place
                 given |= {name: _contiguous(each, node) for name, each in given.items() if isinstance(each, Node)}
             node.args, node.kwargs = tuple((arguments(node) | given).values()), {}
+
+
+def lower_norms(model: GraphModule) -> None:
+    """Run the other norms of linear layers' results as prologues of their own. Inductor takes three passes for one."""
+    for node in list(model.graph.nodes):
+        if node.users and (found := _norm(node)) and op_of(found.input) in _LINEARS:
+            given = (_contiguous(each, node) if isinstance(each, Node) else each for each in found)
+            node.replace_all_uses_with(Builder(node).call(x86.prologue.default, *given))
 
 
 def _gate(product: Node) -> Prologue | None:

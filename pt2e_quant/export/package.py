@@ -21,8 +21,20 @@ class Package:
         guard = self._loader.get_metadata().get(GUARD_KEY)
         self._guard = InputGuard.loads(guard) if guard else None
         self._keywords = self._inputs.child(1).context
+        # With cold caches, flattening and checking take as long as a small layer. Most calls need neither.
+        self._is_flat = not self._keywords and all(each.is_leaf() for each in self._inputs.child(0).children())
+        self._has_one_output = self._outputs.is_leaf()
+        self._accepted: list[Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        signature = [(each.dtype, each.shape) if isinstance(each, Tensor) else None for each in args]
+        if kwargs or signature != self._accepted:
+            args = self._checked_tensors(args, kwargs)
+            self._accepted = signature if self._is_flat and None not in signature else None
+        outputs = self._loader.boxed_run([each.contiguous() for each in args])
+        return outputs[0] if self._has_one_output else pytree.tree_unflatten(outputs, self._outputs)
+
+    def _checked_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
         if kwargs.keys() != set(self._keywords) or len(args) != self._inputs.child(0).num_children:
             raise QuantizationError(
                 f"The package takes {self._inputs.child(0).num_children} positional arguments and the keywords "
@@ -31,5 +43,4 @@ class Package:
         inputs = self._inputs.flatten_up_to((args, kwargs))
         if self._guard is not None:
             self._guard.forward(*inputs)
-        tensors = [each.contiguous() for each in inputs if isinstance(each, Tensor)]
-        return pytree.tree_unflatten(self._loader.boxed_run(tensors), self._outputs)
+        return tuple(each for each in inputs if isinstance(each, Tensor))

@@ -12,24 +12,17 @@
 
 namespace pq {
 
-extern const Microkernels portable, avx2, avx_vnni, avx512, avx512_vnni;
+// Each writes its level's microkernels to a table, and may run only on a CPU that supports the level.
+using Install = void(Microkernels& table);
+Install portable, avx2, avx_vnni, avx512, avx512_vnni;
 
 namespace {
 
 struct Level {
-  Microkernels table;
+  const char* name;
   bool supported;
+  std::vector<Install*> layers;
 };
-
-[[maybe_unused]] Microkernels with_vnni(Microkernels table, const Microkernels& vnni) {
-  table.name = vnni.name;
-  table.vnni = true;
-  table.multiply = vnni.multiply;
-  table.multiply_registers = vnni.multiply_registers;
-  table.multiply_grouped = vnni.multiply_grouped;
-  table.multiply_grouped_streams = vnni.multiply_grouped_streams;
-  return table;
-}
 
 // In order of preference, the best last.
 std::vector<Level> levels() {
@@ -44,25 +37,28 @@ std::vector<Level> levels() {
   const bool has_avx512 = has_avx2 && PQ_SUPPORTS("avx512bw") && PQ_SUPPORTS("avx512dq") && PQ_SUPPORTS("avx512vl");
   unsigned eax = 0, ebx, ecx, edx;  // Clang 14 has no name for AVX-VNNI
   __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
-  return {{portable, true},
-          {avx2, has_avx2},
-          {with_vnni(avx2, avx_vnni), has_avx2 && (kEmulated || (eax >> 4 & 1))},
-          {avx512, has_avx512},
-          {with_vnni(avx512, avx512_vnni), has_avx512 && PQ_SUPPORTS("avx512vnni")}};
+  return {{"portable", true, {portable}},
+          {"avx2", has_avx2, {avx2}},
+          {"avx_vnni", has_avx2 && (kEmulated || (eax >> 4 & 1)), {avx2, avx_vnni}},
+          {"avx512", has_avx512, {avx512}},
+          {"avx512_vnni", has_avx512 && PQ_SUPPORTS("avx512vnni"), {avx512, avx512_vnni}}};
 #else
-  return {{portable, true}};
+  return {{"portable", true, {portable}}};
 #endif
 }
 
 Microkernels choose() {
   const char* variable = std::getenv("PT2E_QUANT_ISA");
   const std::string cap = variable ? variable : "";
-  Microkernels best = portable;
+  Microkernels best{};
   std::string names;
   for (const Level& level : levels()) {
-    if (level.supported) best = level.table;
-    if (cap == level.table.name) return best;
-    names += std::string(" ") + level.table.name;
+    if (level.supported) {
+      best.name = level.name;
+      for (Install* install : level.layers) install(best);
+    }
+    if (cap == level.name) return best;
+    names += std::string(" ") + level.name;
   }
   if (!cap.empty()) throw std::invalid_argument("PT2E_QUANT_ISA is '" + cap + "'. Unset it, or use one of:" + names);
   return best;

@@ -12,13 +12,14 @@ using std::int16_t, std::int32_t, std::int64_t, std::int8_t, std::size_t, std::u
 constexpr int kPanel = 16;  // output channels that are packed together
 constexpr int kChunk = 16;  // input channels that are packed together
 constexpr int kChunkBytes = kPanel * kChunk;
+constexpr int kSteps = kChunk / 4;  // a step is four input channels
+constexpr int kStepBytes = kChunkBytes / kSteps;
 constexpr int kTileRows = 64;
 constexpr int kTilePanels = 4;
 constexpr int kTileColumns = kTilePanels * kPanel;
 
 // One or two rows are bound by memory, which delivers a fifth more to several distant streams than to one.
 constexpr int kStreams = kTilePanels;
-constexpr int kStreamAhead = 512;  // bytes
 
 constexpr int kBlock = 32;  // input channels of narrow weights that are packed together
 constexpr int kPlaneBytes = kPanel * kBlock / 8;  // one bit of each weight of a block
@@ -41,7 +42,7 @@ struct Panels {
   const Limits* limits;   // [panel][chunk]
   int64_t chunks;
   int columns;
-  bool cold;  // whether to fetch each panel while the one before it is multiplied
+  int turn, turns;  // so many tiles of rows pass over these panels, and meanwhile fetch those that follow
 };
 
 // One panel of weights of 1 to 8 bits, in groups: weight = (number(code) - zero) * scale of its group.
@@ -58,19 +59,28 @@ struct GroupedPanel {
   const void* zeros;   // the same, or null if `zero` serves all groups
   bool bfloat16;
   float zero;
+  const float* weight_sums;  // [16]
 };
 
-// Rows of int8 activations for grouped weights. offsets[row * blocks + block] is -zero * the block's sum.
-struct SignedRows {
-  const int8_t* data;  // [row][blocks * kBlock]
-  const int32_t* offsets;
-  int count;
+constexpr int kBandRows = 12;
+
+// One block of each of a band of rows of int8 activations, for grouped weights.
+struct alignas(64) RowBlock {
+  int8_t bytes[kBandRows][kBlock];
+  int32_t offsets[kBandRows];     // -zero * the sum of the bytes
+  int8_t zero_points[kBandRows];  // in the first block only
 };
 
 // A matrix of 32-bit elements: floats, or pairs of int16 that are adjacent in the summed axis.
 struct Dwords {
   const void* data;
   int64_t stride;
+  int64_t panel_stride = kPanel;  // from one panel of columns to the next
+};
+
+struct ProductSize {
+  int rows;
+  int64_t depth, columns;
 };
 
 // What is added to a row of attention scores: floats, minus infinity where a bool is false, or nothing.
@@ -79,10 +89,11 @@ struct MaskRow {
   const uint8_t* bools;
 };
 
-// Rows of uint8 activations. Each is readable for a whole number of chunks, from `offset` past its start.
+// Rows of uint8 activations, in pieces: piece p of row r starts at starts[p * stride + r] + offset.
+// A piece is readable for a whole number of the level's `piece_unit`.
 struct Rows {
   const uint8_t* const* starts;
-  int64_t offset;
+  int64_t stride, offset, pieces, piece_bytes;
   int count;
 };
 
@@ -95,9 +106,8 @@ struct alignas(64) RowChunk {
   uint8_t peaks[kChunk], peak;  // the largest byte of each column, and of all
 };
 
-struct PackedRows {
-  const RowChunk* chunks;
-  int count;
+struct TileRows : Rows {
+  const RowChunk* chunks;  // VNNI reads the rows where they lie, and needs none
   bool has_floors;
   int32_t zero_point;
   const int32_t* zero_points;  // for each row, or null if `zero_point` serves all
@@ -171,13 +181,30 @@ struct Windows {
   int pairs, pixels;  // of taps, and of the output
 };
 
+constexpr int kStrip = 8;         // output pixels along a line, whose windows overlap
+constexpr int kStackedLines = 3;  // of a window, that are multiplied at once
+
+constexpr int stacked_taps(int size) { return (size + kStackedLines - 1) / kStackedLines * size; }
+
+// Strips of square windows, of a size of 3, 5 or 7, that move by 1 or 2. Strip s starts at first + corners[s], is
+// readable whole, and has its sums from row rows[s] of the tile on.
+struct Strips {
+  int size, stride, count;
+  int64_t pixel_bytes, line_bytes;
+  const uint8_t* first;
+  const int64_t* corners;
+  const int* rows;
+};
+
 struct Microkernels {
   const char* name;
-  bool vnni;  // its products cannot saturate, and are as fast as those of 16 bits
+  bool vnni;
+  int panels_at_once;  // that the products of dwords take in each round of their loop
+  int piece_unit() const { return vnni ? 4 : kChunk; }
 
-  void (*pack_rows)(Rows rows, int64_t chunks, bool floors, RowChunk* packed);
+  void (*pack_rows)(Rows rows, bool floors, RowChunk* packed);
   // tile[r][n] = sum over k of (rows[r][k] - its zero point) * weight[n][k], where weight_sums[n] sums weight[n]
-  void (*multiply)(const PackedRows& rows, const Panels& panels, const int32_t* weight_sums, Tile& tile);
+  void (*multiply)(const TileRows& rows, const Panels& panels, const int32_t* weight_sums, Tile& tile);
   // The same for one row, which is readable for whole chunks, and panels that lie anywhere. No zero point is taken out.
   void (*multiply_streams)(const uint8_t* row, const int8_t* const (&panels)[kStreams], int64_t chunks, int32_t* sums);
   // Runs the plain byte multiply without touching memory, and returns the number of multiply-adds.
@@ -185,6 +212,10 @@ struct Microkernels {
   // tile[p][c] = sum over t of (tap t of pixel p, channel c, - zero_point) * weight[t][c]
   void (*depthwise)(const Windows& windows, int channels, const TapPair* weights, const int32_t* weight_sums,
                     int32_t zero_point, Tile& tile);
+  // The same with VNNI, on weights that stack_taps has laid out as [panel][stack of lines][tap][16 channels][4 lines].
+  void (*stack_taps)(int size, int64_t channels, const TapPair* weights, int32_t* stacked);
+  void (*depthwise_strips)(const Strips& strips, int channels, const int32_t* stacked, const int32_t* weight_sums,
+                           int32_t zero_point, Tile& tile);
   // Transforms 6x6 pixels to output[point * point_stride + channel].
   void (*winograd_input)(const uint8_t* const* pixels, int64_t channels, int16_t* output, int64_t point_stride);
   // Transforms 36 points back to the sums of `height` rows of `width` pixels, at most four of each.
@@ -195,20 +226,22 @@ struct Microkernels {
 
   // Writes a panel's codes as unpacked blocks.
   void (*unpack)(const GroupedPanel& panel, uint8_t* bytes);
-  // Makes a quantized row signed, in place, and computes its offsets.
-  void (*center_row)(uint8_t* row, int64_t blocks, int32_t zero, int32_t* offsets);
-  // tile[r][n] = sum over k of rows[r][k] * weight[n][k], for integer codes of up to 7 bits with one `zero`.
-  void (*multiply_grouped)(SignedRows rows, const GroupedPanel& panel, const uint8_t* unpacked, Prefetch next, float* tile);
+  // Makes quantized bytes signed, and stores them as one row of a band.
+  void (*center_row)(const uint8_t* bytes, int64_t blocks, int32_t zero, RowBlock* band, int row);
+  // tile[r][n] = sum over k of (rows[r][k] - its zero point) * weight[n][k], for integer codes of up to 7 bits
+  // with one `zero`. The rows are [band][block].
+  void (*multiply_grouped)(const RowBlock* rows, int count, const GroupedPanel& panel, const uint8_t* unpacked, bool fetch_next,
+                           float* tile);
   // The same for one row and panels that lie anywhere, which are unpacked in registers.
-  void (*multiply_grouped_streams)(SignedRows row, const GroupedPanel (&panels)[kStreams], float* sums);
+  void (*multiply_grouped_streams)(const RowBlock* band, int row, const GroupedPanel (&panels)[kStreams], float* sums);
   // Turns unpacked codes into the weights that they stand for, as [input channel][16].
   void (*decode)(const GroupedPanel& panel, const uint8_t* unpacked, float* weights);
   // The same weights times one row of blocks * kBlock floats, without storing them.
   void (*decode_and_multiply)(const GroupedPanel& panel, const uint8_t* unpacked, const float* row, float* sums);
 
-  // output[r][n] = sum over k of a[r][k] * b[k][n], for 16 columns: in floats, or from pairs of int16 to int32.
-  void (*multiply_floats)(Dwords a, int rows, Dwords b, int64_t depth, Prefetch next, void* output, int64_t output_stride);
-  void (*multiply_pairs)(Dwords a, int rows, Dwords b, int64_t depth, Prefetch next, void* output, int64_t output_stride);
+  // output[r][n] = sum over k of a[r][k] * b[k][n], for whole panels of columns: in floats, or from pairs of int16 to int32.
+  void (*multiply_floats)(Dwords a, Dwords b, ProductSize size, Prefetch next, void* output, int64_t output_stride);
+  void (*multiply_pairs)(Dwords a, Dwords b, ProductSize size, Prefetch next, void* output, int64_t output_stride);
   // output[i] = the dot product of `row` and row i of `others`
   void (*dot_products)(const float* row, Dwords others, int64_t count, int64_t size, Prefetch next, float* output);
   // Replaces scores by exp(score * scale + mask - the largest of those), and returns their sum. The row, which

@@ -1,7 +1,7 @@
 // The pooling and pointwise ops. schemas.py says what they compute.
 #pragma once
 
-#include "arguments.h"
+#include "prologue.h"
 
 namespace pq::ops {
 
@@ -38,6 +38,14 @@ inline OwnedTensor int8_affine(const std::vector<Tensor>& parts, const Tensor& f
   Output output(shape, PQ_EPILOGUE);
   if (!output.empty()) affine(matrices, output.tensor.numel() / channels, each, output.epilogue);
   return output.result();
+}
+
+inline OwnedTensor prologue(const Tensor& input, PQ_PROLOGUE_PARAMETERS) {
+  require(input.dim() > 0 && input.sizes().back() > 0, "input must end in features, not be ", input.sizes());
+  const FloatInput floats(input, PQ_PROLOGUE);
+  OwnedTensor output = allocate(input.sizes(), kFloat);
+  store_rows(floats.rows, floats.rows.size, data_of<float>(output, "the output"));
+  return output;
 }
 
 inline OwnedTensor int8_max_pool(const Tensor& input, Ints kernel, Ints stride, Ints padding, Ints dilation, bool ceil_mode) {

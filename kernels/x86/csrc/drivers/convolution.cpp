@@ -43,11 +43,12 @@ struct Tiling {
   int64_t first_row(int64_t tile) const { return std::min(rows, ceil_div(rows, 4) * tile / tiles * 4); }
 };
 
-// Where rows are packed from: straight from the input, if each tap is a whole number of chunks.
+// Where rows are read from: straight from the input, if the microkernels can take a tap as a piece.
 enum class Source { kPixels, kTaps, kCopies };
 
 Source source_for(const Activations& input, const Geometry& g, int64_t groups) {
-  if (g.channels / groups % kChunk) return Source::kCopies;
+  if (g.channels / groups % microkernels().piece_unit()) return Source::kCopies;
+  if (volume(g.kernel) > 1 && g.channels / groups < kChunk) return Source::kCopies;  // such short pieces are slower
   if (volume(g.kernel) == 1 && volume(g.stride) == 1 && g.input == g.output) return Source::kPixels;
   return input.per_image ? Source::kCopies : Source::kTaps;  // each image would need its own padding
 }
@@ -82,44 +83,45 @@ class Worker {
       const RowQParams& image = input_.per_image[(first_row_ + r) / volume(g_.output)];
       zero_points_[r] = image.zero_point, row_scales_[r] = image.scale;
     }
-    RowChunk* const chunks = scratch.reserve(tiles_ * w_.chunks);
-    for (int tile = 0, row = 0; tile < tiles_; row += packed_[tile++].count) {
-      packed_[tile] = pack(row, tiling_.first_row(first_tile + tile + 1) - first_row_ - row, chunks + tile * w_.chunks);
+    const Rows all = block_rows();
+    RowChunk* const chunks = micro_.vnni ? nullptr : scratch.reserve(tiles_ * w_.chunks);
+    for (int tile = 0, row = 0; tile < tiles_; row += rows_[tile++].count) {
+      TileRows& rows = rows_[tile] = {all, nullptr, false, input_.zero_point, input_.per_image ? zero_points_ + row : nullptr};
+      rows.starts += row, rows.count = tiling_.first_row(first_tile + tile + 1) - first_row_ - row;
+      if (chunks) pack(rows, chunks + tile * w_.chunks);
     }
   }
 
-  PackedRows pack(int row, int count, RowChunk* chunks) const {
-    const int32_t* const zero_points = input_.per_image ? zero_points_ + row : nullptr;
-    const int32_t typical = zero_points ? std::accumulate(zero_points, zero_points + count, 0) / count : input_.zero_point;
-    const bool floors = typical >= kHighZeroPoint && !micro_.vnni;
-    const int64_t channels = g_.channels / w_.groups, first = first_row_ + row;
-    const uint8_t* starts[kTileRows];
-    if (source_ == Source::kPixels) {
-      for (int r = 0; r < count; ++r) starts[r] = input_.data + (first + r) * g_.channels;
-      micro_.pack_rows({starts, group_ * channels, count}, w_.chunks, floors, chunks);
-    } else if (source_ == Source::kTaps) {
-      for (int64_t tap = 0, each = channels / kChunk; tap < volume(g_.kernel); ++tap) {
-        micro_.pack_rows({taps_ + tap * block_rows_ + row, group_ * channels, count}, each, floors, chunks + tap * each);
-      }
-    } else {
-      thread_local Scratch<uint8_t> scratch;
-      const int64_t stride = (w_.chunks / 4 + 1 | 1) * 64;  // an odd number of lines spreads the rows over the cache's sets
-      uint8_t* const rows = scratch.reserve(count * stride);
-      gather_windows(input_, g_, w_.groups, group_, first, count, rows, stride);
-      for (int r = 0; r < count; ++r) starts[r] = rows + r * stride;
-      micro_.pack_rows({starts, 0, count}, w_.chunks, floors, chunks);
+  Rows block_rows() {
+    thread_local Scratch<uint8_t> scratch;
+    const int64_t channels = g_.channels / w_.groups;
+    if (source_ == Source::kTaps) return {taps_, block_rows_, group_ * channels, volume(g_.kernel), channels};
+    const uint8_t* first = input_.data + first_row_ * g_.channels + group_ * channels;
+    int64_t stride = g_.channels;
+    if (source_ == Source::kCopies) {
+      stride = (w_.chunks / 4 + 1 | 1) * 64;  // an odd number of lines spreads the rows over the cache's sets
+      gather_windows(input_, g_, w_.groups, group_, first_row_, block_rows_, scratch.reserve(block_rows_ * stride), stride);
+      first = scratch.data();
     }
-    return {chunks, count, floors, input_.zero_point, zero_points};
+    for (int r = 0; r < block_rows_; ++r) starts_[r] = first + r * stride;
+    return {starts_, 0, 0, 1, volume(g_.kernel) * channels};
+  }
+
+  void pack(TileRows& rows, RowChunk* chunks) const {
+    const int32_t* const each = rows.zero_points;
+    rows.has_floors = (each ? std::accumulate(each, each + rows.count, 0) / rows.count : rows.zero_point) >= kHighZeroPoint;
+    rows.chunks = chunks;
+    micro_.pack_rows(rows, rows.has_floors, chunks);
   }
 
   void multiply_block(int64_t panel, int64_t end) {
     const int64_t first = group_ * tiling_.panels + panel, channel = first * kPanel;
     const int columns = std::min(end * kPanel, w_.outputs_per_group) - panel * kPanel;
     Tile sums;
-    for (int tile = 0, row = 0; tile < tiles_; row += packed_[tile++].count) {
-      const Region region{first_row_ + row, group_ * w_.outputs_per_group + panel * kPanel, packed_[tile].count, columns};
-      const Panels panels{w_.data + first * w_.chunks * kChunkBytes, w_.limits + first * w_.chunks, w_.chunks, columns, tile == 0};
-      micro_.multiply(packed_[tile], panels, w_.channels.weight_sums + channel, sums);
+    for (int tile = 0, row = 0; tile < tiles_; row += rows_[tile++].count) {
+      const Region region{first_row_ + row, group_ * w_.outputs_per_group + panel * kPanel, rows_[tile].count, columns};
+      const Panels panels{w_.data + first * w_.chunks * kChunkBytes, w_.limits + first * w_.chunks, w_.chunks, columns, tile, tiles_};
+      micro_.multiply(rows_[tile], panels, w_.channels.weight_sums + channel, sums);
       const Scaling scaling{w_.channels.scales + channel, w_.channels.bias + channel,
                             input_.per_image ? row_scales_ + row : nullptr};
       micro_.finish(sums, scaling, epilogue_, region);
@@ -137,7 +139,8 @@ class Worker {
   int64_t loaded_block_ = -1, group_ = 0, first_row_ = 0;
   int tiles_ = 0, block_rows_ = 0;
   const uint8_t* const* taps_ = nullptr;
-  PackedRows packed_[kBlockTiles] = {};
+  const uint8_t* starts_[kBlockRows] = {};
+  TileRows rows_[kBlockTiles] = {};
   int32_t zero_points_[kBlockRows] = {};
   float row_scales_[kBlockRows] = {};
 };

@@ -56,6 +56,9 @@ struct FloatRows {
   const float* row(int64_t index) const;
 };
 
+// Writes the rows, and fills each with zeros up to the next.
+void store_rows(const FloatRows& input, int64_t stride, float* output);
+
 // Quantizes each row, or image, to its own range. The result is valid until this thread's next call.
 Activations quantize_rows(const FloatRows& input);
 
@@ -78,8 +81,7 @@ void depthwise_convolution(const Activations& input, const Geometry& geometry, c
 // A matrix of narrow weights. `panel` describes the first of its panels, which follow each other.
 struct GroupedWeights {
   GroupedPanel panel;
-  const float* scales;       // for each output, on top of those of its groups
-  const float* weight_sums;  // for each output, before `scales`
+  const float* scales;  // for each output, on top of those of its groups and of its weight sum
   const float* bias;
   int64_t inputs, outputs;
 };

@@ -2,6 +2,17 @@
 #include "drivers.h"
 
 namespace pq {
+namespace {
+
+template <class Body>
+void for_each_row(const FloatRows& rows, Body body) {
+  const int64_t per_task = ceil_div(8192, rows.size);
+  run_tasks(ceil_div(rows.count, per_task), threads_for(rows.count * rows.size / 2), [&](int64_t task) {
+    for (int64_t i = task * per_task; i < std::min(rows.count, (task + 1) * per_task); ++i) body(i);
+  });
+}
+
+}  // namespace
 
 void pointwise(const Matrix& input, int64_t size, const Epilogue& epilogue) {
   constexpr int64_t kTask = 8192;
@@ -55,18 +66,18 @@ const float* FloatRows::row(int64_t index) const {
   return result;
 }
 
+void store_rows(const FloatRows& input, int64_t stride, float* output) {
+  for_each_row(input, [&](int64_t i) { std::fill(std::copy_n(input.row(i), input.size, output + i * stride), output + (i + 1) * stride, 0.f); });
+}
+
 Activations quantize_rows(const FloatRows& input) {
   thread_local Scratch<uint8_t> bytes;
   thread_local Scratch<RowQParams> parameters;
-  const int64_t count = input.count, size = input.size, per_task = ceil_div(8192, size);
+  const int64_t count = input.count, size = input.size;
   uint8_t* const data = bytes.reserve(count * size);
   RowQParams* const per_row = parameters.reserve(count);
   const Microkernels& micro = microkernels();
-  run_tasks(ceil_div(count, per_task), threads_for(count * size / 2), [&](int64_t task) {
-    for (int64_t i = task * per_task; i < std::min(count, (task + 1) * per_task); ++i) {
-      per_row[i] = micro.quantize_row(input.row(i), size, data + i * size);
-    }
-  });
+  for_each_row(input, [&](int64_t i) { per_row[i] = micro.quantize_row(input.row(i), size, data + i * size); });
   return {data, 0, per_row};
 }
 

@@ -81,6 +81,10 @@ void run_tasks(int64_t count, int threads, const Worker& worker) {
     for (int64_t task = 0; task < count; ++task) own(task);
     return;
   }
+  if (count == threads) {  // sharing would only pass cache lines back and forth
+    const auto work = [&](int thread) { Worker{worker}(thread); };
+    return run_on_threads(threads, std::cref(work));
+  }
   Share* const shares = own_shares.reserve(threads);
   for (int i = 0; i < threads; ++i) shares[i].next = count * i / threads, shares[i].end = count * (i + 1) / threads;
   const auto work = [&](int thread) {

@@ -78,12 +78,18 @@ class InnerWindows {
 
 inline void copy_taps(const Activations& input, const Geometry& g, const Pixel& pixel, int64_t first_channel, int64_t channels,
                uint8_t* target) {
-  for (Pixel tap(0, g.kernel); tap.image == 0; tap.advance(g.kernel), target += channels) {
-    const int64_t depth = pixel.source(g, 0, tap.at[0]), height = pixel.source(g, 1, tap.at[1]), width = pixel.source(g, 2, tap.at[2]);
-    if (inside(depth, g.input[0]) && inside(height, g.input[1]) && inside(width, g.input[2])) {
-      std::memcpy(target, input.data + row_start(g, pixel.image, depth, height) + width * g.channels + first_channel, channels);
-    } else {
-      std::memset(target, input.zero_point_of(pixel.image), channels);
+  std::memset(target, input.zero_point_of(pixel.image), volume(g.kernel) * channels);
+  const int64_t left = pixel.source(g, 2), begin = ceil_div(std::max<int64_t>(-left, 0), g.dilation[2]);
+  const int64_t end = std::min(g.kernel[2], ceil_div(g.input[2] - left, g.dilation[2]));
+  const int64_t at_once = channels == g.channels && g.dilation[2] == 1 ? end - begin : 1;
+  for (int64_t plane = 0; plane < g.kernel[0]; ++plane) {
+    for (int64_t line = 0; line < g.kernel[1]; ++line, target += g.kernel[2] * channels) {
+      const int64_t depth = pixel.source(g, 0, plane), height = pixel.source(g, 1, line);
+      if (!inside(depth, g.input[0]) || !inside(height, g.input[1])) continue;
+      const uint8_t* const source = input.data + row_start(g, pixel.image, depth, height) + first_channel;
+      for (int64_t x = begin; x < end; x += at_once) {
+        std::memcpy(target + x * channels, source + pixel.source(g, 2, x) * g.channels, at_once * channels);
+      }
     }
   }
 }

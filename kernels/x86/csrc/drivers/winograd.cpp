@@ -13,7 +13,7 @@ namespace pq {
 namespace {
 
 constexpr int kPoints = 36, kPatchPixels = 16;
-constexpr int64_t kBlockPatches = 12;  // a patch is 4x4 outputs
+constexpr int64_t kBlockPatches = 24;  // a patch is 4x4 outputs
 constexpr int64_t kRowsInRegisters = 6;
 
 using Transformed = Scratch<int16_t>;  // [tile of panels][point][panel][input channel / 2][16 output channels][2]
@@ -97,12 +97,13 @@ struct Worker {
     const int64_t stride = count * kTileColumns + kPanel;  // an odd number of cache lines
     int32_t* const products = scratch.reserve(kPoints * stride);
     const int16_t* panel = weights.data() + column * kPoints * g.channels;
-    const int64_t step = ceil_div(64, ceil_div(count, kRowsInRegisters));  // spreads the fetches over all passes
-    for (int point = 0; point < kPoints; ++point) {
-      for (int c = 0; c < columns; c += kPanel, panel += g.channels * kPanel) {
-        const Prefetch next{reinterpret_cast<const int8_t*>(panel + g.channels * kPanel), step};
-        micro.multiply_pairs({inputs + point * input_stride, pairs}, count, {panel, kPanel}, pairs, next, products + point * stride + c, kTileColumns);
-      }
+    const int64_t words = round_up(columns, kPanel) * g.channels;  // of one point
+    // Spreads the fetches of the next weights over all passes.
+    const int64_t step = ceil_div(64 * micro.panels_at_once, ceil_div(count, kRowsInRegisters));
+    for (int point = 0; point < kPoints; ++point, panel += words) {
+      const Prefetch next{reinterpret_cast<const int8_t*>(panel + micro.panels_at_once * kPanel * g.channels), step};
+      micro.multiply_pairs({inputs + point * input_stride, pairs}, {panel, kPanel, pairs * kPanel}, {int(count), pairs, columns}, next,
+                           products + point * stride, kTileColumns);
     }
     Pixel patch(first, patches);
     for (int64_t i = 0; i < count; ++i, patch.advance(patches)) finish(patch, products + i * kTileColumns, stride, column, columns);
@@ -111,8 +112,9 @@ struct Worker {
   void transform_block(int64_t block) {
     thread_local Scratch<int16_t> scratch;
     thread_local Scratch<uint8_t> padding_scratch;
-    loaded = block, first = block * kBlockPatches;
-    count = block + 1 < blocks ? kBlockPatches : g.batch * volume(patches) - first;
+    const int64_t all = g.batch * volume(patches);
+    const auto first_of = [&](int64_t i) { return i < blocks ? all / kRowsInRegisters * i / blocks * kRowsInRegisters : all; };
+    loaded = block, first = first_of(block), count = first_of(block + 1) - first;
     input_stride = (count * g.channels / 32 | 1) * 32;
     inputs = scratch.reserve(kPoints * input_stride);
     uint8_t* const padding = padding_scratch.reserve(g.channels);
@@ -157,13 +159,17 @@ bool winograd_convolution(const Activations& input, const Geometry& g, const Pac
   const bool applies = g.kernel == Extent{1, 3, 3} && g.stride == ones && g.dilation == ones && g.input[0] == 1 &&
                        g.output[0] == 1 && w.groups == 1 && g.channels % 32 == 0;
   // Patches must be mostly full, and enough of them must share each read of the larger weights.
-  const bool pays = 16 * volume(patches) <= 1.5 * volume(g.output) && count >= (matrix <= 256 * 256 ? 12 : 32);
-  if (!applies || !pays || microkernels().vnni) return false;
+  // VNNI multiplies bytes twice as fast as words, so it takes more of them.
+  const int64_t small = microkernels().vnni ? 128 * 128 : 256 * 256;
+  const bool pays = 16 * volume(patches) <= 1.5 * volume(g.output) && count >= (matrix <= small ? 12 : 32);
+  if (!applies || !pays) return false;
   static Cache cache;
   const std::shared_ptr<const Transformed> weights = cache.find(key, w, g.channels);
   if (!weights) return false;
-  const int64_t blocks = count / kBlockPatches, spans = ceil_div(w.outputs_per_group, kTileColumns);
-  run_tasks(blocks * spans, threads_for(count * matrix * 2), Worker{input, g, w, *weights, epilogue, patches, blocks, spans});
+  const int threads = threads_for(count * matrix * 2);
+  const int64_t spans = ceil_div(w.outputs_per_group, kTileColumns);
+  const int64_t blocks = std::clamp(ceil_div(threads, spans), std::max<int64_t>(1, count / kBlockPatches), count / kRowsInRegisters);
+  run_tasks(blocks * spans, threads, Worker{input, g, w, *weights, epilogue, patches, blocks, spans});
   return true;
 }
 

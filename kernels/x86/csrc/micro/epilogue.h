@@ -28,12 +28,8 @@ struct Reader {
   PQ_INLINE PanelValues read(int64_t index, int columns) const {
     constexpr int kSize = kStorage == Storage::kBytes ? 1 : 4;
     const uint8_t* source = static_cast<const uint8_t*>(data) + index * kSize;
-    uint8_t whole[kPanel * kSize];
-    if (columns < kPanel) {
-      __builtin_memset(whole, 0, sizeof whole);
-      columns == kPanel / 2 ? __builtin_memcpy(whole, source, sizeof whole / 2) : __builtin_memcpy(whole, source, columns * kSize);
-      source = whole;
-    }
+    std::conditional_t<kSize == 1, Bytes16, PanelValues> whole;
+    if (columns < kPanel) whole = load_first<decltype(whole)>(source, columns * kSize), source = reinterpret_cast<uint8_t*>(&whole);
     PanelValues values;
     PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
       values.vectors[v] = kStorage == Storage::kBytes ? to_float(load_as_ints(source + v * kLanes) - zero_point) * scale
@@ -56,13 +52,6 @@ PQ_INLINE void along_row(int64_t size, Body body) {
 
 PQ_INLINE PanelValues read_floats(const float* row, int64_t index, int columns) {
   return Reader<Storage::kFloats>(Matrix{const_cast<float*>(row)}).read(index, columns);
-}
-
-PQ_INLINE void store_bytes(uint8_t* target, Bytes16 bytes, int columns) {
-  if (columns == kPanel) return store(target, bytes);
-  const Bytes16 copy = bytes;
-  if (columns == kPanel / 2) return store(target, load<int64_t>(&copy));
-  __builtin_memcpy(target, &copy, columns);
 }
 
 // Applies an epilogue to a panel of values and stores it.
@@ -99,7 +88,9 @@ struct Writer {
       if (!kQuantizes) value = min(high, max(low, value));  // in this order a NaN stays
     }
     if (kQuantizes) {
-      store_bytes(static_cast<uint8_t*>(output) + index, to_bytes(codes), columns);
+      store_first(static_cast<uint8_t*>(output) + index, to_bytes(codes), columns);
+    } else if constexpr (kPerPanel == 1) {
+      store_first(static_cast<float*>(output) + index, values.vectors[0], columns * sizeof(float));
     } else if (columns == kPanel) {
       PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) store(static_cast<float*>(output) + index + v * kLanes, values.vectors[v]);
     } else {
@@ -148,24 +139,34 @@ void requantize(const Tile& tile, const Scaling& scaling, const Epilogue& e, con
     scales[v] = load<F32>(scaling.columns + v * kLanes) * inverse;
     biases[v] = load<F32>(scaling.bias + v * kLanes) * inverse + offset;
   }
+  const auto codes_of = [&](int r, int64_t start, int64_t column, int columns, I32* codes) __attribute__((always_inline)) {
+    const PanelValues added = kAdds ? residual.read(start + column, columns) : PanelValues{};
+    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+      const size_t vector = size_t(column) / kLanes + v;
+      F32 value = to_float(load<I32>(&tile.sums[r][column + v * kLanes])) * scales[vector] + biases[vector];
+      if (kAdds) value += added.vectors[v] * residual_scale;
+      codes[v] = round_to_int(min(kBytes > 16 ? value : max(value, F32{}), high));
+    }
+  };
+  // Four vectors are packed at once: a row of the tile at 512 bits, a panel of two rows at 256.
   const auto write_rows = [&](auto size) __attribute__((always_inline)) {
-    for (int r = 0; r < region.rows; r += 2) {
+    constexpr int kRows = kPerPanel == 2 ? 2 : 1;
+    for (int r = 0; r < region.rows; r += kRows) {
       const int rows[2] = {r, min(r + 1, region.rows - 1)};
-      const int64_t starts[2] = {row_start(region, stride, rows[0]), row_start(region, stride, rows[1])};
-      along_row(size, [&](int64_t column, int columns) __attribute__((always_inline)) {
-        I32 codes[2][kPerPanel];
-        PQ_UNROLL for (int i = 0; i < 2; ++i) {
-          const PanelValues added = kAdds ? residual.read(starts[i] + column, columns) : PanelValues{};
-          PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
-            const size_t vector = size_t(column) / kLanes + v;
-            F32 value = to_float(load<I32>(&tile.sums[rows[i]][column + v * kLanes])) * scales[vector] + biases[vector];
-            if (kAdds) value += added.vectors[v] * residual_scale;
-            codes[i][v] = round_to_int(min(kPacksSaturate ? value : max(value, F32{}), high));
-          }
+      const int64_t starts[2] = {row_start(region, stride, rows[0]), row_start(region, stride, rows[kRows - 1])};
+      I32 codes[4] = {};
+      if constexpr (kPerPanel == 1) {
+        PQ_UNROLL for (int v = 0; v < 4; ++v) {
+          if (v * kPanel < size) codes_of(r, starts[0], v * kPanel, min<int>(kPanel, size - v * kPanel), codes + v);
         }
-        const auto [first, second] = to_bytes(codes, low);
-        store_bytes(output + starts[0] + column, first, columns), store_bytes(output + starts[1] + column, second, columns);
-      });
+        store_first(output + starts[0], max(pack_bytes(codes), U8{} + low), size);
+      } else {
+        along_row(size, [&](int64_t column, int columns) __attribute__((always_inline)) {
+          PQ_UNROLL for (int i = 0; i < kRows; ++i) codes_of(rows[i], starts[i], column, columns, codes + i * kPerPanel);
+          const U8 bytes = max(pack_bytes(codes), U8{} + low);
+          PQ_UNROLL for (int i = 0; i < kRows; ++i) store_first(output + starts[i] + column, part_of(bytes, i), columns);
+        });
+      }
     }
   };
   switch (region.columns) {  // a known width unrolls
@@ -187,6 +188,18 @@ void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, 
   int64_t starts[kTileRows];
   for (int r = 0; r < region.rows; ++r) starts[r] = row_start(region, epilogue.output.stride, r);
   with_writer(epilogue, [&, rows = region.rows](const auto writer) {
+    if (kPerPanel == 1 && region.columns == kTileColumns) {
+      F32 scale[4], bias[4];
+      PQ_UNROLL for (int v = 0; v < 4; ++v) scale[v] = load<F32>(scaling.columns + v * kLanes), bias[v] = load<F32>(scaling.bias + v * kLanes);
+      for (int r = 0; r < rows; ++r) {
+        const float row_scale = row_scales ? row_scales[r] : 1;
+        PQ_UNROLL for (int v = 0; v < 4; ++v) {
+          const I32 bits = load<I32>(&tile.sums[r][v * kLanes]);
+          writer.write({(floats ? F32(bits) : to_float(bits)) * row_scale * scale[v] + bias[v]}, starts[r] + v * kPanel, kPanel);
+        }
+      }
+      return;
+    }
     along_row(region.columns, [&](int64_t column, int columns) __attribute__((always_inline)) {
       F32 scale[kPerPanel], bias[kPerPanel];
       PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {

@@ -1,4 +1,4 @@
-// uint8 rows times packed int8 panels, exactly.
+// uint8 rows times packed int8 panels, exactly, without VNNI.
 //
 // The byte multiply saturates at 16 bits, and widening its products to 32 bits costs as much as making
 // them. So each chunk of rows comes with the peaks of its columns (see rows.h), which prove how many products
@@ -9,9 +9,6 @@
 
 namespace pq {
 namespace {
-
-constexpr int kSteps = kChunk / 4;
-constexpr int kStepBytes = kChunkBytes / kSteps;
 
 // Adjacent vectors of output channels, which span one panel or two.
 template <int Vectors>
@@ -40,37 +37,6 @@ struct Sums {
   const int32_t* data;
   int64_t stride;
 };
-
-#if defined(PQ_VNNI)
-
-// VNNI sums in 32 bits and cannot saturate, so the sums of Count rows simply stay in registers.
-template <int Vectors, int Count = kBytes == 64 ? 8 : 6>
-void multiply_rows(const PackedRows& rows, Columns<Vectors> columns, Sums start, int32_t* tile, int first = 0) {
-  for (; first + Count <= rows.count; first += Count) {
-    I32 sums[Count][Vectors];
-    PQ_UNROLL for (int r = 0; r < Count; ++r) {
-      PQ_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load<I32>(start.data + (first + r) * start.stride + v * kLanes);
-    }
-    for (int64_t chunk = 0; chunk < columns.chunks; ++chunk) {
-      if (first == 0 && columns.next_panels) columns.fetch_from_next_panels(chunk);
-      const uint8_t* const bytes = rows.chunks[chunk].bytes[first];
-      PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
-        I32 weights[Vectors];
-        PQ_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = columns.step(chunk * kSteps + step, v);
-        PQ_UNROLL for (int r = 0; r < Count; ++r) {
-          const I32 activations = broadcast(bytes + r * kChunk + 4 * step);
-          PQ_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = pinned(add_byte_products(sums[r][v], activations, weights[v]));
-        }
-      }
-    }
-    PQ_UNROLL for (int r = 0; r < Count; ++r) {
-      PQ_UNROLL for (int v = 0; v < Vectors; ++v) store(tile + (first + r) * kTileColumns + v * kLanes, sums[r][v]);
-    }
-  }
-  if constexpr (Count > 1) multiply_rows<Vectors, (Count > 4 ? 4 : Count - 1)>(rows, columns, start, tile, first);
-}
-
-#else
 
 // Writes `before` plus `factor` times one chunk's product to the tile, and sums Steps steps in 16 bits before it
 // widens them. The weights, changed by `change`, stay in registers while the rows pass.
@@ -131,7 +97,7 @@ PQ_INLINE bool steps_fit(const RowChunk& rows, Columns<Vectors> columns, uint8_t
 }
 
 template <int Vectors>
-void multiply_rows(const PackedRows& rows, Columns<Vectors> columns, Sums before, int32_t* tile) {
+void multiply_rows(const TileRows& rows, Columns<Vectors> columns, Sums before, int32_t* tile) {
   const auto same = [](U8 weights) { return weights; };
   const int count = rows.count;
   for (int64_t index = 0; index < columns.chunks; ++index, columns.advance(), before = {tile, kTileColumns}) {
@@ -151,10 +117,8 @@ void multiply_rows(const PackedRows& rows, Columns<Vectors> columns, Sums before
   }
 }
 
-#endif
-
 template <int Vectors>
-PQ_INLINE void add_floors(const PackedRows& rows, Columns<Vectors> columns, I32 (&sums)[Vectors]) {
+PQ_INLINE void add_floors(const TileRows& rows, Columns<Vectors> columns, I32 (&sums)[Vectors]) {
   for (int64_t index = 0; index < columns.chunks; ++index, columns.advance()) {
     PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
       I16 narrow{};
@@ -168,7 +132,7 @@ PQ_INLINE void add_floors(const PackedRows& rows, Columns<Vectors> columns, I32 
 
 // Each sum starts from the product of the floors, less that of the zero point.
 template <int Vectors>
-void multiply_columns(const PackedRows& rows, Columns<Vectors> columns, const int32_t* weight_sums, int32_t* tile) {
+void multiply_columns(const TileRows& rows, Columns<Vectors> columns, const int32_t* weight_sums, int32_t* tile) {
   I32 floors[Vectors] = {};
   if (rows.has_floors) add_floors(rows, columns, floors);
   const auto start = [&](int32_t zero_point, int32_t* row) {
@@ -182,13 +146,13 @@ void multiply_columns(const PackedRows& rows, Columns<Vectors> columns, const in
   multiply_rows(rows, columns, rows.zero_points ? Sums{tile, kTileColumns} : Sums{shared, 0}, tile);
 }
 
-void multiply(const PackedRows& rows, const Panels& panels, const int32_t* weight_sums, Tile& tile) {
+void multiply(const TileRows& rows, const Panels& panels, const int32_t* weight_sums, Tile& tile) {
   int column = 0;
   const auto take = [&]<int Vectors>(Columns<Vectors> columns) {
     const int64_t first = column / kPanel * panels.chunks;
     const int8_t* const weights = panels.weights + first * kChunkBytes;
     const int8_t* const next = weights + (columns.kTwoPanels ? 2 : 1) * panels.chunks * kChunkBytes;
-    columns = {weights, panels.limits + first, panels.chunks, panels.cold ? next : nullptr};
+    columns = {weights, panels.limits + first, panels.chunks, panels.turn == 0 ? next : nullptr};
     multiply_columns(rows, columns, weight_sums + column, &tile.sums[0][column]);
     column += Vectors * kLanes;
   };
@@ -220,19 +184,6 @@ void multiply_streams(const uint8_t* row, const int8_t* const (&panels)[kStreams
       }
     }
   }
-}
-
-int64_t multiply_registers(int64_t rounds) {
-  constexpr int kSums = 10;
-  I32 sums[kSums] = {}, a = splat(int32_t(rounds));
-  for (int64_t round = 0; round < rounds; ++round) {
-    PQ_UNROLL for (I32& sum : sums) {
-      asm volatile("" : "+" PQ_VECTOR_OPERAND(a));  // or the compiler would multiply once
-      sum = pinned(add_byte_products(sum, a, a));
-    }
-  }
-  PQ_UNROLL for (I32& sum : sums) asm volatile("" : "+" PQ_VECTOR_OPERAND(sum));
-  return rounds * kSums * kBytes;
 }
 
 }  // namespace

@@ -17,11 +17,10 @@ RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
       poison[v] += values.vectors[v] * 0.f;  // NaN if a value is not finite
     }
   });
-  float low = 0, high = 0, zero_or_nan = 0;
   for (int v = 1; v < kPerPanel; ++v) {
     lows[0] = min(lows[0], lows[v]), highs[0] = max(highs[0], highs[v]), poison[0] += poison[v];
   }
-  for (int i = 0; i < kLanes; ++i) low = min(low, lows[0][i]), high = max(high, highs[0][i]), zero_or_nan += poison[0][i];
+  const float low = -largest(-lows[0]), high = largest(highs[0]), zero_or_nan = sum_lanes(poison[0]);
   if (zero_or_nan != 0) {
     __builtin_memset(output, 0, size);
     return {zero_or_nan, 0};
@@ -38,7 +37,7 @@ RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
     PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
       codes[v] = round_to_int(clamp(values.vectors[v] * inverse + float(zero_point), 0, 255));
     }
-    store_bytes(output + i, to_bytes(codes), columns);
+    store_first(output + i, to_bytes(codes), columns);
   });
   return {scale, zero_point};
 }

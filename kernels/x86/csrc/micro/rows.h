@@ -29,14 +29,17 @@ PQ_INLINE void pack_chunks(Rows rows, RowChunk* packed) {
 }
 
 template <bool kFloors>
-void pack_all(Rows rows, int64_t chunks, RowChunk* packed) {
+void pack_piece(Rows rows, int64_t chunks, RowChunk* packed) {
   for (; chunks >= 4; chunks -= 4, packed += 4, rows.offset += 4 * kChunk) pack_chunks<4, kFloors>(rows, packed);
   if (chunks >= 2) pack_chunks<2, kFloors>(rows, packed), packed += 2, rows.offset += 2 * kChunk;
   if (chunks % 2) pack_chunks<1, kFloors>(rows, packed);
 }
 
-void pack_rows(Rows rows, int64_t chunks, bool floors, RowChunk* packed) {
-  (floors ? pack_all<true> : pack_all<false>)(rows, chunks, packed);
+void pack_rows(Rows rows, bool floors, RowChunk* packed) {
+  const int64_t chunks = (rows.piece_bytes + kChunk - 1) / kChunk;
+  for (int64_t piece = 0; piece < rows.pieces; ++piece, rows.starts += rows.stride, packed += chunks) {
+    (floors ? pack_piece<true> : pack_piece<false>)(rows, chunks, packed);
+  }
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 // operations that it lacks are written per instruction set.
 #pragma once
 
+#include <type_traits>
+
 #include "../microkernels.h"
 
 #if PQ_BITS > 128 && defined(PQ_EMULATE)
@@ -12,7 +14,7 @@
 #endif
 
 #define PQ_INLINE inline __attribute__((always_inline))
-#define PQ_UNROLL _Pragma("GCC unroll 16")
+#define PQ_UNROLL _Pragma("GCC unroll 24")
 
 namespace pq {
 // Every level compiles these headers. Internal linkage keeps the linker from mixing their code.
@@ -23,9 +25,11 @@ constexpr bool kVnni = true;
 #else
 constexpr bool kVnni = false;
 #endif
+constexpr int kStreamAhead = kVnni ? 2048 : 512;  // how many bytes ahead a stream is fetched
 constexpr int kBytes = PQ_BITS / 8;
 constexpr int kLanes = kBytes / 4;
 constexpr int kPerPanel = kPanel / kLanes;  // vectors of 32-bit lanes in a panel
+constexpr int kPanelsInRegisters = kBytes == 64 ? kTilePanels : 1;  // the sums of six rows of so many fill the registers
 
 typedef float F32 __attribute__((vector_size(kBytes)));
 typedef int32_t I32 __attribute__((vector_size(kBytes)));
@@ -35,6 +39,22 @@ typedef std::uint16_t U16 __attribute__((vector_size(kBytes)));
 typedef int8_t I8 __attribute__((vector_size(kBytes)));
 typedef uint8_t U8 __attribute__((vector_size(kBytes)));
 typedef uint8_t Bytes16 __attribute__((vector_size(16)));
+
+// Calls `body` with a number from 1 to kLargest as a compile-time constant.
+template <int kLargest, class Body>
+PQ_INLINE void with_constant(int number, Body body) {
+  if (number == kLargest) return body(std::integral_constant<int, kLargest>());
+  if constexpr (kLargest > 1) with_constant<kLargest - 1>(number, body);
+}
+
+// Calls `body(first, count)` for runs of at most kMost rows, of nearly equal counts, which are compile-time constants.
+template <int kMost, class Body>
+PQ_INLINE void in_even_runs(int rows, Body body) {
+  const int runs = (rows + kMost - 1) / kMost, least = runs ? rows / runs : 0, longer = rows - runs * least;
+  for (int run = 0, first = 0; run < runs; first += least + (run++ < longer)) {
+    with_constant<kMost>(least + (run < longer), [&](auto count) { body(first, count); });
+  }
+}
 
 template <class Vector>
 PQ_INLINE Vector load(const void* source) {
@@ -124,6 +144,16 @@ PQ_INLINE I32 add_byte_products(I32 sums, I32 a, I32 b) {
 #endif
 }
 
+PQ_INLINE I32 add_word_products(I32 sums, I32 a, I32 b) {
+#if defined(PQ_VNNI) && PQ_BITS == 256 && !defined(PQ_EMULATE)
+  return I32(_mm256_dpwssd_avx_epi32(Register(sums), Register(a), Register(b)));
+#elif defined(PQ_VNNI) && !defined(PQ_EMULATE)
+  return I32(_mm512_dpwssd_epi32(Register(sums), Register(a), Register(b)));
+#else
+  return add(sums, multiply_words(I16(a), I16(b)));
+#endif
+}
+
 #if PQ_BITS == 512 && !defined(PQ_EMULATE)
 
 PQ_INLINE I32 round_to_int(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
@@ -165,20 +195,52 @@ PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) {
 
 #endif
 
-struct TwoPanels {
-  Bytes16 first, second;
-};
-
-// Packs two panels, and raises their codes to `low`. Only where kPacksSaturate may they be negative.
-constexpr bool kPacksSaturate = PQ_BITS == 256;
-PQ_INLINE TwoPanels to_bytes(const I32 (&panels)[2][kPerPanel], uint8_t low) {
-#if PQ_BITS == 256
-  const auto words = [&](int i) { return _mm256_packs_epi32(Register(panels[i][0]), Register(panels[i][1])); };
-  const Register packed = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(words(0), words(1)), Register(I32{0, 4, 1, 5, 2, 6, 3, 7}));
-  const Register bytes = Register(max(U8(packed), U8{} + low));
-  return {Bytes16(_mm256_castsi256_si128(bytes)), Bytes16(_mm256_extracti128_si256(bytes, 1))};
+// Packs four vectors of codes, in their order. Negative ones become zero.
+PQ_INLINE U8 pack_bytes(const I32 (&codes)[4]) {
+  U8 bytes;
+#if PQ_BITS > 128
+  const auto words = [&](int i) { return PQ_OP(packs_epi32)(Register(codes[i]), Register(codes[i + 1])); };
+  const Register by_lane = PQ_OP(packus_epi16)(words(0), words(2));
+#if PQ_BITS == 512
+  bytes = U8(PQ_OP(permutexvar_epi32)(Register(I32{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}), by_lane));
 #else
-  return {max(to_bytes(panels[0]), Bytes16{} + low), max(to_bytes(panels[1]), Bytes16{} + low)};
+  bytes = U8(_mm256_permutevar8x32_epi32(by_lane, Register(I32{0, 4, 1, 5, 2, 6, 3, 7})));
+#endif
+#else
+  for (int i = 0; i < kBytes; ++i) bytes[i] = max(codes[i / kLanes][i % kLanes], 0);
+#endif
+  return bytes;
+}
+
+PQ_INLINE Bytes16 part_of(U8 bytes, int index) {
+#if PQ_BITS == 256
+  return Bytes16(index ? _mm256_extracti128_si256(Register(bytes), 1) : _mm256_castsi256_si128(Register(bytes)));
+#else
+  return load<Bytes16>(reinterpret_cast<char*>(&bytes) + 16 * index);
+#endif
+}
+
+// The first `count` bytes, and zeros. Nothing past them is touched.
+template <class Vector>
+PQ_INLINE Vector load_first(const void* source, int count) {
+#if PQ_BITS == 512 && !defined(PQ_EMULATE)
+  const __m512i bytes = _mm512_maskz_loadu_epi8(~0ull >> (64 - count), source);
+#else
+  uint8_t bytes[sizeof(Vector)] = {};
+  count == sizeof bytes / 2 ? __builtin_memcpy(bytes, source, sizeof bytes / 2) : __builtin_memcpy(bytes, source, count);
+#endif
+  return load<Vector>(&bytes);
+}
+
+template <class Vector>
+PQ_INLINE void store_first(void* target, Vector vector, int count) {
+  if (count == sizeof vector) return store(target, vector);
+#if PQ_BITS == 512 && !defined(PQ_EMULATE)
+  if constexpr (sizeof vector == 16) _mm_mask_storeu_epi8(target, (1 << count) - 1, __m128i(vector));
+  else _mm512_mask_storeu_epi8(target, ~0ull >> (64 - count), Register(vector));
+#else
+  const Vector copy = vector;
+  count == sizeof copy / 2 ? __builtin_memcpy(target, &copy, sizeof copy / 2) : __builtin_memcpy(target, &copy, count);
 #endif
 }
 

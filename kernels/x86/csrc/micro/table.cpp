@@ -1,54 +1,56 @@
 // Compiled once per level: PQ_LEVEL names it, and PQ_BITS is its vector width.
-// A level with PQ_VNNI holds only the byte products, and takes the rest from the level of its width.
+// A level with PQ_VNNI writes only its integer products, over the table of the plain level of its width.
+#include "ceiling.h"
 #include "dense.h"
 #include "epilogue.h"
-#include "gemm.h"
 #include "grouped.h"
 #include "per_channel.h"
 #include "prologue.h"
 #include "quantize.h"
-#include "rows.h"
 #include "winograd.h"
 
-#define PQ_STRINGIFY(name) #name
-#define PQ_NAME(level) PQ_STRINGIFY(level)
+#if defined(PQ_VNNI)
+#include "depthwise_vnni.h"
+#include "gemm_vnni.h"
+#else
+#include "gemm.h"
+#include "rows.h"
+#endif
 
 namespace pq {
 
-extern const Microkernels PQ_LEVEL = {
-    .name = PQ_NAME(PQ_LEVEL),
-    .vnni = kVnni,
+void PQ_LEVEL(Microkernels& table) {
+  table.vnni = kVnni;
+  table.panels_at_once = kPanelsInRegisters;
+  table.multiply = multiply;
+  table.multiply_streams = multiply_streams;
+  table.multiply_registers = multiply_registers;
+  table.multiply_grouped = multiply_grouped;
+  table.multiply_grouped_streams = multiply_grouped_streams;
+  table.multiply_pairs = multiply_dwords<I32>;
 #if defined(PQ_VNNI)
-    .multiply = multiply,
-    .multiply_registers = multiply_registers,
-    .multiply_grouped = multiply_grouped,
-    .multiply_grouped_streams = multiply_grouped_streams,
+  table.stack_taps = stack_taps;
+  table.depthwise_strips = depthwise_strips;
 #else
-    .pack_rows = pack_rows,
-    .multiply = multiply,
-    .multiply_streams = multiply_streams,
-    .multiply_registers = multiply_registers,
-    .depthwise = depthwise,
-    .winograd_input = winograd_input,
-    .winograd_output = winograd_output,
-    .finish = finish,
-    .unpack = unpack,
-    .center_row = center_row,
-    .multiply_grouped = multiply_grouped,
-    .multiply_grouped_streams = multiply_grouped_streams,
-    .decode = decode,
-    .decode_and_multiply = decode_and_multiply,
-    .multiply_floats = multiply_dwords<F32>,
-    .multiply_pairs = multiply_dwords<I32>,
-    .dot_products = dot_products<>,
-    .exponentiate = exponentiate,
-    .pointwise = pointwise,
-    .normalize_row = normalize_row,
-    .gate_row = gate_row,
-    .quantize_row = quantize_row,
-    .max_taps = max_taps,
-    .sum_taps = sum_taps,
+  table.pack_rows = pack_rows;
+  table.depthwise = depthwise;
+  table.winograd_input = winograd_input;
+  table.winograd_output = winograd_output;
+  table.finish = finish;
+  table.unpack = unpack;
+  table.center_row = center_row;
+  table.decode = decode;
+  table.decode_and_multiply = decode_and_multiply;
+  table.multiply_floats = multiply_dwords<F32>;
+  table.dot_products = dot_products<>;
+  table.exponentiate = exponentiate;
+  table.pointwise = pointwise;
+  table.normalize_row = normalize_row;
+  table.gate_row = gate_row;
+  table.quantize_row = quantize_row;
+  table.max_taps = max_taps;
+  table.sum_taps = sum_taps;
 #endif
-};
+}
 
 }  // namespace pq
