@@ -228,6 +228,17 @@ def test_bias_correction_removes_each_channel_s_mean_error(bias):
     assert corrected < plain / 1000
 
 
+def test_bias_correction_matches_the_means_after_a_relu():
+    """Weights' errors leave the means before this ReLU alone, since the inputs have none."""
+    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU()).eval()
+    data = [(torch.cat([x, -x]),) for (x,) in batches(64, 64)]
+    plain, corrected = (
+        torch.cat([result(x) - model(x) for (x,) in data]).mean(0).norm()
+        for result in (recovered(model, data, COARSE, algorithms) for algorithms in (None, ["bias_correction"]))
+    )
+    assert corrected < plain / 10
+
+
 def test_clip_finds_the_scale_with_the_least_error():
     model, spec = nn.Linear(256, 8).eval(), pq.QuantizationSpec("int4", (1, -1), symmetric=True)
     model.weight.normal_()

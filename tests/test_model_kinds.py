@@ -393,6 +393,21 @@ def test_norms_gates_and_scalings_run_inside_the_next_linear_layer(config):
     assert sqnr(lowered(*data[0]), reference(*data[0])) > 45
 
 
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
+def test_a_norm_that_also_feeds_a_residual_runs_as_one_kernel(norm):
+    def forward(m, x):
+        x = m.norm(x + m.a(x))
+        return x + m.b(x)
+
+    model, data = Net(forward, norm=norm(40), a=nn.Linear(40, 40), b=nn.Linear(40, 40)), batches(2, 5, 40)
+    model.norm.weight.normal_()
+    reference = converted(model, data, X86Quantizer("w8a8-dynamic"))
+    lowered = pq.lower(reference, "x86")
+    counts = op_counts(lowered)
+    assert (counts["prologue"], counts["layer_norm"], counts["rms_norm"]) == (1, 0, 0)
+    assert sqnr(lowered(*data[0]), reference(*data[0])) > 45
+
+
 def test_a_dense_block_is_joined_and_normalized_as_it_is_quantized():
     data = batches(*IMAGE)
     counts = op_counts(pq.quantize(KINDS["dense_block"][0](), data[0], data))

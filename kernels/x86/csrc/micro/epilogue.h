@@ -188,33 +188,29 @@ void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, 
   int64_t starts[kTileRows];
   for (int r = 0; r < region.rows; ++r) starts[r] = row_start(region, epilogue.output.stride, r);
   with_writer(epilogue, [&, rows = region.rows](const auto writer) {
-    if (kPerPanel == 1 && region.columns == kTileColumns) {
-      F32 scale[4], bias[4];
-      PQ_UNROLL for (int v = 0; v < 4; ++v) scale[v] = load<F32>(scaling.columns + v * kLanes), bias[v] = load<F32>(scaling.bias + v * kLanes);
-      for (int r = 0; r < rows; ++r) {
-        const float row_scale = row_scales ? row_scales[r] : 1;
-        PQ_UNROLL for (int v = 0; v < 4; ++v) {
-          const I32 bits = load<I32>(&tile.sums[r][v * kLanes]);
-          writer.write({(floats ? F32(bits) : to_float(bits)) * row_scale * scale[v] + bias[v]}, starts[r] + v * kPanel, kPanel);
-        }
-      }
-      return;
-    }
-    along_row(region.columns, [&](int64_t column, int columns) __attribute__((always_inline)) {
-      F32 scale[kPerPanel], bias[kPerPanel];
-      PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+    // The scales of these panels stay in registers while the rows pass.
+    const auto write_panels = [&](auto panels, int64_t column, int columns) __attribute__((always_inline)) {
+      F32 scale[panels * kPerPanel], bias[panels * kPerPanel];
+      PQ_UNROLL for (int v = 0; v < panels * kPerPanel; ++v) {
         scale[v] = load<F32>(scaling.columns + column + v * kLanes);
         bias[v] = load<F32>(scaling.bias + column + v * kLanes);
       }
       for (int r = 0; r < rows; ++r) {
-        PanelValues values;
-        PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
-          const I32 bits = load<I32>(&tile.sums[r][column + v * kLanes]);
-          const F32 sum = floats ? F32(bits) : to_float(bits);
-          values.vectors[v] = (row_scales ? sum * row_scales[r] : sum) * scale[v] + bias[v];
+        const float row_scale = row_scales ? row_scales[r] : 1;
+        PQ_UNROLL for (int panel = 0; panel < panels; ++panel) {
+          PanelValues values;
+          PQ_UNROLL for (int i = 0; i < kPerPanel; ++i) {
+            const int v = panel * kPerPanel + i;
+            const I32 bits = load<I32>(&tile.sums[r][column + v * kLanes]);
+            values.vectors[i] = (floats ? F32(bits) : to_float(bits)) * row_scale * scale[v] + bias[v];
+          }
+          writer.write(values, starts[r] + column + panel * kPanel, columns);
         }
-        writer.write(values, starts[r] + column, columns);
       }
+    };
+    if (kPerPanel == 1 && region.columns == kTileColumns) return write_panels(std::integral_constant<int, kTilePanels>(), 0, kPanel);
+    along_row(region.columns, [&](int64_t column, int columns) __attribute__((always_inline)) {
+      write_panels(std::integral_constant<int, 1>(), column, columns);
     });
   });
 }
