@@ -190,14 +190,15 @@ void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, 
   with_writer(epilogue, [&, rows = region.rows](const auto writer) {
     // The scales of these panels stay in registers while the rows pass.
     const auto write_panels = [&](auto panels, int64_t column, int columns) __attribute__((always_inline)) {
-      F32 scale[panels * kPerPanel], bias[panels * kPerPanel];
-      PQ_UNROLL for (int v = 0; v < panels * kPerPanel; ++v) {
+      constexpr int kPanels = decltype(panels)::value;
+      F32 scale[kPanels * kPerPanel], bias[kPanels * kPerPanel];
+      PQ_UNROLL for (int v = 0; v < kPanels * kPerPanel; ++v) {
         scale[v] = load<F32>(scaling.columns + column + v * kLanes);
         bias[v] = load<F32>(scaling.bias + column + v * kLanes);
       }
       for (int r = 0; r < rows; ++r) {
         const float row_scale = row_scales ? row_scales[r] : 1;
-        PQ_UNROLL for (int panel = 0; panel < panels; ++panel) {
+        PQ_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
           PanelValues values;
           PQ_UNROLL for (int i = 0; i < kPerPanel; ++i) {
             const int v = panel * kPerPanel + i;
