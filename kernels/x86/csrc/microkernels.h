@@ -106,11 +106,25 @@ struct alignas(64) RowChunk {
   uint8_t peaks[kChunk], peak;  // the largest byte of each column, and of all
 };
 
+// The lines of a matrix that a tile's epilogue will touch. Fetched during the product, they do not stall it.
+struct Footprint {
+  const char* first = nullptr;
+  int64_t stride = 0;
+  int bytes = 0;  // of a row
+
+  __attribute__((always_inline)) void fetch(int64_t row, int rows) const {
+    for (int at = 0; at < bytes; at += 64) {
+      for (int r = 0; r < rows; ++r) __builtin_prefetch(first + (row + r) * stride + at, 0, 2);
+    }
+  }
+};
+
 struct TileRows : Rows {
   const RowChunk* chunks;  // VNNI reads the rows where they lie, and needs none
   bool has_floors;
   int32_t zero_point;
   const int32_t* zero_points;  // for each row, or null if `zero_point` serves all
+  Footprint output, residual;  // that VNNI fetches
 };
 
 // Memory that a later call will read. Each round of a microkernel's loop fetches a line, and moves on by `step`.

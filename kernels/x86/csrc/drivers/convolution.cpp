@@ -7,8 +7,7 @@ namespace pq {
 namespace {
 
 constexpr int64_t kBlockTiles = 4, kBlockRows = kBlockTiles * kTileRows;
-constexpr int64_t kBlockBytes = 160 << 10;  // rows and weights of this size each stay in the L2 cache
-constexpr int kHighZeroPoint = 16;          // below it, columns have no floors to speak of
+constexpr int kHighZeroPoint = 16;  // below it, columns have no floors to speak of
 
 // How the product is cut into tasks. A task is a block of tiles of rows times some spans of one group's panels.
 struct Tiling {
@@ -20,14 +19,18 @@ struct Tiling {
   Tiling(const Geometry& g, const PackedWeights& w)
       : rows(g.batch * volume(g.output)), panels(ceil_div(w.outputs_per_group, kPanel)), tiles(ceil_div(rows, kTileRows)) {
     const int64_t depth = w.chunks * kChunk, columns = panels * kPanel;
+    // Rows and weights of this size each stay in the L2 cache, which is larger where there is VNNI.
+    const int64_t block_bytes = (microkernels().vnni ? 320 : 160) << 10;
     threads = threads_for((rows + 4) * w.groups * panels * (w.chunks + 2) * 6);
-    spans = ceil_div(panels, depth * kTileColumns <= kBlockBytes ? kTilePanels : kTilePanels / 2);
-    const int64_t most_tiles = std::clamp<int64_t>(kBlockBytes / (depth * kTileRows), 1, kBlockTiles);
+    spans = ceil_div(panels, depth * kTileColumns <= block_bytes ? kTilePanels : kTilePanels / 2);
+    const int64_t most_tiles = std::clamp<int64_t>(block_bytes / (depth * kTileRows), 1, kBlockTiles);
     // Threads that split the rows all read the weights. Those that split the columns all read the rows, and
     // the next layer finds half of its input in another core's cache.
-    if (depth * columns <= rows * w.groups * (depth + columns / 2) || panels < 2 * threads) {
+    // With VNNI, the work on one whole tile hides the fetching of the next weights.
+    const bool hides_weights = microkernels().vnni && threads > 1 && rows >= kTileRows * threads;
+    if (hides_weights || depth * columns <= rows * w.groups * (depth + columns / 2) || panels < 2 * threads) {
       tiles = std::min(round_up(tiles, ceil_div(threads, w.groups)), ceil_div(rows, 4));
-      row_blocks = depth * columns <= kBlockBytes ? tiles : std::min(tiles, round_up(ceil_div(tiles, most_tiles), threads));
+      row_blocks = depth * columns <= block_bytes ? tiles : std::min(tiles, round_up(ceil_div(tiles, most_tiles), threads));
       if (row_blocks * w.groups < 8 * threads) tasks_per_part = spans;
     } else {
       row_blocks = ceil_div(tiles, most_tiles);
@@ -51,6 +54,12 @@ Source source_for(const Activations& input, const Geometry& g, int64_t groups) {
   if (volume(g.kernel) > 1 && g.channels / groups < kChunk) return Source::kCopies;  // such short pieces are slower
   if (volume(g.kernel) == 1 && volume(g.stride) == 1 && g.input == g.output) return Source::kPixels;
   return input.per_image ? Source::kCopies : Source::kTaps;  // each image would need its own padding
+}
+
+Footprint footprint(const Matrix& matrix, const Region& region) {
+  if (!matrix.data) return {};
+  const int size = matrix.quantized ? 1 : sizeof(float);
+  return {static_cast<char*>(matrix.data) + (region.row * matrix.stride + region.column) * size, matrix.stride * size, region.columns * size};
 }
 
 class Worker {
@@ -121,6 +130,7 @@ class Worker {
     for (int tile = 0, row = 0; tile < tiles_; row += rows_[tile++].count) {
       const Region region{first_row_ + row, group_ * w_.outputs_per_group + panel * kPanel, rows_[tile].count, columns};
       const Panels panels{w_.data + first * w_.chunks * kChunkBytes, w_.limits + first * w_.chunks, w_.chunks, columns, tile, tiles_};
+      rows_[tile].output = footprint(epilogue_.output, region), rows_[tile].residual = footprint(epilogue_.residual, region);
       micro_.multiply(rows_[tile], panels, w_.channels.weight_sums + channel, sums);
       const Scaling scaling{w_.channels.scales + channel, w_.channels.bias + channel,
                             input_.per_image ? row_scales_ + row : nullptr};

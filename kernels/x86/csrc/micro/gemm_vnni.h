@@ -54,6 +54,7 @@ void multiply(const TileRows& rows, const Panels& panels, const int32_t* weight_
     constexpr int kVectors = width * kPerPanel;
     for (int panel = 0; panel < count; panel += width) {
       in_even_runs<(kBytes == 64 && kVectors <= 2 ? 8 : 6)>(rows.count, [&](int first, auto height) {
+        if (panel == 0) rows.output.fetch(first, height), rows.residual.fetch(first, height);
         multiply_rows<height, kVectors>(rows, first, panels.weights + panel * panel_bytes, panel_bytes,
                                         weight_sums + panel * kPanel, next, &tile.sums[0][panel * kPanel]);
         next.data += panels.chunks * kSteps * next.step;
