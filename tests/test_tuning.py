@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pt2e_quant as pq
-from pt2e_quant.reporting import layer_times
+from pt2e_quant.reporting import stopwatch
 from support import Net, batches, mlp, sqnr
 
 SAVED = Path(__file__).parent / "saved"
@@ -31,14 +31,16 @@ class Clock(TorchDispatchMode):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Ticks only while `seconds_of` times a call."""
-    clock, running = Clock(kernel=3), []
+    clock = Clock(kernel=3)
 
-    def read():
-        running.pop().__exit__(None, None, None) if running else running.append(clock.__enter__())
-        return clock.now
+    def timed(function):
+        start = clock.now
+        with clock:
+            result = function()
+        return clock.now - start, result
 
-    monkeypatch.setattr(layer_times, "time", SimpleNamespace(perf_counter=read))
+    monkeypatch.setattr(stopwatch, "_timed", timed)
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: clock.now, sleep=lambda _: None))
     return clock
 
 

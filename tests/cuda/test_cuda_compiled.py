@@ -184,4 +184,4 @@ def test_inductor_can_open_every_op_and_rebuild_its_kernels(target):
         assert set(launch["tensors_to_clone"]) in ({"out"}, {"codes"}, {"codes", "scales", "zeros"})
         module = symtable.symtable(user_defined_triton_kernel_transitive_closure_source_code(kernel), "kernel", "exec")
         used = {name for function in module.get_children() for name in function.get_globals()}
-        assert used <= {*module.get_identifiers(), "tl", "range"}
+        assert used <= {*module.get_identifiers(), "tl", "range", "float"}
