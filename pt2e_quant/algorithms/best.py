@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from pt2e_quant.algorithms.awq import AWQ
+from pt2e_quant.algorithms.bias_correction import BiasCorrection
 from pt2e_quant.algorithms.clipping import Clip
 from pt2e_quant.algorithms.engine import stages
 from pt2e_quant.algorithms.engine.algorithm import Algorithm
@@ -31,7 +32,7 @@ from pt2e_quant.specs import Encoding
 
 _HELD_OUT = 8  # one batch in so many
 _BATCHES_TO_RESCALE = 64
-_DOUBT = 2  # a ratio of errors that may be chance
+_DOUBT, _SLIGHT_DOUBT = 2, 1.25  # ratios of errors that may be chance
 _LEFT_BY_GPTQ = 0.3  # about this share of the weights' error
 
 _log = logging.getLogger(__name__)
@@ -83,13 +84,15 @@ def best_of(prepared: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphM
     with closing(Influence(model, fitting, with_exposures=True)) as influence:
         widen_ranges(model, influence)
         # Rescaled narrow weights cannot be judged until they have scales that suit them.
-        if all(encoding.format.bits >= 8 for encoding in _weight_encodings(model)):
+        if is_wide := all(encoding.format.bits >= 8 for encoding in _weight_encodings(model)):
             contest.enter(model, "rescaling and ranges")
-        for start, method in ((model, GPTQ()), (plain, GPTQ(correct=False))):
-            model = editable_copy(start)
-            stages.fit(model, [method], fitting, checkpoint, influence)
-            if contest.enter(model, str(method)):
-                break
+        model = editable_copy(model)
+        stages.fit(model, [GPTQ()], fitting, checkpoint, influence)
+        # Where rescaling and regressing on earlier errors gain little, they mostly fit chance.
+        if not contest.enter(model, "GPTQ") or (is_wide and not contest.has_clear_gain()):
+            model = editable_copy(plain)
+            stages.fit(model, [GPTQ(correct=False), BiasCorrection()], fitting, checkpoint, influence)
+            contest.enter(model, "GPTQ on each layer's own error, and bias correction", _SLIGHT_DOUBT)
     return contest.winner
 
 
@@ -105,12 +108,15 @@ class _Contest:
         self.winner = plain
         self._plain_noise = self._least = self._noise(plain, "plain rounding")
 
-    def enter(self, candidate: GraphModule, name: str) -> bool:
+    def enter(self, candidate: GraphModule, name: str, doubt: float = _DOUBT) -> bool:
         """Return whether the candidate is now the winner."""
         noise = self._noise(candidate, name)
-        if noise < min(_DOUBT * self._least, self._plain_noise):
+        if noise < min(doubt * self._least, self._plain_noise):
             self.winner, self._least = candidate, min(noise, self._least)
         return self.winner is candidate
+
+    def has_clear_gain(self) -> bool:
+        return _DOUBT * self._least < self._plain_noise
 
     def _noise(self, model: GraphModule, name: str) -> float:
         def measure() -> dict[str, Tensor]:
