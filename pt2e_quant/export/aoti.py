@@ -61,10 +61,12 @@ def load_aoti(path: files.PathLike) -> Callable[..., Any]:
 
 
 def _compress(package: Path, target: Path) -> None:
-    """Drop the generated sources, and deflate the rest: an empty KV cache, for one, is stored in full."""
+    """Empty the generated sources, and deflate the rest: an empty KV cache, for one, is stored in full."""
     with ZipFile(package) as source, ZipFile(target, "w", ZIP_DEFLATED, compresslevel=1) as result:
         for member in source.infolist():
-            if not member.filename.endswith(".cpp"):
+            if member.filename.endswith(".cpp"):
+                result.writestr(member.filename, "")  # torch 2.11 finds the metadata by this name
+            else:
                 large = member.file_size > 2**30
                 with source.open(member) as reader, result.open(member.filename, "w", force_zip64=large) as writer:
                     shutil.copyfileobj(reader, writer, 2**20)
