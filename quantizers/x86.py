@@ -58,6 +58,7 @@ PAD = Step({aten.pad, aten.constant_pad_nd}, _pads_with_own_values)
 MOVEMENT = Pattern(Step(ops.MOVEMENT | {aten.upsample_nearest2d, aten.pixel_shuffle, aten.pixel_unshuffle}) | PAD)
 
 _SHORTEST_SUM = 8  # shorter products are mostly geometry, where rounding costs much and gains nothing
+_PICTURE_CHANNELS = 4  # at most
 _REQUANTIZING = (SUM, ACTIVATION, AVERAGE_POOL)
 _MOVING = (MAX_POOL, CAT, MOVEMENT)
 
@@ -96,7 +97,8 @@ class X86Quantizer(Quantizer):
         if value(match.weight).dim() > 2:
             weights = for_convolutions(weights)
             if inputs and inputs.dynamic:
-                inputs = replace(inputs, block=(1, ...)) if inputs.format.is_integer else None  # per image
+                per_image = inputs.format.is_integer and not _embeds_patches(match)
+                inputs = replace(inputs, block=(1, ...)) if per_image else None
             if inputs is None and match.arguments["groups"] > 1:
                 return self.decline(match, "a grouped convolution needs int8 activations")
         return match.annotate(input=inputs, weight=in_runnable_groups(weights, match), bias=config.bias)
@@ -160,6 +162,13 @@ def _first_match(candidates: tuple[Pattern, ...], node: Node) -> Match | None:
         if patterns.is_free(node)
         else None
     )
+
+
+def _embeds_patches(layer: Match) -> bool:
+    """Rounding a picture costs a transformer up to half of its error, in a layer that does next to none of its work."""
+    _, channels, *kernel = value(layer.weight).shape
+    is_plain = op_of(layer.node) in ops.CONVOLUTION and layer.arguments["groups"] == 1
+    return is_plain and channels <= _PICTURE_CHANNELS and min(kernel) > 1 and kernel == list(layer.arguments["stride"])
 
 
 def _splits_features(node: Node) -> bool:

@@ -412,3 +412,15 @@ def test_a_dense_block_is_joined_and_normalized_as_it_is_quantized():
     data = batches(*IMAGE)
     counts = op_counts(pq.quantize(KINDS["dense_block"][0](), data[0], data))
     assert (counts["int8_affine"], counts["cat"], counts["batch_norm"]) == (3, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("channels", "stride", "config", "rounds"),
+    [(3, 4, "w8a8-dynamic", False), (3, 2, "w8a8-dynamic", True), (8, 4, "w8a8-dynamic", True), (3, 4, "w8a8", True)],
+)
+def test_a_dynamic_patch_embedding_reads_the_picture_unrounded(channels, stride, config, rounds):
+    model, data = nn.Conv2d(channels, 24, 4, stride, bias=False).eval(), batches(2, channels, 13, 16)
+    model.weight.random_(-127, 128)[:, 0, 0, 0] = 127  # these are their own codes, so any error is the input's
+    lowered = pq.quantize(nn.Sequential(model).eval(), data[0], data, config=config)
+    assert not float_layers(lowered)
+    assert (sqnr(lowered(*data[0]), model(*data[0])) < 60) == rounds
