@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pt2e_quant.kernels.x86 import grouped, packing
@@ -106,17 +106,26 @@ def test_sums_around_a_high_zero_point_are_exact(rows, inputs, weight_kind, zero
     assert torch.equal(result.long(), (x.long() - zero_point) @ weight.long().T)
 
 
-@given(st.integers(1, 40), st.integers(1, 90), st.booleans(), st.booleans(), zero_points, seeds)
+def assert_rounds_to_nearest(op, sums, pad, adds, clamps, zero_point):
+    """`op` takes the scales, the bias and an epilogue. `sums` are its exact ones."""
+    scales, bias = torch.rand(sums.shape[-1]) * 4 / sums.abs().max().clamp(min=1), torch.randn(sums.shape[-1])
+    codes = values("uniform", sums.shape, 0, 255)
+    expected = sums * scales + bias + adds * (codes.double() - 77) * 0.02
+    epilogue = (*((codes, [0.02, 77]) if adds else (None, [])), "none", 0.0, [0, 3] * clamps, [0.025, zero_point])
+    expected = (expected.clamp(0, 3) if clamps else expected) / 0.025 + zero_point
+    assert (op((pad(scales), pad(bias)), epilogue) - expected.clamp(0, 255)).abs().max() <= 0.501
+
+
+@given(st.integers(1, 40) | st.just(2100), st.integers(1, 90), st.booleans(), st.booleans(), zero_points, seeds)
 def test_requantized_sums_are_rounded_to_nearest(rows, outputs, adds, clamps, zero_point, seed):
     torch.manual_seed(seed)
     x, weight = values("uniform", (rows, 20), 0, 255), values("typical", (outputs, 20), -127, 127)
-    scales, bias, codes = torch.rand(outputs) * 2e-4, torch.randn(outputs), values("uniform", (rows, outputs), 0, 255)
-    expected = (x.double() - 99) @ weight.double().T * scales + bias + adds * (codes.double() - 77) * 0.02
-    epilogue = (*((codes, [0.02, 77]) if adds else (None, [])), "none", 0.0, [0, 6] * clamps, [0.05, zero_point])
-    channels = map(packing.pad_channels, (scales, bias))
-    result = x86.int8_linear(x, 99, *packing.pack(weight), *channels, 20, outputs, *epilogue)
-    expected = (expected.clamp(0, 6) if clamps else expected) / 0.05 + zero_point
-    assert (result - expected.clamp(0, 255)).abs().max() <= 0.501
+
+    def linear(channels, epilogue):
+        return x86.int8_linear(x, 99, *packing.pack(weight), *channels, 20, outputs, *epilogue)
+
+    sums = (x.double() - 99) @ weight.double().T
+    assert_rounds_to_nearest(linear, sums, packing.pad_channels, adds, clamps, zero_point)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +152,7 @@ def windows(draw):
 
 @st.composite
 def square_windows(draw):
-    size, stride = draw(st.sampled_from([3, 5, 7])), draw(st.lists(st.integers(1, 2), min_size=2, max_size=2))
+    size, stride = draw(st.sampled_from([3, 5, 7])), draw(st.sampled_from([[1, 1], [2, 2], [1, 2]]))
     padding = draw(st.lists(st.integers(0, 3), min_size=4, max_size=4))
     return [size + draw(st.integers(0, most)) for most in (12, 70)], ([size, size], stride, padding, [1, 1])
 
@@ -218,6 +227,23 @@ def test_winograd_sums_are_exact(
     assert torch.equal(result, convolve(x.int() - zero_point, weight, window, 1).float())
 
 
+@settings(max_examples=12)
+@given(st.integers(1, 2), st.integers(3, 9), st.integers(1, 2), st.integers(0, 1), st.booleans(), threads, seeds)
+@example(1, 7, 1, 0, False, 1, 0)
+def test_wide_layers_on_small_padded_images(batch, size, stride, zero_point, adds, thread_count, seed):
+    """Padding that is all zeros is skipped, with the pixels in another order."""
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    x, weight = values("uniform", (batch, 7, size, 128), 0, 255), values("typical", (130, 128, 3, 3), -128, 127)
+    window = ([3, 3], [stride] * 2, torch.randint(1, 3, (4,)).tolist(), [1, 1])
+
+    def conv(channels, epilogue):
+        return x86.int8_conv(x, zero_point, *packing.pack(weight), *channels, 128, 130, *window, None, *epilogue)
+
+    sums = convolve(x.int() - zero_point, weight, window, 1)
+    assert torch.equal(conv(unit_channels(130), NO_EPILOGUE).double(), sums)
+    assert_rounds_to_nearest(conv, sums, packing.pad_channels, adds, False, 128)
+
+
 def test_winograd_is_not_offered_where_it_would_overflow():
     assert packing.winograd_key(torch.full((1, 96, 3, 3), -128, dtype=torch.int8)) is not None
     assert packing.winograd_key(torch.full((1, 128, 3, 3), -128, dtype=torch.int8)) is None
@@ -233,10 +259,15 @@ def test_depthwise_sums_are_exact(shape, channels, input_kind, weight_kind, zero
         values(weight_kind, (channels, 1, *window[0]), -128, 127),
     )
     ones = packing.pad_depthwise_channels(torch.ones(channels))
-    result = x86.int8_depthwise_conv(
-        x, zero_point, *packing.pack_depthwise(weight), ones, ones * 0, channels, *window, *NO_EPILOGUE
-    )
-    assert torch.equal(result.double(), convolve(x.int() - zero_point, weight, window, channels))
+
+    def conv(scaling, epilogue):
+        return x86.int8_depthwise_conv(
+            x, zero_point, *packing.pack_depthwise(weight), *scaling, channels, *window, *epilogue
+        )
+
+    sums = convolve(x.int() - zero_point, weight, window, channels)
+    assert torch.equal(conv((ones, ones * 0), NO_EPILOGUE).double(), sums)
+    assert_rounds_to_nearest(conv, sums, packing.pad_depthwise_channels, seed % 3 == 0, seed % 2, seed % 256)
 
 
 @given(st.integers(1, 40), st.integers(2, 200), st.integers(1, 70), kinds, seeds)

@@ -119,12 +119,15 @@ struct Footprint {
   }
 };
 
+constexpr int kRunRows = 6;  // that VNNI multiplies at once
+
 struct TileRows : Rows {
   const RowChunk* chunks;  // VNNI reads the rows where they lie, and needs none
   bool has_floors;
   int32_t zero_point;
   const int32_t* zero_points;  // for each row, or null if `zero_point` serves all
   Footprint output, residual;  // that VNNI fetches
+  const std::uint32_t* zero_pieces;  // null, or for each row a bit for each piece that holds only zeros, which VNNI skips
 };
 
 // Memory that a later call will read. Each round of a microkernel's loop fetches a line, and moves on by `step`.
@@ -152,6 +155,10 @@ struct Epilogue {
   Matrix residual;  // absent if it has no data
   Activation activation;
   float slope, low, high;
+
+  __attribute__((always_inline)) bool only_requantizes() const {
+    return output.quantized && activation == Activation::kNone && (!residual.data || residual.quantized);
+  }
 };
 
 // (x - mean, if it centers) / sqrt(its mean square + epsilon) * weight + bias
@@ -195,19 +202,13 @@ struct Windows {
   int pairs, pixels;  // of taps, and of the output
 };
 
-constexpr int kStrip = 8;         // output pixels along a line, whose windows overlap
-constexpr int kStackedLines = 3;  // of a window, that are multiplied at once
-
-constexpr int stacked_taps(int size) { return (size + kStackedLines - 1) / kStackedLines * size; }
-
-// Strips of square windows, of a size of 3, 5 or 7, that move by 1 or 2. Strip s starts at first + corners[s], is
-// readable whole, and has its sums from row rows[s] of the tile on.
-struct Strips {
-  int size, stride, count;
-  int64_t pixel_bytes, line_bytes;
-  const uint8_t* first;
-  const int64_t* corners;
-  const int* rows;
+// Square windows, of a size of 3, 5 or 7, that slide by 1 or 2 along lines of channels-last pixels.
+struct Lines {
+  int size, stride;
+  const uint8_t* const* starts;  // of each line under the windows, or of a line of padding
+  int64_t pixel_bytes, width;    // pixels outside the width are padding
+  int64_t left, channel;         // where the first window starts
+  int rows, pixels, channels;    // of the output
 };
 
 struct Microkernels {
@@ -219,6 +220,10 @@ struct Microkernels {
   void (*pack_rows)(Rows rows, bool floors, RowChunk* packed);
   // tile[r][n] = sum over k of (rows[r][k] - its zero point) * weight[n][k], where weight_sums[n] sums weight[n]
   void (*multiply)(const TileRows& rows, const Panels& panels, const int32_t* weight_sums, Tile& tile);
+  // The same with VNNI, straight to the output, for any number of rows of one scale and an epilogue that only requantizes.
+  // The region must list its rows.
+  void (*multiply_to_bytes)(const TileRows& rows, const Panels& panels, const int32_t* weight_sums, const Scaling& scaling,
+                            const Epilogue& epilogue, const Region& region);
   // The same for one row, which is readable for whole chunks, and panels that lie anywhere. No zero point is taken out.
   void (*multiply_streams)(const uint8_t* row, const int8_t* const (&panels)[kStreams], int64_t chunks, int32_t* sums);
   // Runs the plain byte multiply without touching memory, and returns the number of multiply-adds.
@@ -226,10 +231,11 @@ struct Microkernels {
   // tile[p][c] = sum over t of (tap t of pixel p, channel c, - zero_point) * weight[t][c]
   void (*depthwise)(const Windows& windows, int channels, const TapPair* weights, const int32_t* weight_sums,
                     int32_t zero_point, Tile& tile);
-  // The same with VNNI, on weights that stack_taps has laid out as [panel][stack of lines][tap][16 channels][4 lines].
-  void (*stack_taps)(int size, int64_t channels, const TapPair* weights, int32_t* stacked);
-  void (*depthwise_strips)(const Strips& strips, int channels, const int32_t* stacked, const int32_t* weight_sums,
-                           int32_t zero_point, Tile& tile);
+  // The same for windows that are read where they lie.
+  void (*depthwise_lines)(const Lines& lines, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point, Tile& tile);
+  // The same straight to the output, from `pixel` on, for any number of pixels and an epilogue that only clamps.
+  void (*depthwise_lines_to_bytes)(const Lines& lines, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point,
+                                   const Scaling& scaling, const Epilogue& epilogue, int64_t pixel);
   // Transforms 6x6 pixels to output[point * point_stride + channel].
   void (*winograd_input)(const uint8_t* const* pixels, int64_t channels, int16_t* output, int64_t point_stride);
   // Transforms 36 points back to the sums of `height` rows of `width` pixels, at most four of each.

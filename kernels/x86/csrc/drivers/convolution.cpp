@@ -7,17 +7,25 @@ namespace pq {
 namespace {
 
 constexpr int64_t kBlockTiles = 4, kBlockRows = kBlockTiles * kTileRows;
+constexpr int64_t kShortRowBytes = 16 << 10;  // so many stay in the L1 cache
 constexpr int kHighZeroPoint = 16;  // below it, columns have no floors to speak of
+
+constexpr auto kInOrder = [] {
+  std::array<int64_t, kBlockRows> rows;
+  std::iota(rows.begin(), rows.end(), 0);
+  return rows;
+}();
 
 // How the product is cut into tasks. A task is a block of tiles of rows times some spans of one group's panels.
 struct Tiling {
+  bool to_bytes;  // whether sums go from the registers to the output
   int threads;
   int64_t rows, panels;
   int64_t tiles, row_blocks;
   int64_t spans, column_parts = 1, tasks_per_part = 1;
 
-  Tiling(const Geometry& g, const PackedWeights& w)
-      : rows(g.batch * volume(g.output)), panels(ceil_div(w.outputs_per_group, kPanel)), tiles(ceil_div(rows, kTileRows)) {
+  Tiling(const Activations& input, const Geometry& g, const PackedWeights& w, const Epilogue& epilogue)
+      : to_bytes(microkernels().vnni && !input.per_image && epilogue.only_requantizes()), rows(g.batch * volume(g.output)), panels(ceil_div(w.outputs_per_group, kPanel)), tiles(ceil_div(rows, kTileRows)) {
     const int64_t depth = w.chunks * kChunk, columns = panels * kPanel;
     // Rows and weights of this size each stay in the L2 cache, which is larger where there is VNNI.
     const int64_t block_bytes = (microkernels().vnni ? 320 : 160) << 10;
@@ -29,6 +37,8 @@ struct Tiling {
     // With VNNI, the work on one whole tile hides the fetching of the next weights.
     const bool hides_weights = microkernels().vnni && threads > 1 && rows >= kTileRows * threads;
     if (hides_weights || depth * columns <= rows * w.groups * (depth + columns / 2) || panels < 2 * threads) {
+      // Short sums that need no tile take more rows at once, to spare the work between calls.
+      if (to_bytes) tiles = ceil_div(tiles, std::clamp<int64_t>(std::min(kShortRowBytes / (depth * kTileRows), tiles / (4 * threads)), 1, kBlockTiles));
       tiles = std::min(round_up(tiles, ceil_div(threads, w.groups)), ceil_div(rows, 4));
       row_blocks = depth * columns <= block_bytes ? tiles : std::min(tiles, round_up(ceil_div(tiles, most_tiles), threads));
       if (row_blocks * w.groups < 8 * threads) tasks_per_part = spans;
@@ -67,6 +77,7 @@ class Worker {
   Worker(const Activations& input, const Geometry& geometry, const PackedWeights& weights, const Epilogue& epilogue,
          const Tiling& tiling)
       : input_(input), g_(geometry), w_(weights), epilogue_(epilogue), tiling_(tiling), micro_(microkernels()) {}
+  Worker(const Worker& idle) : Worker(idle.input_, idle.g_, idle.w_, idle.epilogue_, idle.tiling_) {}  // its tables hold nothing yet
 
   void operator()(int64_t task) {
     const int64_t blocks = tiling_.row_blocks * w_.groups, block = task / tiling_.tasks_per_part % blocks;
@@ -88,6 +99,10 @@ class Worker {
     first_row_ = tiling_.first_row(first_tile);
     block_rows_ = tiling_.first_row(first_tile + tiles_) - first_row_;
     if (source_ == Source::kTaps && !same_rows) taps_ = locate_taps(input_, g_, first_row_, block_rows_);
+    for (int tile = 0; skips_padding_ && !same_rows && tile < tiles_; ++tile) {
+      const int row = tiling_.first_row(first_tile + tile) - first_row_, end = tiling_.first_row(first_tile + tile + 1) - first_row_;
+      gather_borders(taps_, row, end - row, order_ + row, zero_pieces_ + row);
+    }
     for (int r = 0; input_.per_image && r < block_rows_; ++r) {
       const RowQParams& image = input_.per_image[(first_row_ + r) / volume(g_.output)];
       zero_points_[r] = image.zero_point, row_scales_[r] = image.scale;
@@ -98,13 +113,14 @@ class Worker {
       TileRows& rows = rows_[tile] = {all, nullptr, false, input_.zero_point, input_.per_image ? zero_points_ + row : nullptr};
       rows.starts += row, rows.count = tiling_.first_row(first_tile + tile + 1) - first_row_ - row;
       if (chunks) pack(rows, chunks + tile * w_.chunks);
+      if (skips_padding_) rows.zero_pieces = zero_pieces_ + row;
     }
   }
 
   Rows block_rows() {
     thread_local Scratch<uint8_t> scratch;
     const int64_t channels = g_.channels / w_.groups;
-    if (source_ == Source::kTaps) return {taps_, block_rows_, group_ * channels, volume(g_.kernel), channels};
+    if (source_ == Source::kTaps) return {taps_.table, block_rows_, group_ * channels, volume(g_.kernel), channels};
     const uint8_t* first = input_.data + first_row_ * g_.channels + group_ * channels;
     int64_t stride = g_.channels;
     if (source_ == Source::kCopies) {
@@ -128,13 +144,18 @@ class Worker {
     const int columns = std::min(end * kPanel, w_.outputs_per_group) - panel * kPanel;
     Tile sums;
     for (int tile = 0, row = 0; tile < tiles_; row += rows_[tile++].count) {
-      const Region region{first_row_ + row, group_ * w_.outputs_per_group + panel * kPanel, rows_[tile].count, columns};
+      const Region region{first_row_ + row, group_ * w_.outputs_per_group + panel * kPanel, rows_[tile].count, columns,
+                          skips_padding_ ? order_ + row : kInOrder.data()};
       const Panels panels{w_.data + first * w_.chunks * kChunkBytes, w_.limits + first * w_.chunks, w_.chunks, columns, tile, tiles_};
-      rows_[tile].output = footprint(epilogue_.output, region), rows_[tile].residual = footprint(epilogue_.residual, region);
-      micro_.multiply(rows_[tile], panels, w_.channels.weight_sums + channel, sums);
       const Scaling scaling{w_.channels.scales + channel, w_.channels.bias + channel,
                             input_.per_image ? row_scales_ + row : nullptr};
-      micro_.finish(sums, scaling, epilogue_, region);
+      if (tiling_.to_bytes) {
+        micro_.multiply_to_bytes(rows_[tile], panels, w_.channels.weight_sums + channel, scaling, epilogue_, region);
+      } else {
+        rows_[tile].output = footprint(epilogue_.output, region), rows_[tile].residual = footprint(epilogue_.residual, region);
+        micro_.multiply(rows_[tile], panels, w_.channels.weight_sums + channel, sums);
+        micro_.finish(sums, scaling, epilogue_, region);
+      }
     }
   }
 
@@ -145,14 +166,19 @@ class Worker {
   const Tiling& tiling_;
   const Microkernels& micro_;
   const Source source_ = source_for(input_, g_, w_.groups);
+  // Small images are up to a fifth padding. Finding it pays for wide layers.
+  const bool skips_padding_ = micro_.vnni && source_ == Source::kTaps && input_.zero_point == 0 && volume(g_.kernel) > 1 &&
+                              volume(g_.kernel) <= 32 && g_.channels * w_.outputs_per_group >= 128 * 128 * w_.groups;
 
   int64_t loaded_block_ = -1, group_ = 0, first_row_ = 0;
   int tiles_ = 0, block_rows_ = 0;
-  const uint8_t* const* taps_ = nullptr;
-  const uint8_t* starts_[kBlockRows] = {};
-  TileRows rows_[kBlockTiles] = {};
-  int32_t zero_points_[kBlockRows] = {};
-  float row_scales_[kBlockRows] = {};
+  Taps taps_;
+  const uint8_t* starts_[kBlockRows];
+  TileRows rows_[kBlockTiles];
+  int32_t zero_points_[kBlockRows];
+  float row_scales_[kBlockRows];
+  int64_t order_[kBlockRows];
+  std::uint32_t zero_pieces_[kBlockRows];
 };
 
 }  // namespace
@@ -160,7 +186,7 @@ class Worker {
 void convolution(const Activations& input, const Geometry& geometry, const PackedWeights& weights,
                  const Epilogue& epilogue) {
   if (streamed_linear(input, geometry, weights, epilogue)) return;
-  const Tiling tiling(geometry, weights);
+  const Tiling tiling(input, geometry, weights, epilogue);
   run_tasks(tiling.tasks(weights.groups), tiling.threads, Worker(input, geometry, weights, epilogue, tiling));
 }
 

@@ -78,6 +78,10 @@ bool winograd_convolution(const Activations& input, const Geometry& geometry, co
 void depthwise_convolution(const Activations& input, const Geometry& geometry, const TapPair* weights,
                            const Channels& channels, const Epilogue& epilogue);
 
+// Returns false, having done nothing, unless the window is one of the usual squares.
+bool depthwise_along_lines(const Activations& input, const Geometry& geometry, const TapPair* weights,
+                           const Channels& channels, const Epilogue& epilogue);
+
 // A matrix of narrow weights. `panel` describes the first of its panels, which follow each other.
 struct GroupedWeights {
   GroupedPanel panel;

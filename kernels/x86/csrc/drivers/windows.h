@@ -2,14 +2,20 @@
 #pragma once
 
 #include <cstring>
+#include <numeric>
 
 #include "pixel.h"
 
 namespace pq {
 
-// Returns the input pixel, or a pixel of padding, for [tap][each of `count` output pixels]. The result is valid until
-// this thread's next call.
-inline const uint8_t* const* locate_taps(const Activations& input, const Geometry& given, int64_t first, int64_t count) {
+struct Taps {
+  const uint8_t** table;  // the input pixel, or `padding`, for [tap][output pixel]
+  const uint8_t* padding;
+  int64_t taps, pixels;
+};
+
+// The result is valid until this thread's next call.
+inline Taps locate_taps(const Activations& input, const Geometry& given, int64_t first, int64_t count) {
   thread_local Scratch<const uint8_t*> table_scratch;
   thread_local Scratch<uint8_t> padding_scratch;
   const Geometry g = given;
@@ -30,7 +36,33 @@ inline const uint8_t* const* locate_taps(const Activations& input, const Geometr
     }
     done += along_line, pixel.at[2] += along_line - 1;
   }
-  return table;
+  return {table, padding, volume(g.kernel), count};
+}
+
+// Reorders `count` pixels of the table so that runs which share taps of padding come first. Writes where each pixel came
+// from, and a bit for each of its taps of padding. There are at most 32 taps and 256 pixels.
+inline void gather_borders(const Taps& all, int first, int count, int64_t* order, std::uint32_t* padded) {
+  const auto taps_of = [&](int tap) { return all.table + tap * all.pixels + first; };
+  std::uint32_t bits[256] = {};
+  std::pair<int, int> by_rarity[32];
+  for (int tap = 0; tap < all.taps; ++tap) {
+    for (int i = 0; i < count; ++i) bits[i] |= std::uint32_t(taps_of(tap)[i] == all.padding) << tap;
+    by_rarity[tap] = {std::count(taps_of(tap), taps_of(tap) + count, all.padding), tap};
+  }
+  std::sort(by_rarity, by_rarity + all.taps);  // a corner's tap is padding along two sides, which share no other
+  std::iota(order, order + count, 0);
+  int64_t* rest = order;
+  for (int i = 0; i < all.taps; ++i) {
+    if (by_rarity[i].first < kRunRows) continue;
+    const auto is_padded = [&](int64_t pixel) { return bits[pixel] >> by_rarity[i].second & 1; };
+    rest += (std::stable_partition(rest, order + count, is_padded) - rest) / kRunRows * kRunRows;
+  }
+  for (int tap = 0; tap < all.taps; ++tap) {
+    const uint8_t* before[256];
+    std::copy_n(taps_of(tap), count, before);
+    for (int i = 0; i < count; ++i) taps_of(tap)[i] = before[order[i]];
+  }
+  for (int i = 0; i < count; ++i) padded[i] = bits[order[i]];
 }
 
 // Windows that lie wholly inside the image, with adjacent taps, are a few runs of bytes at fixed distances.

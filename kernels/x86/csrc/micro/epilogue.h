@@ -1,58 +1,10 @@
 // Residual, activation, clamp and requantization, a panel of columns at a time.
 #pragma once
 
-#include "activations.h"
+#include "requantize.h"
 
 namespace pq {
 namespace {
-
-enum class Storage { kAbsent, kBytes, kFloats };
-
-PQ_INLINE Storage storage_of(const Matrix& matrix) {
-  return !matrix.data ? Storage::kAbsent : matrix.quantized ? Storage::kBytes : Storage::kFloats;
-}
-
-struct PanelValues {
-  F32 vectors[kPerPanel];
-};
-
-// Reads a matrix's values as floats. Only a row's last panel has fewer than kPanel columns.
-template <Storage kStorage>
-struct Reader {
-  const void* data;
-  I32 zero_point;
-  F32 scale;
-
-  explicit Reader(const Matrix& m) : data(m.data), zero_point(splat(m.zero_point)), scale(splat(m.scale)) {}
-
-  PQ_INLINE PanelValues read(int64_t index, int columns) const {
-    constexpr int kSize = kStorage == Storage::kBytes ? 1 : 4;
-    const uint8_t* source = static_cast<const uint8_t*>(data) + index * kSize;
-    std::conditional_t<kSize == 1, Bytes16, PanelValues> whole;
-    if (columns < kPanel) whole = load_first<decltype(whole)>(source, columns * kSize), source = reinterpret_cast<uint8_t*>(&whole);
-    PanelValues values;
-    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
-      values.vectors[v] = kStorage == Storage::kBytes ? to_float(load_as_ints(source + v * kLanes) - zero_point) * scale
-                                                      : load<F32>(source + v * kBytes);
-    }
-    return values;
-  }
-};
-
-// Calls `body(index, columns)` for each panel of a row. For whole panels `columns` is a constant.
-template <class Body>
-PQ_INLINE void along_row(int64_t size, Body body) {
-  int64_t index = 0;
-  if (__builtin_constant_p(size)) {
-    PQ_UNROLL for (; index + kPanel <= size; index += kPanel) body(index, kPanel);
-  }
-  for (; index + kPanel <= size; index += kPanel) body(index, kPanel);
-  if (index < size) body(index, int(size - index));
-}
-
-PQ_INLINE PanelValues read_floats(const float* row, int64_t index, int columns) {
-  return Reader<Storage::kFloats>(Matrix{const_cast<float*>(row)}).read(index, columns);
-}
 
 // Applies an epilogue to a panel of values and stores it.
 template <Storage kResidual, bool kActivates, bool kQuantizes>
@@ -119,71 +71,11 @@ PQ_INLINE void with_writer(const Epilogue& e, Body body) {
   }
 }
 
-PQ_INLINE int64_t row_start(const Region& region, int64_t stride, int r) {
-  return (region.row + (region.row_offsets ? region.row_offsets[r] : r)) * stride + region.column;
-}
-
-// From sums to bytes with only a clamp between, as most static layers go. All scales and zero points fold into one
-// multiply-add, and a second for a residual.
-template <bool kAdds>
-void requantize(const Tile& tile, const Scaling& scaling, const Epilogue& e, const Region region) {
-  const float inverse = 1 / e.output.scale, zero_point = e.output.zero_point, residual_scale = e.residual.scale * inverse;
-  const uint8_t low = round_to_int(clamp(splat(e.low * inverse + zero_point), 0, 255))[0];
-  const F32 high = clamp(splat(e.high * inverse + zero_point), 0, 255);
-  const float offset = zero_point - (kAdds ? e.residual.zero_point * residual_scale : 0);
-  const Reader<Storage::kBytes> residual(Matrix{e.residual.data});
-  uint8_t* const output = static_cast<uint8_t*>(e.output.data);
-  const int64_t stride = e.output.stride;
-  F32 scales[kTileColumns / kLanes], biases[kTileColumns / kLanes];
-  for (int v = 0; v < (region.columns + kPanel - 1) / kPanel * kPerPanel; ++v) {
-    scales[v] = load<F32>(scaling.columns + v * kLanes) * inverse;
-    biases[v] = load<F32>(scaling.bias + v * kLanes) * inverse + offset;
-  }
-  const auto codes_of = [&](int r, int64_t start, int64_t column, int columns, I32* codes) __attribute__((always_inline)) {
-    const PanelValues added = kAdds ? residual.read(start + column, columns) : PanelValues{};
-    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
-      const size_t vector = size_t(column) / kLanes + v;
-      F32 value = to_float(load<I32>(&tile.sums[r][column + v * kLanes])) * scales[vector] + biases[vector];
-      if (kAdds) value += added.vectors[v] * residual_scale;
-      codes[v] = round_to_int(min(kBytes > 16 ? value : max(value, F32{}), high));
-    }
-  };
-  // Four vectors are packed at once: a row of the tile at 512 bits, a panel of two rows at 256.
-  const auto write_rows = [&](auto size) __attribute__((always_inline)) {
-    constexpr int kRows = kPerPanel == 2 ? 2 : 1;
-    for (int r = 0; r < region.rows; r += kRows) {
-      const int rows[2] = {r, min(r + 1, region.rows - 1)};
-      const int64_t starts[2] = {row_start(region, stride, rows[0]), row_start(region, stride, rows[kRows - 1])};
-      I32 codes[4] = {};
-      if constexpr (kPerPanel == 1) {
-        PQ_UNROLL for (int v = 0; v < 4; ++v) {
-          if (v * kPanel < size) codes_of(r, starts[0], v * kPanel, min<int>(kPanel, size - v * kPanel), codes + v);
-        }
-        store_first(output + starts[0], max(pack_bytes(codes), U8{} + low), size);
-      } else {
-        along_row(size, [&](int64_t column, int columns) __attribute__((always_inline)) {
-          PQ_UNROLL for (int i = 0; i < kRows; ++i) codes_of(rows[i], starts[i], column, columns, codes + i * kPerPanel);
-          const U8 bytes = max(pack_bytes(codes), U8{} + low);
-          PQ_UNROLL for (int i = 0; i < kRows; ++i) store_first(output + starts[i] + column, part_of(bytes, i), columns);
-        });
-      }
-    }
-  };
-  switch (region.columns) {  // a known width unrolls
-    case 1 * kPanel: return write_rows(1 * kPanel);
-    case 2 * kPanel: return write_rows(2 * kPanel);
-    case 3 * kPanel: return write_rows(3 * kPanel);
-    case 4 * kPanel: return write_rows(4 * kPanel);
-    default: return write_rows(region.columns);
-  }
-}
-
 void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, const Region& region) {
   const float* const row_scales = scaling.rows;
   const bool floats = scaling.floats;
-  const Storage residual = storage_of(epilogue.residual);
-  if (epilogue.output.quantized && epilogue.activation == Activation::kNone && !row_scales && !floats && residual != Storage::kFloats) {
-    return (residual == Storage::kBytes ? requantize<true> : requantize<false>)(tile, scaling, epilogue, region);
+  if (epilogue.only_requantizes() && !row_scales && !floats) {
+    return (epilogue.residual.data ? requantize<true> : requantize<false>)(tile, scaling, epilogue, region);
   }
   int64_t starts[kTileRows];
   for (int r = 0; r < region.rows; ++r) starts[r] = row_start(region, epilogue.output.stride, r);

@@ -1,7 +1,5 @@
-// Depthwise convolution and pooling: each channel is reduced over a window of pixels.
+// Depthwise convolution with any window, and pooling: each channel is reduced over a window of pixels.
 #pragma once
-
-#include <type_traits>
 
 #include "simd.h"
 
@@ -10,8 +8,7 @@ namespace {
 
 constexpr int kPairsInWords = 8;  // so many byte products with halves of weights fit in 16 bits
 
-// Sums up to kPairsInWords pairs of taps, for two pixels and kBytes channels. Pairs is 0 unless it is known.
-template <int Pairs>
+// Sums up to kPairsInWords pairs of taps, for two pixels and kBytes channels.
 PQ_INLINE void depthwise_pixels(const uint8_t* const (&pixels)[2], const int64_t* offsets, const int8_t* weights, int pairs,
                                 bool adds, int32_t* tile) {
   I16 sums[2][2][2] = {};  // [pixel], and then as in TapPair
@@ -26,8 +23,7 @@ PQ_INLINE void depthwise_pixels(const uint8_t* const (&pixels)[2], const int64_t
     }
   };
   add_pair(0);
-  PQ_UNROLL for (int pair = 1; pair < Pairs; ++pair) add_pair(pair);
-  for (int pair = 1; !Pairs && pair < pairs; ++pair) add_pair(pair);
+  for (int pair = 1; pair < pairs; ++pair) add_pair(pair);
 
   typedef std::uint32_t Four __attribute__((vector_size(16)));
   const I16 factors = I16(splat(16 + (1 << 16)));
@@ -46,18 +42,18 @@ PQ_INLINE void depthwise_pixels(const uint8_t* const (&pixels)[2], const int64_t
 
 void depthwise(const Windows& windows, int channels, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point,
                Tile& tile) {
-  const auto sum_pairs = [&](int first, auto known, bool adds) __attribute__((always_inline)) {
+  const auto sum_pairs = [&](int first, bool adds) __attribute__((always_inline)) {
     const Windows w = windows;
     for (int c = 0; c < channels; c += kBytes) {
       for (int p = 0; p < w.pixels; p += 2) {
         const uint8_t* const pixels[2] = {w.first + w.corners[p] + c, w.first + w.corners[p + 1] + c};
-        depthwise_pixels<decltype(known)::value>(pixels, w.offsets + 2 * first, weights[first].weights[0][0] + c,
-                                      min(kPairsInWords, w.pairs - first), adds, &tile.sums[p][c]);
+        depthwise_pixels(pixels, w.offsets + 2 * first, weights[first].weights[0][0] + c,
+                         min(kPairsInWords, w.pairs - first), adds, &tile.sums[p][c]);
       }
     }
   };
-  windows.pairs == 5 ? sum_pairs(0, std::integral_constant<int, 5>(), false) : sum_pairs(0, std::integral_constant<int, 0>(), false);
-  for (int first = kPairsInWords; first < windows.pairs; first += kPairsInWords) sum_pairs(first, std::integral_constant<int, 0>(), true);
+  sum_pairs(0, false);
+  for (int first = kPairsInWords; first < windows.pairs; first += kPairsInWords) sum_pairs(first, true);
   for (int c = 0; zero_point && c < channels; c += kLanes) {
     const I32 offset = load<I32>(weight_sums + c) * -zero_point;
     for (int p = 0; p < windows.pixels; ++p) store(&tile.sums[p][c], add(load<I32>(&tile.sums[p][c]), offset));

@@ -195,21 +195,27 @@ PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) {
 
 #endif
 
-// Packs four vectors of codes, in their order. Negative ones become zero.
-PQ_INLINE U8 pack_bytes(const I32 (&codes)[4]) {
-  U8 bytes;
+// Packs four vectors of codes, each 128-bit lane by itself, which undoes two rounds of interleaving. Negative ones become zero.
+PQ_INLINE U8 pack_lanes(const I32 (&codes)[4]) {
 #if PQ_BITS > 128
   const auto words = [&](int i) { return PQ_OP(packs_epi32)(Register(codes[i]), Register(codes[i + 1])); };
-  const Register by_lane = PQ_OP(packus_epi16)(words(0), words(2));
-#if PQ_BITS == 512
-  bytes = U8(PQ_OP(permutexvar_epi32)(Register(I32{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}), by_lane));
+  return U8(PQ_OP(packus_epi16)(words(0), words(2)));
 #else
-  bytes = U8(_mm256_permutevar8x32_epi32(by_lane, Register(I32{0, 4, 1, 5, 2, 6, 3, 7})));
-#endif
-#else
+  U8 bytes;
   for (int i = 0; i < kBytes; ++i) bytes[i] = max(codes[i / kLanes][i % kLanes], 0);
-#endif
   return bytes;
+#endif
+}
+
+// The same in their order.
+PQ_INLINE U8 pack_bytes(const I32 (&codes)[4]) {
+#if PQ_BITS == 512
+  return U8(PQ_OP(permutexvar_epi32)(Register(I32{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}), Register(pack_lanes(codes))));
+#elif PQ_BITS == 256
+  return U8(_mm256_permutevar8x32_epi32(Register(pack_lanes(codes)), Register(I32{0, 4, 1, 5, 2, 6, 3, 7})));
+#else
+  return pack_lanes(codes);
+#endif
 }
 
 PQ_INLINE Bytes16 part_of(U8 bytes, int index) {
@@ -224,8 +230,16 @@ PQ_INLINE Bytes16 part_of(U8 bytes, int index) {
 template <class Vector>
 PQ_INLINE Vector load_first(const void* source, int count) {
 #if PQ_BITS == 512 && !defined(PQ_EMULATE)
+  if constexpr (sizeof(Vector) == 16) return Vector(_mm_maskz_loadu_epi8((1 << count) - 1, source));
   const __m512i bytes = _mm512_maskz_loadu_epi8(~0ull >> (64 - count), source);
 #else
+  if (count == sizeof(Vector)) return load<Vector>(source);
+#if PQ_BITS == 256 && !defined(PQ_EMULATE)
+  if constexpr (sizeof(Vector) == kBytes) {
+    const Register mask = Register(I32{0, 4, 8, 12, 16, 20, 24, 28} < count);
+    if (count % 4 == 0) return Vector(_mm256_maskload_epi32(static_cast<const int*>(source), mask));
+  }
+#endif
   uint8_t bytes[sizeof(Vector)] = {};
   count == sizeof bytes / 2 ? __builtin_memcpy(bytes, source, sizeof bytes / 2) : __builtin_memcpy(bytes, source, count);
 #endif
@@ -234,11 +248,12 @@ PQ_INLINE Vector load_first(const void* source, int count) {
 
 template <class Vector>
 PQ_INLINE void store_first(void* target, Vector vector, int count) {
-  if (count == sizeof vector) return store(target, vector);
 #if PQ_BITS == 512 && !defined(PQ_EMULATE)
+  if (__builtin_constant_p(count) && count == sizeof vector) return store(target, vector);
   if constexpr (sizeof vector == 16) _mm_mask_storeu_epi8(target, (1 << count) - 1, __m128i(vector));
   else _mm512_mask_storeu_epi8(target, ~0ull >> (64 - count), Register(vector));
 #else
+  if (count == sizeof vector) return store(target, vector);
   const Vector copy = vector;
   count == sizeof copy / 2 ? __builtin_memcpy(target, &copy, sizeof copy / 2) : __builtin_memcpy(target, &copy, count);
 #endif
@@ -296,6 +311,13 @@ PQ_INLINE Vector pinned(Vector vector) {
   asm("" : "+v"(vector));
 #endif
   return vector;
+}
+
+// Keeps the compiler from reading through a pointer early, into registers that a loop needs.
+template <class T>
+PQ_INLINE const T* afresh(const T* pointer) {
+  asm volatile("" : "+r"(pointer) : : "memory");
+  return pointer;
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 // A level with PQ_VNNI writes only its integer products, over the table of the plain level of its width.
 #include "ceiling.h"
 #include "dense.h"
+#include "depthwise_lines.h"
 #include "epilogue.h"
 #include "grouped.h"
 #include "per_channel.h"
@@ -10,7 +11,6 @@
 #include "winograd.h"
 
 #if defined(PQ_VNNI)
-#include "depthwise_vnni.h"
 #include "gemm_vnni.h"
 #else
 #include "gemm.h"
@@ -28,9 +28,10 @@ void PQ_LEVEL(Microkernels& table) {
   table.multiply_grouped = multiply_grouped;
   table.multiply_grouped_streams = multiply_grouped_streams;
   table.multiply_pairs = multiply_dwords<I32>;
+  table.depthwise_lines = depthwise_lines;
+  table.depthwise_lines_to_bytes = depthwise_lines_to_bytes;
 #if defined(PQ_VNNI)
-  table.stack_taps = stack_taps;
-  table.depthwise_strips = depthwise_strips;
+  table.multiply_to_bytes = multiply_to_bytes;
 #else
   table.pack_rows = pack_rows;
   table.depthwise = depthwise;
