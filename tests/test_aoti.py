@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import pt2e_quant as pq
+from pt2e_quant.export.unread_tokens import drop_unread_tokens
 from pt2e_quant.quantizers import X86Quantizer
-from support import Net, batches, converted, mlp, op_counts, run_python, small_resnet, sqnr
+from support import Net, batches, converted, mlp, name_of, op_counts, run_python, small_resnet, sqnr
 
 
 def every_kernel():
@@ -62,6 +63,32 @@ for wrong in (x[:, :, 1:], x.double(), torch.cat([x] * 3)):
     run_python(code, tmp_path, env=os.environ | bare)
     assert sqnr(torch.load(tmp_path / "output"), lowered(x)) > 45
     assert not (tmp_path / "cache").exists()
+
+
+def test_a_package_computes_only_the_tokens_that_are_read(tmp_path):
+    def block(m, x, **masking):
+        q, k, v = m.qkv(m.norm(x)).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        x = x + m.out(F.scaled_dot_product_attention(q, k, v, **masking).transpose(1, 2).reshape(x.shape))
+        return m.norm(x + m.down(F.silu(m.gate(x)) * m.up(x)))
+
+    def forward(m, x, mask):
+        pairs = mask[:, None, None] * mask[:, None, :, None] > -1
+        first = block(m, x, attn_mask=pairs) * m.gain + x.mean(1, keepdim=True)
+        last, causal, both = block(m, x + 1), block(m, x + 2, is_causal=True), block(m, x + 3)
+        return first[:, 0], last.transpose(1, 2)[..., -1], causal[:, 2], both[:, 0] + both[:, 1], m.up(x)[..., 3]
+
+    layers = {name: nn.Linear(32, 32) for name in ("out", "gate", "up", "down")}
+    model = Net(forward, norm=nn.LayerNorm(32), qkv=nn.Linear(32, 96), gain=torch.randn(32), **layers)
+    example, other = ((torch.randn(2, length, 32), torch.randn(2, length)) for length in (9, 13))
+    shapes = [{1: torch.export.Dim("length", min=4, max=64)}] * 2
+    lowered = pq.quantize(model, example, config="w8a8-dynamic", dynamic_shapes=(tuple(shapes),))
+    pq.export_aoti(lowered, example, tmp_path / "model.pt2", dynamic_shapes=shapes)
+    assert sqnr(pq.load_aoti(tmp_path / "model.pt2")(*other), lowered(*other)) > 45
+
+    program = torch.export.export(lowered, example, dynamic_shapes=shapes)
+    drop_unread_tokens(program.graph_module)
+    queries = [str(node.meta["val"].shape[1]) for node in program.graph.nodes if name_of(node) == "attention"]
+    assert [count == "1" for count in queries] == [True, True, False, False]
 
 
 def test_a_lowered_model_compiles_as_one_graph():

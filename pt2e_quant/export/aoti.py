@@ -18,6 +18,7 @@ from pt2e_quant.calibration import Batch, Call
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.package import GUARD_KEY, Package
 from pt2e_quant.export.tracing import trace
+from pt2e_quant.export.unread_tokens import drop_unread_tokens
 from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.graph.nodes import all_nodes
 from pt2e_quant.kernels.x86 import build, entry_points, schemas
@@ -43,6 +44,8 @@ def export_aoti(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
         if targets & DECOMPOSITIONS.keys():
             program = program.run_decompositions(DECOMPOSITIONS)
         kernels = [op for op in targets if getattr(op, "namespace", None) == schemas.NAMESPACE]
+        if kernels and program is not model:  # a program of the user's stays as it is
+            drop_unread_tokens(program.graph_module)
         options = {"aot_inductor.metadata": {GUARD_KEY: InputGuard.of(program).dumps()}, **_TUNING, **_portability()}
         with _linking_kernels(kernels) as linking, _all_threads(), torch.no_grad():
             compile_package(program, str(compiled := temporary.with_stem("compiled")), options | linking)
