@@ -262,6 +262,8 @@ struct Microkernels {
   // output[r][n] = sum over k of a[r][k] * b[k][n], for whole panels of columns: in floats, or from pairs of int16 to int32.
   void (*multiply_floats)(Dwords a, Dwords b, ProductSize size, Prefetch next, void* output, int64_t output_stride);
   void (*multiply_pairs)(Dwords a, Dwords b, ProductSize size, Prefetch next, void* output, int64_t output_stride);
+  // panel[k][r] = rows[r][k], for kPanel rows, of which the last of `count` is repeated
+  void (*transpose_panel)(Dwords rows, int count, int64_t depth, int32_t* panel);
   // output[i] = the dot product of `row` and row i of `others`
   void (*dot_products)(const float* row, Dwords others, int64_t count, int64_t size, Prefetch next, float* output);
   // Replaces scores by exp(score * scale + mask - the largest of those), and returns their sum. The row, which

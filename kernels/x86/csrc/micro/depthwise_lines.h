@@ -94,7 +94,7 @@ PQ_INLINE void along_channels(const Lines& lines, Body body) {
   with_constant<3>(lines.size / 2, [&](auto reach) {
     with_constant<2>(lines.stride, [&](auto stride) {
       for (int c = 0; c < lines.channels; c += kBytes) {
-        body(std::integral_constant<int, 2 * decltype(reach)::value + 1>(), stride, c, min(kBytes, lines.channels - c));
+        body(Constant<2 * decltype(reach)::value + 1>(), stride, c, min(kBytes, lines.channels - c));
       }
     });
   });

@@ -1,4 +1,4 @@
-// Residual, activation, clamp and requantization, a panel of columns at a time.
+// Residual, activation, clamp and requantization, a few vectors of columns at a time.
 #pragma once
 
 #include "requantize.h"
@@ -6,7 +6,7 @@
 namespace pq {
 namespace {
 
-// Applies an epilogue to a panel of values and stores it.
+// Applies an epilogue to some values of a row, and stores them.
 template <Storage kResidual, bool kActivates, bool kQuantizes>
 struct Writer {
   Reader<kResidual> residual;
@@ -27,27 +27,24 @@ struct Writer {
     }
   }
 
-  PQ_INLINE void write(PanelValues values, int64_t index, int columns) const {
-    if constexpr (kResidual != Storage::kAbsent) {
-      const PanelValues added = residual.read(index, columns);
-      PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) values.vectors[v] += added.vectors[v];
+  template <int N>
+  PQ_INLINE void write(Values<N> values, int64_t index, int columns) const {
+    if constexpr (kResidual != Storage::kAbsent) values = each([](F32 a, F32 b) { return a + b; }, values, residual.template read<N>(index, columns));
+    if (kActivates) values = activate(values, activation, slope);
+    if constexpr (kQuantizes) {
+      I32 codes[N];
+      PQ_UNROLL for (int v = 0; v < N; ++v) codes[v] = round_to_int(min(max(values.vectors[v] * inverse_scale, low), high)) + zero_point;
+      return store_codes(static_cast<uint8_t*>(output) + index, codes, columns);
     }
-    I32 codes[kPerPanel];
-    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
-      F32& value = values.vectors[v];
-      if (kActivates) value = activate(value, activation, slope);
-      if (kQuantizes) codes[v] = round_to_int(min(max(value * inverse_scale, low), high)) + zero_point;
-      if (!kQuantizes) value = min(high, max(low, value));  // in this order a NaN stays
-    }
-    if (kQuantizes) {
-      store_first(static_cast<uint8_t*>(output) + index, to_bytes(codes), columns);
-    } else if constexpr (kPerPanel == 1) {
-      store_first(static_cast<float*>(output) + index, values.vectors[0], columns * sizeof(float));
-    } else if (columns == kPanel) {
-      PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) store(static_cast<float*>(output) + index + v * kLanes, values.vectors[v]);
+    values = each([&](F32 value) { return min(high, max(low, value)); }, values);  // in this order a NaN stays
+    float* const target = static_cast<float*>(output) + index;
+    if constexpr (N == 1) {
+      store_first(target, values.vectors[0], columns * sizeof(float));
+    } else if (columns == N * kLanes) {
+      store_floats(target, values);
     } else {
-      const PanelValues copy = values;
-      __builtin_memcpy(static_cast<float*>(output) + index, &copy, columns * sizeof(float));
+      const Values<N> copy = values;
+      __builtin_memcpy(target, &copy, columns * sizeof(float));
     }
   }
 };
@@ -80,30 +77,16 @@ void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, 
   int64_t starts[kTileRows];
   for (int r = 0; r < region.rows; ++r) starts[r] = row_start(region, epilogue.output.stride, r);
   with_writer(epilogue, [&, rows = region.rows](const auto writer) {
-    // The scales of these panels stay in registers while the rows pass.
-    const auto write_panels = [&](auto panels, int64_t column, int columns) __attribute__((always_inline)) {
-      constexpr int kPanels = decltype(panels)::value;
-      F32 scale[kPanels * kPerPanel], bias[kPanels * kPerPanel];
-      PQ_UNROLL for (int v = 0; v < kPanels * kPerPanel; ++v) {
-        scale[v] = load<F32>(scaling.columns + column + v * kLanes);
-        bias[v] = load<F32>(scaling.bias + column + v * kLanes);
-      }
+    along_wide_row(region.columns, [&]<int N>(Constant<N>, int64_t column, int columns) __attribute__((always_inline)) {
+      // The scales of these columns stay in registers while the rows pass.
+      const auto scales = read_floats<N>(scaling.columns, column, N * kLanes);
+      const auto biases = read_floats<N>(scaling.bias, column, N * kLanes);
       for (int r = 0; r < rows; ++r) {
-        const float row_scale = row_scales ? row_scales[r] : 1;
-        PQ_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-          PanelValues values;
-          PQ_UNROLL for (int i = 0; i < kPerPanel; ++i) {
-            const int v = panel * kPerPanel + i;
-            const I32 bits = load<I32>(&tile.sums[r][column + v * kLanes]);
-            values.vectors[i] = (floats ? F32(bits) : to_float(bits)) * row_scale * scale[v] + bias[v];
-          }
-          writer.write(values, starts[r] + column + panel * kPanel, columns);
-        }
+        const auto scaled = [&, row_scale = row_scales ? row_scales[r] : 1](F32 bits, F32 scale, F32 bias) {
+          return (floats ? bits : to_float(I32(bits))) * row_scale * scale + bias;
+        };
+        writer.write(each(scaled, read_floats<N>(tile.floats[r], column, N * kLanes), scales, biases), starts[r] + column, columns);
       }
-    };
-    if (kPerPanel == 1 && region.columns == kTileColumns) return write_panels(std::integral_constant<int, kTilePanels>(), 0, kPanel);
-    along_row(region.columns, [&](int64_t column, int columns) __attribute__((always_inline)) {
-      write_panels(std::integral_constant<int, 1>(), column, columns);
     });
   });
 }
@@ -112,8 +95,8 @@ template <Storage kInput>
 void pointwise_from(const Matrix& input, const Epilogue& epilogue, int64_t begin, int64_t end) {
   const Reader<kInput> reader(input);
   with_writer(epilogue, [&](const auto writer) {
-    along_row(end - begin, [&](int64_t i, int columns) __attribute__((always_inline)) {
-      writer.write(reader.read(begin + i, columns), begin + i, columns);
+    along_wide_row(end - begin, [&]<int N>(Constant<N>, int64_t i, int columns) __attribute__((always_inline)) {
+      writer.write(reader.template read<N>(begin + i, columns), begin + i, columns);
     });
   });
 }

@@ -8,16 +8,16 @@ namespace {
 
 RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
   // The range always holds zero, so the zeros that fill a short panel do no harm.
-  F32 lows[kPerPanel] = {}, highs[kPerPanel] = {}, poison[kPerPanel] = {};
-  along_row(size, [&](int64_t i, int columns) __attribute__((always_inline)) {
-    const PanelValues values = read_floats(row, i, columns);
-    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+  F32 lows[kWide] = {}, highs[kWide] = {}, poison[kWide] = {};
+  along_wide_row(size, [&]<int N>(Constant<N>, int64_t i, int columns) __attribute__((always_inline)) {
+    const auto values = read_floats<N>(row, i, columns);
+    PQ_UNROLL for (int v = 0; v < N; ++v) {
       lows[v] = min(lows[v], values.vectors[v]);
       highs[v] = max(highs[v], values.vectors[v]);
       poison[v] += values.vectors[v] * 0.f;  // NaN if a value is not finite
     }
   });
-  for (int v = 1; v < kPerPanel; ++v) {
+  PQ_UNROLL for (int v = 1; v < kWide; ++v) {
     lows[0] = min(lows[0], lows[v]), highs[0] = max(highs[0], highs[v]), poison[0] += poison[v];
   }
   const float low = -largest(-lows[0]), high = largest(highs[0]), zero_or_nan = sum_lanes(poison[0]);
@@ -31,13 +31,11 @@ RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
   const int32_t zero_point = round_to_int(clamp(splat(from_low ? -low / scale : 255 - high / scale), 0, 255))[0];
 
   const F32 inverse = splat(1 / scale);
-  along_row(size, [&](int64_t i, int columns) __attribute__((always_inline)) {
-    const PanelValues values = read_floats(row, i, columns);
-    I32 codes[kPerPanel];
-    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
-      codes[v] = round_to_int(clamp(values.vectors[v] * inverse + float(zero_point), 0, 255));
-    }
-    store_first(output + i, to_bytes(codes), columns);
+  along_wide_row(size, [&]<int N>(Constant<N>, int64_t i, int columns) __attribute__((always_inline)) {
+    const auto values = read_floats<N>(row, i, columns);
+    I32 codes[N];
+    PQ_UNROLL for (int v = 0; v < N; ++v) codes[v] = round_to_int(clamp(values.vectors[v] * inverse + float(zero_point), 0, 255));
+    store_codes(output + i, codes, columns);
   });
   return {scale, zero_point};
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "activations.h"
-#include "reading.h"
 
 namespace pq {
 namespace {

@@ -40,10 +40,13 @@ typedef int8_t I8 __attribute__((vector_size(kBytes)));
 typedef uint8_t U8 __attribute__((vector_size(kBytes)));
 typedef uint8_t Bytes16 __attribute__((vector_size(16)));
 
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
 // Calls `body` with a number from 1 to kLargest as a compile-time constant.
 template <int kLargest, class Body>
 PQ_INLINE void with_constant(int number, Body body) {
-  if (number == kLargest) return body(std::integral_constant<int, kLargest>());
+  if (number == kLargest) return body(Constant<kLargest>());
   if constexpr (kLargest > 1) with_constant<kLargest - 1>(number, body);
 }
 
@@ -106,6 +109,8 @@ PQ_INLINE I32 interleave_low(U8 a, U8 b) { return I32(PQ_OP(unpacklo_epi8)(Regis
 PQ_INLINE I32 interleave_high(U8 a, U8 b) { return I32(PQ_OP(unpackhi_epi8)(Register(a), Register(b))); }
 PQ_INLINE I16 interleave_low(I16 a, I16 b) { return I16(PQ_OP(unpacklo_epi16)(Register(a), Register(b))); }
 PQ_INLINE I16 interleave_high(I16 a, I16 b) { return I16(PQ_OP(unpackhi_epi16)(Register(a), Register(b))); }
+PQ_INLINE I32 interleave_low(I32 a, I32 b) { return I32(PQ_OP(unpacklo_epi32)(Register(a), Register(b))); }
+PQ_INLINE I32 interleave_high(I32 a, I32 b) { return I32(PQ_OP(unpackhi_epi32)(Register(a), Register(b))); }
 PQ_INLINE I16 add_saturating(I16 a, I16 b) { return I16(PQ_OP(adds_epi16)(Register(a), Register(b))); }
 PQ_INLINE F32 max(F32 a, F32 b) { return F32(PQ_OP(max_ps)(FloatRegister(a), FloatRegister(b))); }
 PQ_INLINE F32 min(F32 a, F32 b) { return F32(PQ_OP(min_ps)(FloatRegister(a), FloatRegister(b))); }
@@ -130,8 +135,16 @@ PQ_INLINE I32 interleave_low(U8 a, U8 b) { return interleave_from(0, a, b); }
 PQ_INLINE I32 interleave_high(U8 a, U8 b) { return interleave_from(kBytes / 2, a, b); }
 PQ_INLINE I16 interleave_low(I16 a, I16 b) { return I16{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]}; }
 PQ_INLINE I16 interleave_high(I16 a, I16 b) { return I16{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]}; }
+PQ_INLINE I32 interleave_low(I32 a, I32 b) { return I32{a[0], b[0], a[1], b[1]}; }
+PQ_INLINE I32 interleave_high(I32 a, I32 b) { return I32{a[2], b[2], a[3], b[3]}; }
 
 #endif
+
+// Transposes the 4x4 dwords that four vectors have in each 128-bit lane.
+PQ_INLINE void transpose_lanes(I32 (&v)[4]) {
+  const I32 a = interleave_low(v[0], v[2]), b = interleave_low(v[1], v[3]), c = interleave_high(v[0], v[2]), d = interleave_high(v[1], v[3]);
+  v[0] = interleave_low(a, b), v[1] = interleave_high(a, b), v[2] = interleave_low(c, d), v[3] = interleave_high(c, d);
+}
 
 // Adds groups of four unsigned bytes times signed bytes. Only with VNNI is that safe for all of them.
 PQ_INLINE I32 add_byte_products(I32 sums, I32 a, I32 b) {
@@ -193,6 +206,15 @@ PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) {
   return bytes;
 }
 
+#endif
+
+#if PQ_BITS == 512 && !defined(PQ_EMULATE)
+PQ_INLINE F32 nearest_whole(F32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+PQ_INLINE F32 times_power_of_two(F32 x, F32 power) { return _mm512_scalef_ps(x, nearest_whole(power)); }
+#else
+PQ_INLINE F32 nearest_whole(F32 x) { return to_float(round_to_int(x)); }
+// The power is rounded, and must then be that of a normal float.
+PQ_INLINE F32 times_power_of_two(F32 x, F32 power) { return x * F32((U32(round_to_int(power)) + 127) << 23); }
 #endif
 
 // Packs four vectors of codes, each 128-bit lane by itself, which undoes two rounds of interleaving. Negative ones become zero.

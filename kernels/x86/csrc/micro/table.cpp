@@ -44,6 +44,7 @@ void PQ_LEVEL(Microkernels& table) {
   table.decode_and_multiply = decode_and_multiply;
   table.multiply_floats = multiply_dwords<F32>;
   table.dot_products = dot_products<>;
+  table.transpose_panel = transpose_panel;
   table.exponentiate = exponentiate;
   table.pointwise = pointwise;
   table.normalize_row = normalize_row;
