@@ -30,12 +30,12 @@ PQ_INLINE Stack stack_pixels(const U8* lines, int count) {
 // The weights of column x, from a line on, for the channels that start at `channel` of a TapPair.
 template <int Size>
 PQ_INLINE Stack stack_weights(const TapPair* pairs, int channel, int line, int x) {
-  const auto tap = [&](int half, int y) __attribute__((always_inline)) {
+  const auto tap = [&](int half, int y) PQ_INLINED {
     const int index = y * Size + x;
     const auto part = [&](int which) { return load<U16>(pairs[index / 2].weights[half][which] + channel) >> index % 2 * 8; };
     return y < Size ? (part(0) * 16 + part(1)) << 8 : U16{};
   };
-  const auto word = [&](int half, int y) __attribute__((always_inline)) {
+  const auto word = [&](int half, int y) PQ_INLINED {
     return kVnni ? I16(tap(half, y) >> 8 | tap(half, y + 1)) : I16(tap(half, y)) >> 8;
   };
   return interleave(word(0, line), word(0, line + kStackedLines / 2), word(1, line), word(1, line + kStackedLines / 2));
@@ -102,7 +102,7 @@ PQ_INLINE void along_channels(const Lines& lines, Body body) {
 
 void depthwise_lines(const Lines& lines, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point, Tile& tile) {
   along_channels(lines, [&](auto size, auto stride, int c, int channels) {
-    slide_windows<size, stride>(lines, c, channels, weights, weight_sums, zero_point, [&tile, c](int pixel, Stack sums) __attribute__((always_inline)) {
+    slide_windows<size, stride>(lines, c, channels, weights, weight_sums, zero_point, [&tile, c](int pixel, Stack sums) PQ_INLINED {
       PQ_UNROLL for (int i = 0; i < kLanes; ++i) store(&tile.sums[pixel][c + 4 * i], part_of(U8(sums.vectors[i % 4]), i / 4));
     });
   });
@@ -115,7 +115,7 @@ void depthwise_lines_to_bytes(const Lines& lines, const TapPair* weights, const 
     const Stack scales = in_stack_order(scaling.columns + c), biases = in_stack_order(scaling.bias + c);
     const Requantizer<false> to({reinterpret_cast<const float*>(&scales), reinterpret_cast<const float*>(&biases)}, epilogue,
                                 first_pixel * step + lines.channel + c, kBytes);
-    slide_windows<size, stride>(lines, c, channels, weights, weight_sums, zero_point, [&](int pixel, Stack sums) __attribute__((always_inline)) {
+    slide_windows<size, stride>(lines, c, channels, weights, weight_sums, zero_point, [&](int pixel, Stack sums) PQ_INLINED {
       PQ_UNROLL for (int v = 0; v < 4; ++v) sums.vectors[v] = to.codes(sums.vectors[v], v);
       store_first(to.output() + pixel * step, to.clamped(pack_lanes(sums.vectors)), channels);
     });

@@ -77,7 +77,7 @@ void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, 
   int64_t starts[kTileRows];
   for (int r = 0; r < region.rows; ++r) starts[r] = row_start(region, epilogue.output.stride, r);
   with_writer(epilogue, [&, rows = region.rows](const auto writer) {
-    along_wide_row(region.columns, [&]<int N>(Constant<N>, int64_t column, int columns) __attribute__((always_inline)) {
+    along_wide_row(region.columns, [&]<int N>(Constant<N>, int64_t column, int columns) PQ_INLINED {
       // The scales of these columns stay in registers while the rows pass.
       const auto scales = read_floats<N>(scaling.columns, column, N * kLanes);
       const auto biases = read_floats<N>(scaling.bias, column, N * kLanes);
@@ -95,7 +95,7 @@ template <Storage kInput>
 void pointwise_from(const Matrix& input, const Epilogue& epilogue, int64_t begin, int64_t end) {
   const Reader<kInput> reader(input);
   with_writer(epilogue, [&](const auto writer) {
-    along_wide_row(end - begin, [&]<int N>(Constant<N>, int64_t i, int columns) __attribute__((always_inline)) {
+    along_wide_row(end - begin, [&]<int N>(Constant<N>, int64_t i, int columns) PQ_INLINED {
       writer.write(reader.template read<N>(begin + i, columns), begin + i, columns);
     });
   });

@@ -50,7 +50,7 @@ PQ_INLINE void add_chunk(const RowChunk& rows, int count, Columns<Vectors> colum
   }
   const I16 factors = pinned(I16{} + factor);
   const uint8_t* row = rows.bytes[0];
-  const auto add_row = [&]() __attribute__((always_inline)) {
+  const auto add_row = [&]() PQ_INLINED {
     I32 sums[Vectors];
     PQ_UNROLL for (int first = 0; first < kSteps; first += Steps) {
       I16 narrow[Vectors] = {};

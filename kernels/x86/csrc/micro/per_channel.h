@@ -12,7 +12,7 @@ constexpr int kPairsInWords = 8;  // so many byte products with halves of weight
 PQ_INLINE void depthwise_pixels(const uint8_t* const (&pixels)[2], const int64_t* offsets, const int8_t* weights, int pairs,
                                 bool adds, int32_t* tile) {
   I16 sums[2][2][2] = {};  // [pixel], and then as in TapPair
-  const auto add_pair = [&](int pair) __attribute__((always_inline)) {
+  const auto add_pair = [&](int pair) PQ_INLINED {
     PQ_UNROLL for (int p = 0; p < 2; ++p) {
       const U8 first = load<U8>(pixels[p] + offsets[2 * pair]), second = load<U8>(pixels[p] + offsets[2 * pair + 1]);
       const I32 taps[2] = {interleave_low(first, second), interleave_high(first, second)};
@@ -42,7 +42,7 @@ PQ_INLINE void depthwise_pixels(const uint8_t* const (&pixels)[2], const int64_t
 
 void depthwise(const Windows& windows, int channels, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point,
                Tile& tile) {
-  const auto sum_pairs = [&](int first, bool adds) __attribute__((always_inline)) {
+  const auto sum_pairs = [&](int first, bool adds) PQ_INLINED {
     const Windows w = windows;
     for (int c = 0; c < channels; c += kBytes) {
       for (int p = 0; p < w.pixels; p += 2) {

@@ -9,7 +9,7 @@ namespace {
 RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
   // The range always holds zero, so the zeros that fill a short panel do no harm.
   F32 lows[kWide] = {}, highs[kWide] = {}, poison[kWide] = {};
-  along_wide_row(size, [&]<int N>(Constant<N>, int64_t i, int columns) __attribute__((always_inline)) {
+  along_wide_row(size, [&]<int N>(Constant<N>, int64_t i, int columns) PQ_INLINED {
     const auto values = read_floats<N>(row, i, columns);
     PQ_UNROLL for (int v = 0; v < N; ++v) {
       lows[v] = min(lows[v], values.vectors[v]);
@@ -31,7 +31,7 @@ RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
   const int32_t zero_point = round_to_int(clamp(splat(from_low ? -low / scale : 255 - high / scale), 0, 255))[0];
 
   const F32 inverse = splat(1 / scale);
-  along_wide_row(size, [&]<int N>(Constant<N>, int64_t i, int columns) __attribute__((always_inline)) {
+  along_wide_row(size, [&]<int N>(Constant<N>, int64_t i, int columns) PQ_INLINED {
     const auto values = read_floats<N>(row, i, columns);
     I32 codes[N];
     PQ_UNROLL for (int v = 0; v < N; ++v) codes[v] = round_to_int(clamp(values.vectors[v] * inverse + float(zero_point), 0, 255));

@@ -70,7 +70,7 @@ void requantize(const Tile& tile, const Scaling& scaling, const Epilogue& epilog
   const int64_t stride = epilogue.output.stride;
   const auto sums = [&](int r, int64_t column) { return reinterpret_cast<const I32*>(&tile.sums[r][column]); };
   // Four vectors are packed at once: a row of the tile at 512 bits, a panel of two rows at 256.
-  const auto write_rows = [&](auto panels, int columns) __attribute__((always_inline)) {
+  const auto write_rows = [&](auto panels, int columns) PQ_INLINED {
     constexpr int kRows = kPerPanel == 2 ? 2 : 1;
     for (int r = 0; r < region.rows; r += kRows) {
       const int rows[2] = {r, min(r + 1, region.rows - 1)};
@@ -78,7 +78,7 @@ void requantize(const Tile& tile, const Scaling& scaling, const Epilogue& epilog
       if constexpr (kPerPanel == 1) {
         store_panels<panels>(to.output() + starts[0], to.template pack<panels>(sums(r, 0), starts[0], 0, columns), columns);
       } else {
-        along_row(columns, [&](int64_t column, int count) __attribute__((always_inline)) {
+        along_row(columns, [&](int64_t column, int count) PQ_INLINED {
           I32 codes[4];
           PQ_UNROLL for (int i = 0; i < kRows; ++i) to.panel_codes(sums(rows[i], column), starts[i], column, count, codes + i * kPerPanel);
           const U8 bytes = to.clamped(pack_bytes(codes));
@@ -87,7 +87,7 @@ void requantize(const Tile& tile, const Scaling& scaling, const Epilogue& epilog
       }
     }
   };
-  with_constant<kTilePanels>((region.columns + kPanel - 1) / kPanel, [&](auto panels) __attribute__((always_inline)) {
+  with_constant<kTilePanels>((region.columns + kPanel - 1) / kPanel, [&](auto panels) PQ_INLINED {
     region.columns % kPanel ? write_rows(panels, region.columns) : write_rows(panels, panels * kPanel);  // a known width unrolls
   });
 }

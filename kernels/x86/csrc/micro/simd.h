@@ -13,8 +13,15 @@
 #include <immintrin.h>
 #endif
 
-#define PQ_INLINE inline __attribute__((always_inline))
+// Forced inlining and unrolling keep vectors in registers, and take most of the build's time. Builds that do not aim at speed go without.
+#if PQ_BITS > 128 && defined(__OPTIMIZE__) && !defined(PQ_EMULATE)
+#define PQ_INLINED __attribute__((always_inline))
 #define PQ_UNROLL _Pragma("GCC unroll 24")
+#else
+#define PQ_INLINED
+#define PQ_UNROLL
+#endif
+#define PQ_INLINE inline PQ_INLINED
 
 namespace pq {
 // Every level compiles these headers. Internal linkage keeps the linker from mixing their code.
