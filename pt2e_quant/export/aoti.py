@@ -78,7 +78,8 @@ def _compress(package: Path, target: Path) -> None:
 def _portability() -> dict[str, Any]:
     """Compile the float code between kernels for AVX2, not for this very CPU. The kernels choose at run time."""
     has_avx2 = platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT"
-    return {"cpp.march": "x86-64-v3", "cpp.simdlen": 256} if has_avx2 else {}
+    # Every compiler that we accept knows AVX2, and Inductor's trial builds to find that out take 10 s.
+    return {"cpp.march": "x86-64-v3", "cpp.simdlen": 256, "cpp.vec_isa_ok": True} if has_avx2 else {}
 
 
 @contextmanager
