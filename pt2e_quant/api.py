@@ -75,6 +75,7 @@ def quantize(
 
     `config` is a preset's name, a QuantizationConfig, a configured quantizer or a Recipe. A backend without lowering
     rules, such as "xnnpack", gives the converted model. `algorithms` and `checkpoint` are as for `calibrate`.
+    `calibration` is read only if the config or the algorithms need it.
     """
     chosen = backend_named(backend)
     quantizer = quantizer_for(chosen, config)
@@ -84,12 +85,13 @@ def quantize(
         if config.config is None and not any(config.layers.values()) and not strict:
             return editable_copy(program)  # what `tune` gives if nothing is faster than float
     prepared = prepare_pt2e(program, quantizer)
-    if calibration is None and needs_calibration(prepared):
+    needs_data = needs_calibration(prepared)
+    if needs_data and calibration is None:
         raise QuantizationError(
             "This config needs calibration data. Pass some typical batches as `calibration`, or use a preset that "
             "needs none, such as 'w8a8-dynamic'."
         )
-    if calibration is not None or algorithms or checkpoint:
+    if needs_data or algorithms or checkpoint:
         calibrate(prepared, calibration, algorithms=algorithms, checkpoint=checkpoint)
     if chosen.rules:
         return lower_with(convert_opened(prepared), chosen, strict=strict)

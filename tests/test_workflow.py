@@ -172,6 +172,12 @@ def with_nan_weight():
 ROWS = [(torch.ones(4, 32),)]
 
 
+def test_calibration_data_is_left_unread_if_nothing_needs_it():
+    unread = iter(ROWS)
+    pq.quantize(mlp(), ROWS[0], unread, config="w8a8-dynamic")
+    assert list(unread) == ROWS
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
