@@ -69,6 +69,14 @@ def test_masks_and_values_that_are_not_finite_are_ignored(kind, dtype):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("factor", [2.0**30, 2.0**50])
+def test_activations_as_large_as_masks_are_not_ignored(kind, factor):
+    x = torch.randn(1000)
+    expected = [factor * end for end in observed(kind, [x]).range()]
+    torch.testing.assert_close(list(observed(kind, [x * factor]).range()), expected, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_state_dict_carries_the_statistics(kind):
     observer, fresh = observed(kind, torch.randn(3, 100)), kind(SPEC)
     fresh.load_state_dict(copy.deepcopy(observer.state_dict()))

@@ -15,6 +15,7 @@ from pt2e_quant.specs import EncodedSpec, Encoding
 
 # Attention masks use values at least this large to mean minus infinity. They say nothing about a tensor's range.
 MASK_MAGNITUDE = 1e9
+_MOST_MASK_VALUES = 16
 
 
 class Observer(nn.Module):
@@ -92,8 +93,17 @@ class Observer(nn.Module):
         return str(self.encoding)
 
 
+def is_ordinary(x: Tensor) -> Tensor:
+    """Say which values are finite, and no mask constants. Huge values of many sizes are data."""
+    ordinary = x.abs() <= largest_ordinary(x.dtype)
+    if torch.compiler.is_compiling():  # compiled code cannot branch on values
+        return ordinary
+    sizes = torch.bincount(x[~ordinary].bfloat16().view(torch.int16).int() & 0x7FFF).count_nonzero()
+    return x.isfinite() if sizes > _MOST_MASK_VALUES else ordinary
+
+
 def largest_ordinary(dtype: torch.dtype) -> float:
-    """Return the magnitude above which a value is a mask constant, or not finite."""
+    """Return the magnitude up to which no value is a mask constant."""
     return min(MASK_MAGNITUDE, torch.finfo(dtype).max) * 0.995
 
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.numerics import affine
-from pt2e_quant.observers.base import Observer, largest_ordinary
-from pt2e_quant.observers.min_max import MinMaxObserver
+from pt2e_quant.observers.base import Observer
+from pt2e_quant.observers.min_max import MinMaxObserver, ordinary_extremes
 from pt2e_quant.specs import EncodedSpec, Encoding
 
 _OCTAVES = 20
@@ -36,10 +36,10 @@ class _CountingObserver(MinMaxObserver):
         self.register_buffer("first_bin", torch.tensor(0))
 
     def update(self, x: Tensor) -> None:
-        super().update(x)
+        self._include(*(extremes := ordinary_extremes(x, None)))
         bits = (x.float().flatten().contiguous().view(torch.int32) >> 16) & 0xFFFF
         counts = torch.bincount(bits, minlength=2 * _MAGNITUDES).view(2, _MAGNITUDES)
-        self._count(counts[:, : _bin_of(largest_ordinary(x.dtype))], 0)
+        self._count(counts[:, : _highest_bin(*extremes) + 1], 0)
 
     def merge(self, other: Observer) -> None:
         assert isinstance(other, _CountingObserver)
@@ -51,8 +51,7 @@ class _CountingObserver(MinMaxObserver):
         self.counts, self.first_bin = self.counts.new_zeros(2, 0), torch.zeros_like(self.first_bin)
 
     def _count(self, counts: Tensor, first_bin: int) -> None:
-        peak = float(torch.maximum(-self.low, self.high).clamp(min=0))
-        start = max(_bin_of(peak) + 1 - _BINS, 0)
+        start = max(_highest_bin(self.low, self.high) + 1 - _BINS, 0)
         earlier = _window(self.counts, start - int(self.first_bin)).to(counts.device)
         self.counts = earlier + _window(counts, start - first_bin)
         self.first_bin = self.first_bin.new_tensor(start)
@@ -123,8 +122,8 @@ class PercentileObserver(_CountingObserver):
         return low, high
 
 
-def _bin_of(magnitude: float) -> int:
-    return int(torch.tensor(magnitude, dtype=torch.float32).view(torch.int32)) >> 16
+def _highest_bin(low: Tensor, high: Tensor) -> int:
+    return int(torch.maximum(-low, high).clamp(min=0).abs().float().view(torch.int32)) >> 16
 
 
 def _window(counts: Tensor, start: int) -> Tensor:

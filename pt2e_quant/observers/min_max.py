@@ -8,7 +8,7 @@ from torch import Tensor
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.numerics import blocks
 from pt2e_quant.numerics.blocks import Block
-from pt2e_quant.observers.base import Observer, largest_ordinary
+from pt2e_quant.observers.base import Observer, is_ordinary, largest_ordinary
 from pt2e_quant.specs import EncodedSpec, Encoding
 
 
@@ -62,7 +62,7 @@ def ordinary_extremes(x: Tensor, block: Block) -> tuple[Tensor, Tensor]:
         low, high = _extremes(x, x, block)
         if low.min() >= -limit and high.max() <= limit:
             return low, high
-    ordinary = x.abs() <= limit
+    ordinary = is_ordinary(x)
     return _extremes(x.where(ordinary, math.inf), x.where(ordinary, -math.inf), block)
 
 

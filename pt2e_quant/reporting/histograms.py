@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pt2e_quant.observers.base import largest_ordinary
+from pt2e_quant.observers.base import is_ordinary
 
 _BARS = 64
 _VALUES = (torch.arange(2**16, dtype=torch.int32) << 16).view(torch.float32)  # every bfloat16, by its bits
@@ -25,7 +25,7 @@ class Counts:
         self._counts = torch.zeros(len(_VALUES), dtype=torch.int64)
 
     def add(self, x: Tensor) -> None:
-        bits = x[x.abs() < largest_ordinary(x.dtype)].bfloat16().view(torch.int16).int() & 0xFFFF
+        bits = x[is_ordinary(x)].bfloat16().view(torch.int16).int() & 0xFFFF
         self._counts += torch.bincount(bits, minlength=len(_VALUES)).cpu()
 
     def histogram(self, limits: tuple[float, float] | None) -> Histogram | None:

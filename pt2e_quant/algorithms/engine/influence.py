@@ -21,7 +21,7 @@ from pt2e_quant.graph import ops
 from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.graph.nodes import op_of
 from pt2e_quant.observers import HistogramObserver, MinMaxObserver, Observer
-from pt2e_quant.observers.base import largest_ordinary
+from pt2e_quant.observers.base import is_ordinary, largest_ordinary
 from pt2e_quant.simulation import is_constant
 
 _DROPPED_BITS = 19  # of a float32, which leaves 16 bins to an octave
@@ -128,7 +128,7 @@ class _Probe(Differentiating):
         if not (x := self.load(saved)).numel():
             return
         if not (peak := x.abs().max()) < largest_ordinary(x.dtype):
-            peak = (x := x.where(x.abs() < largest_ordinary(x.dtype), 0)).abs().max()
+            peak = (x := x.where(is_ordinary(x), 0)).abs().max()
         self._peaks[observer] = max(self._peaks.get(observer, 0.0), float(peak))
         bins = (x.float().flatten().contiguous().view(torch.int32) >> _DROPPED_BITS) & (2 * _BINS - 1)
         weights = torch.bincount(bins, gradient.float().flatten().square(), 2 * _BINS)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pt2e_quant.algorithms.engine.totals import Totals
 from pt2e_quant.batches import copied
-from pt2e_quant.observers.base import largest_ordinary
+from pt2e_quant.observers.base import is_ordinary
 from pt2e_quant.simulation import Simulation
 from pt2e_quant.torch_internals import pytree
 
@@ -38,6 +38,6 @@ def _energies(expected: Tensor, actual: Tensor) -> tuple[float, float]:
         return float(expected.float().norm()) ** 2, float(expected.float().norm()) ** 2
     if not expected.is_floating_point():
         return expected.numel(), int((expected != actual).sum())
-    counted = expected.abs() < largest_ordinary(expected.dtype)  # not masks
+    counted = is_ordinary(expected)
     signal, noise = (x.where(counted, 0).square_().sum() for x in (expected.float(), actual.float() - expected.float()))
     return float(signal), float(noise)
