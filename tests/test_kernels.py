@@ -386,6 +386,20 @@ def test_joined_channels_are_scaled_and_shifted(rows, widths, thread_count, seed
     close(x86.int8_affine(parts, factors, shifts, *NO_EPILOGUE), expected)
 
 
+@given(st.lists(st.integers(0, 90), min_size=1, max_size=4), st.integers(0, 2), threads, seeds)
+def test_bytes_are_joined(lengths, axis, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    parts = [values("uniform", (length, 31, 37), 0, 255).movedim(0, axis).contiguous() for length in lengths]
+    assert torch.equal(x86.int8_cat(parts, axis), torch.cat(parts, axis))
+
+
+@given(row_counts, st.integers(0, 300) | st.just(5000), st.sampled_from([0, -1e9, -math.inf]), threads, seeds)
+def test_softmax(rows, size, hidden, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    scores = (torch.randn(rows, size) * 5).where(torch.rand(rows, size) < 0.7, hidden)
+    torch.testing.assert_close(x86.softmax(scores, *NO_EPILOGUE), scores.double().softmax(-1).float(), equal_nan=True)
+
+
 @given(windows(), st.integers(1, 100), st.booleans(), st.booleans(), seeds)
 def test_pooling(shape, channels, ceil_mode, count_padding, seed):
     torch.manual_seed(seed)

@@ -247,6 +247,16 @@ for _name, _hidden in {
 
 
 @kind(TOKENS)
+def relative_position_bias():
+    def forward(m, x):
+        query, key, value = m.qkv(x).chunk(3, -1)
+        return m.out((query @ key.mT + m.table[m.distances]).softmax(-1) @ value)
+
+    distances = torch.arange(8)[:, None] - torch.arange(8) + 7
+    return Net(forward, qkv=linear(16, 48), out=linear(), table=weight(15), distances=distances)
+
+
+@kind(TOKENS)
 def transformer_layer():
     return nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, activation="gelu")
 
@@ -406,6 +416,21 @@ def test_a_norm_that_also_feeds_a_residual_runs_as_one_kernel(norm):
     counts = op_counts(lowered)
     assert (counts["prologue"], counts["layer_norm"], counts["rms_norm"]) == (1, 0, 0)
     assert sqnr(lowered(*data[0]), reference(*data[0])) > 45
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "kernel", "replaced"),
+    [
+        ("relative_position_bias", TOKENS, "pt2e_quant_x86.softmax", {"aten.softmax", "aten.index"}),
+        ("slices_joined_with_themselves", IMAGE, "pt2e_quant_x86.int8_cat", {"aten.cat"}),
+    ],
+)
+def test_what_inductor_compiles_badly_runs_as_a_kernel(name, shape, kernel, replaced):
+    data = batches(*shape)
+    lowered = pq.quantize(KINDS[name][0](), data[0], data)
+    ops = {str(node.target).rpartition(".")[0] for node in calls(lowered)}
+    assert kernel in ops
+    assert not ops & replaced
 
 
 def test_a_dense_block_is_joined_and_normalized_as_it_is_quantized():

@@ -28,13 +28,21 @@ def _window_shape(call: SimpleNamespace, channels: int) -> list[int]:
     return [batch, *outputs, channels]
 
 
+def _joined_shape(parts: Sequence[Tensor], axis: int) -> list[int]:
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return shape
+
+
 _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
     "int8_linear": lambda call: [*call.input.shape[:-1], call.outputs],
     "int8_conv": lambda call: _window_shape(call, call.outputs),
     "int8_depthwise_conv": lambda call: _window_shape(call, call.inputs),
     "int8_pointwise": lambda call: call.input.shape,
     "int8_image": lambda call: [call.input.shape[0], *call.input.shape[2:], call.input.shape[1]],
-    "int8_affine": lambda call: [*call.parts[0].shape[:-1], sum(part.shape[-1] for part in call.parts)],
+    "int8_affine": lambda call: _joined_shape(call.parts, -1),
+    "int8_cat": lambda call: _joined_shape(call.parts, call.axis),
+    "softmax": lambda call: call.input.shape,
     "prologue": lambda call: call.input.shape,
     "int8_max_pool": lambda call: _window_shape(call, call.input.shape[-1]),
     "int8_avg_pool": lambda call: _window_shape(call, call.input.shape[-1]),
@@ -51,7 +59,7 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
 
 def _fake(op: str, *arguments: Any) -> Tensor:
     call = SimpleNamespace(**{name: value for (_, name), value in zip(schemas.parameters(op), arguments, strict=False)})
-    first = next(argument for argument in arguments if isinstance(argument, Tensor))
+    first = call.parts[0] if hasattr(call, "parts") else arguments[0]
     dtype = first.dtype
     if hasattr(call, "output_qparams"):
         dtype = torch.uint8 if call.output_qparams else torch.float32

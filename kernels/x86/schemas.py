@@ -38,6 +38,9 @@ ARGUMENTS = {
     "int8_image": f"Tensor input, {_EPILOGUE}",
     # Joins floats along their channels, and gives each channel a factor and then a shift. Both end in 16 spare values.
     "int8_affine": f"Tensor[] parts, Tensor factors, Tensor shifts, {_EPILOGUE}",
+    "int8_cat": "Tensor[] parts, int axis",
+    # Along the last axis. What is below 2 ** -60 of a row's largest becomes zero.
+    "softmax": f"Tensor input, {_EPILOGUE}",
     # For a norm whose result more than one op reads.
     "prologue": f"Tensor input, {_PROLOGUE}",
     "int8_max_pool": f"Tensor input, {_WINDOW}, int[] dilation, bool ceil_mode",

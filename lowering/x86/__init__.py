@@ -8,6 +8,7 @@ from pt2e_quant.lowering.x86 import (
     between_layers,
     embedding,
     layers,
+    lookups,
     merging,
     operands,
     prologue,
@@ -22,6 +23,7 @@ BACKEND = Backend(
     after=(
         between_layers.lower_dequantizes,
         layout.cancel_permutes,
+        lookups.fold_lookups,
         merging.merge_sibling_linears,
         prologue.fuse_prologues,
         prologue.lower_norms,

@@ -1,18 +1,19 @@
-"""Lowers products of two activations: matmul and scaled dot-product attention."""
+"""Lowers products of two activations: scaled dot-product attention, and matmul with the softmax before it."""
 
 import math
 
 import torch
 from torch.fx import Node
 
+from pt2e_quant import patterns
 from pt2e_quant.backend import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import is_written, op_of, operand, same_shape, value, write_between
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.layout import from_kernel
-from pt2e_quant.lowering.x86.epilogue import epilogue_for, requantizing
-from pt2e_quant.lowering.x86.operands import as_bytes, operand_for
+from pt2e_quant.lowering.x86.epilogue import REQUANTIZE, epilogue_for, requantizing
+from pt2e_quant.lowering.x86.operands import as_bytes, operand_for, to_kernel
 from pt2e_quant.patterns import Match
 from pt2e_quant.quantizers.x86 import ATTENTION, MATMUL
 
@@ -41,6 +42,17 @@ def _lower_matmul(match: Match, build: Builder) -> Node:
     epilogue = epilogue_for(build, match.node, match.nodes[1:])
     y = build.call(x86.int8_matmul.default, a, factors[0].qparams, b, factors[1].qparams, *epilogue)
     return from_kernel(build, y, match.output, channels_last=False)
+
+
+def _check_softmax(match: Match) -> str | None:
+    x = value(operand(match.node))
+    is_plain = x.dtype == value(match.node).dtype == torch.float32 and match.arguments["dim"] in (-1, x.dim() - 1)
+    return None if is_plain and x.dim() and REQUANTIZE.matches(match.output) else "it does not turn rows into bytes"
+
+
+def _lower_softmax(match: Match, build: Builder) -> Node:
+    scores = to_kernel(build, operand(match.node), channels_last=False)
+    return build.call(x86.softmax.default, scores, *epilogue_for(build, match.node, match.nodes[1:]))
 
 
 def _check_attention(match: Match) -> str | None:
@@ -105,5 +117,6 @@ def _before_repeating(x: Node) -> Node:
 
 RULES = (
     Rule(requantizing(MATMUL), _lower_matmul, _check_matmul),
+    Rule(requantizing(patterns.op(aten.softmax)), _lower_softmax, _check_softmax),
     Rule(requantizing(ATTENTION), _lower_attention, _check_attention),
 )

@@ -87,8 +87,10 @@ def _lower_cat(match: Match, build: Builder) -> Node:
     channels_last = rank > 2 and any(is_channels_last(_codes(x)) for x in tensors)
     if channels_last:
         axis = [0, rank - 1, *range(1, rank - 1)][axis]
-    parts = [operand_for(build, x, channels_last=channels_last).tensor for x in tensors]
-    return from_kernel(build, build.call(aten.cat.default, parts, axis), match.output, channels_last=channels_last)
+    # torch.cat skips empty vectors, whatever the rank of the rest.
+    parts = [operand_for(build, x, channels_last=channels_last).tensor for x in tensors if value(x).dim() == rank]
+    y = build.call(x86.int8_cat.default, parts, axis)
+    return from_kernel(build, y, match.output, channels_last=channels_last)
 
 
 def _lower_movement(match: Match, build: Builder) -> Node:

@@ -243,6 +243,8 @@ struct Microkernels {
                           int32_t zero_point, int height, int width, Tile& tile);
   // Scales a tile, applies the epilogue and writes the region.
   void (*finish)(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, const Region& region);
+  // The same for up to kTileRows rows of any width, which are readable for whole panels.
+  void (*finish_rows)(Dwords rows, const Scaling& scaling, const Epilogue& epilogue, const Region& region);
 
   // Writes a panel's codes as unpacked blocks.
   void (*unpack)(const GroupedPanel& panel, uint8_t* bytes);
@@ -277,9 +279,9 @@ struct Microkernels {
   void (*gate_row)(const float* row, int64_t size, Activation activation, const float* factors, float* output);
   // Quantizes a row to the full uint8 range of its own values.
   RowQParams (*quantize_row)(const float* row, int64_t size, uint8_t* output);
-  // output[c] = the largest, or the sum, of taps[t][c]
+  // output[c] = the largest of taps[t][c], or the sum of those less the zero point
   void (*max_taps)(const uint8_t* const* taps, int64_t count, int64_t channels, uint8_t* output);
-  void (*sum_taps)(const uint8_t* const* taps, int64_t count, int64_t first, int channels, int32_t* sums);
+  void (*sum_taps)(const uint8_t* const* taps, int64_t count, int64_t channels, int32_t zero_point, int32_t* sums);
 };
 
 // The best table that this CPU runs, no higher than the level that PT2E_QUANT_ISA names.

@@ -139,6 +139,12 @@ void pointwise(const Matrix& input, int64_t size, const Epilogue& epilogue);
 // Scales and shifts the columns of float matrices that stand side by side. Each is as wide as its stride.
 void affine(const std::vector<Matrix>& parts, int64_t rows, const Channels& channels, const Epilogue& epilogue);
 
+// The same for bytes, which are only copied.
+void concatenate(const std::vector<Matrix>& parts, int64_t rows, const Matrix& output);
+
+// Along rows of floats that are as wide as their stride.
+void softmax(const Matrix& input, int64_t rows, const Epilogue& epilogue);
+
 // Turns floats of [image][channel][pixel] into bytes of [image][pixel][channel].
 void quantize_planes(const Matrix& input, int64_t images, int64_t channels, int64_t pixels, const Epilogue& epilogue);
 

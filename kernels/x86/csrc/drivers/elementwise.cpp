@@ -1,5 +1,5 @@
-// Quantization, dequantization, sums and activations of whole tensors.
-#include "drivers.h"
+// Quantization, dequantization, sums, activations and joins of whole tensors.
+#include "words.h"
 
 namespace pq {
 namespace {
@@ -31,11 +31,41 @@ void affine(const std::vector<Matrix>& parts, int64_t rows, const Channels& chan
     Tile tile;
     for (const Matrix& part : parts) {
       for (int64_t first = 0; first < part.stride; first += region.columns, region.column += region.columns) {
-        region.columns = std::min<int64_t>(kTileColumns, part.stride - first);
+        // Whole panels are read in place. The rest is copied, because a read of it would pass the part's end.
+        const int left = part.stride - first, in_place = left / kPanel * kPanel;
+        region.columns = in_place ? in_place : left;
         const float* const source = static_cast<const float*>(part.data) + row * part.stride + first;
-        for (int r = 0; r < region.rows; ++r) std::copy_n(source + r * part.stride, region.columns, tile.floats[r]);
-        microkernels().finish(tile, {channels.scales + region.column, channels.bias + region.column, nullptr, true}, epilogue, region);
+        for (int r = 0; !in_place && r < region.rows; ++r) std::copy_n(source + r * part.stride, left, tile.floats[r]);
+        microkernels().finish_rows(in_place ? Dwords{source, part.stride} : Dwords{&tile, kTileColumns},
+                                   {channels.scales + region.column, channels.bias + region.column, nullptr, true}, epilogue, region);
       }
+    }
+  });
+}
+
+void concatenate(const std::vector<Matrix>& parts, int64_t rows, const Matrix& output) {
+  const int64_t per_task = ceil_div(16384, output.stride);
+  run_tasks(ceil_div(rows, per_task), threads_for(rows * output.stride / 8), [&](int64_t task) {
+    uint8_t* target = static_cast<uint8_t*>(output.data) + task * per_task * output.stride;
+    for (int64_t row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) {
+      for (const Matrix& part : parts) target = std::copy_n(static_cast<const uint8_t*>(part.data) + row * part.stride, part.stride, target);
+    }
+  });
+}
+
+void softmax(const Matrix& input, int64_t rows, const Epilogue& epilogue) {
+  const Microkernels& micro = microkernels();
+  const int64_t size = input.stride, stride = round_up(size, kPanel), per_task = std::clamp<int64_t>(4096 / size, 1, kTileRows);
+  run_tasks(ceil_div(rows, per_task), threads_for(rows * size), [&](int64_t task) {
+    thread_local Scratch<float> scratch;
+    float *const weights = scratch.reserve(per_task * stride), shares[kTileRows];
+    const int64_t first = task * per_task;
+    const int count = std::min(per_task, rows - first);
+    for (int r = 0; r < count; ++r) std::copy_n(static_cast<const float*>(input.data) + (first + r) * size, size, weights + r * stride);
+    for (int r = 0; r < count; ++r) shares[r] = 1 / micro.exponentiate(weights + r * stride, size, false, 1, {});
+    for (int64_t column = 0; column < size; column += kTileColumns) {
+      const Region region{first, column, count, int(std::min<int64_t>(kTileColumns, size - column))};
+      micro.finish_rows({weights + column, stride}, row_scaling(shares, true), epilogue, region);
     }
   });
 }

@@ -6,6 +6,8 @@ namespace {
 
 using Taps = std::vector<const uint8_t*>;
 
+constexpr int kAveragesAtOnce = 8;
+
 // Coordinates begin, begin + step, ... below end, along one axis of the input.
 struct Range {
   int64_t begin, end, step;
@@ -26,7 +28,7 @@ template <class Window, class Reduce>
 void for_each_window(const uint8_t* input, const Geometry& g, Window window, Reduce reduce) {
   const int threads = threads_for(g.batch * volume(g.input) * (g.channels / 8 + 8));
   const int64_t width = g.output[2];
-  run_tasks(g.batch * g.output[0] * g.output[1], threads, [&, taps = Taps()](int64_t row) mutable {
+  run_tasks(g.batch * g.output[0] * g.output[1], threads, [&, reduce, taps = Taps()](int64_t row) mutable {
     Pixel pixel(row * width, g.output);
     const Range depths = window(g, pixel, 0), heights = window(g, pixel, 1);
     for (; pixel.at[2] < width; ++pixel.at[2]) {
@@ -63,20 +65,17 @@ void max_pool(const uint8_t* input, const Geometry& g, uint8_t* output) {
 
 void average_pool(const Matrix& input, const Geometry& g, Divisor divisor, const Epilogue& epilogue) {
   const Microkernels& micro = microkernels();
-  float scales[kTileColumns];
-  std::fill_n(scales, kTileColumns, input.scale);
-  const float no_bias[kTileColumns] = {};
-  const auto average = [&](int64_t index, const Pixel& pixel, const Taps& taps) {
-    const int64_t count = taps.size();
-    const float share = 1.f / (divisor == Divisor::kPixelsWithPadding ? pixels_with_padding(g, pixel) : count);
-    Tile tile;
-    std::fill_n(tile.sums[0], kTileColumns, 0);
-    for (int64_t c = 0; c < g.channels; c += kTileColumns) {
-      const int channels = std::min<int64_t>(kTileColumns, g.channels - c);
-      micro.sum_taps(taps.data(), count, c, channels, tile.sums[0]);
-      for (int i = 0; i < channels; ++i) tile.sums[0][i] -= count * input.zero_point;
-      micro.finish(tile, {scales, no_bias, &share}, epilogue, {index, c, 1, channels});
-    }
+  const int64_t stride = round_up(g.channels, kPanel);
+  const std::vector<float> scales(stride, input.scale), no_bias(stride);
+  // The sums of a few pixels of a line are finished together.
+  const auto average = [&, shares = std::array<float, kAveragesAtOnce>()](int64_t index, const Pixel& pixel, const Taps& taps) mutable {
+    thread_local Scratch<int32_t> scratch;
+    int32_t* const sums = scratch.reserve(kAveragesAtOnce * stride);
+    const int row = pixel.at[2] % kAveragesAtOnce;
+    shares[row] = 1.f / (divisor == Divisor::kPixelsWithPadding ? pixels_with_padding(g, pixel) : int64_t(taps.size()));
+    micro.sum_taps(taps.data(), taps.size(), g.channels, input.zero_point, sums + row * stride);
+    if (row + 1 < kAveragesAtOnce && pixel.at[2] + 1 < g.output[2]) return;
+    micro.finish_rows({sums, stride}, {scales.data(), no_bias.data(), shares.data()}, epilogue, {index - row, 0, row + 1, int(g.channels)});
   };
   const auto window = divisor == Divisor::kAdaptiveWindow ? adaptive_window : sliding_window;
   for_each_window(static_cast<const uint8_t*>(input.data), g, window, average);

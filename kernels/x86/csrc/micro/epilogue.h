@@ -68,27 +68,30 @@ PQ_INLINE void with_writer(const Epilogue& e, Body body) {
   }
 }
 
-void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, const Region& region) {
+__attribute__((noinline)) void finish_rows(Dwords values, const Scaling& scaling, const Epilogue& epilogue, const Region& region) {
   const float* const row_scales = scaling.rows;
   const bool floats = scaling.floats;
-  if (epilogue.only_requantizes() && !row_scales && !floats) {
-    return (epilogue.residual.data ? requantize<true> : requantize<false>)(tile, scaling, epilogue, region);
-  }
   int64_t starts[kTileRows];
   for (int r = 0; r < region.rows; ++r) starts[r] = row_start(region, epilogue.output.stride, r);
-  with_writer(epilogue, [&, rows = region.rows](const auto writer) {
+  with_writer(epilogue, [&, values, rows = region.rows](const auto writer) {
     along_wide_row(region.columns, [&]<int N>(Constant<N>, int64_t column, int columns) PQ_INLINED {
       // The scales of these columns stay in registers while the rows pass.
       const auto scales = read_floats<N>(scaling.columns, column, N * kLanes);
       const auto biases = read_floats<N>(scaling.bias, column, N * kLanes);
-      for (int r = 0; r < rows; ++r) {
+      const float* row = static_cast<const float*>(values.data);
+      for (int r = 0; r < rows; ++r, row += values.stride) {
         const auto scaled = [&, row_scale = row_scales ? row_scales[r] : 1](F32 bits, F32 scale, F32 bias) {
           return (floats ? bits : to_float(I32(bits))) * row_scale * scale + bias;
         };
-        writer.write(each(scaled, read_floats<N>(tile.floats[r], column, N * kLanes), scales, biases), starts[r] + column, columns);
+        writer.write(each(scaled, read_floats<N>(row, column, N * kLanes), scales, biases), starts[r] + column, columns);
       }
     });
   });
+}
+
+void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, const Region& region) {
+  if (!epilogue.only_requantizes() || scaling.rows || scaling.floats) return finish_rows({&tile, kTileColumns}, scaling, epilogue, region);
+  (epilogue.residual.data ? requantize<true> : requantize<false>)(tile, scaling, epilogue, region);
 }
 
 template <Storage kInput>

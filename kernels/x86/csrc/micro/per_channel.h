@@ -77,16 +77,24 @@ void max_taps(const uint8_t* const* taps, int64_t count, int64_t channels, uint8
   max_vectors<uint8_t>(taps, count, c, channels, output);
 }
 
-void sum_taps(const uint8_t* const* taps, int64_t count, int64_t first, int channels, int32_t* sums) {
-  int c = 0;
-  for (; c + kLanes <= channels; c += kLanes) {
-    I32 sum{};
-    for (int64_t t = 0; t < count; ++t) sum += load_as_ints(taps[t] + first + c);
-    store(sums + c, sum);
+template <int Vectors>
+PQ_INLINE int64_t sum_vectors(const uint8_t* const* taps, int64_t count, int64_t c, int64_t channels, int32_t start, int32_t* output) {
+  for (; c + Vectors * kLanes <= channels; c += Vectors * kLanes) {
+    I32 sums[Vectors] = {};
+    for (int64_t t = 0; t < count; ++t) {
+      PQ_UNROLL for (int v = 0; v < Vectors; ++v) sums[v] += load_as_ints(taps[t] + c + v * kLanes);
+    }
+    PQ_UNROLL for (int v = 0; v < Vectors; ++v) store(output + c + v * kLanes, sums[v] + start);
   }
-  for (; c < channels; ++c) {
-    sums[c] = 0;
-    for (int64_t t = 0; t < count; ++t) sums[c] += taps[t][first + c];
+  return c;
+}
+
+void sum_taps(const uint8_t* const* taps, int64_t count, int64_t channels, int32_t zero_point, int32_t* sums) {
+  const int32_t start = -count * zero_point;
+  int64_t c = sum_vectors<4>(taps, count, 0, channels, start, sums);
+  for (c = sum_vectors<1>(taps, count, c, channels, start, sums); c < channels; ++c) {
+    sums[c] = start;
+    for (int64_t t = 0; t < count; ++t) sums[c] += taps[t][c];
   }
 }
 

@@ -38,6 +38,7 @@ void PQ_LEVEL(Microkernels& table) {
   table.winograd_input = winograd_input;
   table.winograd_output = winograd_output;
   table.finish = finish;
+  table.finish_rows = finish_rows;
   table.unpack = unpack;
   table.center_row = center_row;
   table.decode = decode;
