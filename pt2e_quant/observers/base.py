@@ -96,7 +96,7 @@ class Observer(nn.Module):
 def is_ordinary(x: Tensor) -> Tensor:
     """Say which values are finite, and no mask constants. Huge values of many sizes are data."""
     ordinary = x.abs() <= largest_ordinary(x.dtype)
-    if torch.compiler.is_compiling():  # compiled code cannot branch on values
+    if torch.compiler.is_compiling() or ordinary.all():  # compiled code cannot branch on values
         return ordinary
     sizes = torch.bincount(x[~ordinary].bfloat16().view(torch.int16).int() & 0x7FFF).count_nonzero()
     return x.isfinite() if sizes > _MOST_MASK_VALUES else ordinary

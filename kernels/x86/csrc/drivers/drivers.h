@@ -36,6 +36,17 @@ struct Channels {
   const float* bias;
 };
 
+// Scaling for a tile whose columns are all alike.
+inline Scaling row_scaling(const float* rows, bool floats) {
+  static constexpr auto kOnes = [] {
+    std::array<float, kTileColumns> ones;
+    ones.fill(1);
+    return ones;
+  }();
+  static constexpr float kZeros[kTileColumns] = {};
+  return {kOnes.data(), kZeros, rows, floats};
+}
+
 struct PackedWeights {
   const int8_t* data;  // for each group, laid out as Panels describes
   const Limits* limits;

@@ -1,14 +1,14 @@
 // Quantization, dequantization, sums, activations and joins of whole tensors.
-#include "words.h"
+#include "drivers.h"
 
 namespace pq {
 namespace {
 
 template <class Body>
-void for_each_row(const FloatRows& rows, Body body) {
-  const int64_t per_task = ceil_div(8192, rows.size);
-  run_tasks(ceil_div(rows.count, per_task), threads_for(rows.count * rows.size / 2), [&](int64_t task) {
-    for (int64_t i = task * per_task; i < std::min(rows.count, (task + 1) * per_task); ++i) body(i);
+void for_each_row(int64_t rows, int64_t dwords, Body body) {
+  const int64_t per_task = ceil_div(8192, dwords);
+  run_tasks(ceil_div(rows, per_task), threads_for(rows * dwords / 2), [&](int64_t task) {
+    for (int64_t i = task * per_task; i < std::min(rows, (task + 1) * per_task); ++i) body(i);
   });
 }
 
@@ -44,12 +44,9 @@ void affine(const std::vector<Matrix>& parts, int64_t rows, const Channels& chan
 }
 
 void concatenate(const std::vector<Matrix>& parts, int64_t rows, const Matrix& output) {
-  const int64_t per_task = ceil_div(16384, output.stride);
-  run_tasks(ceil_div(rows, per_task), threads_for(rows * output.stride / 8), [&](int64_t task) {
-    uint8_t* target = static_cast<uint8_t*>(output.data) + task * per_task * output.stride;
-    for (int64_t row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) {
-      for (const Matrix& part : parts) target = std::copy_n(static_cast<const uint8_t*>(part.data) + row * part.stride, part.stride, target);
-    }
+  for_each_row(rows, ceil_div(output.stride, 4), [&](int64_t row) {
+    uint8_t* target = static_cast<uint8_t*>(output.data) + row * output.stride;
+    for (const Matrix& part : parts) target = std::copy_n(static_cast<const uint8_t*>(part.data) + row * part.stride, part.stride, target);
   });
 }
 
@@ -97,7 +94,7 @@ const float* FloatRows::row(int64_t index) const {
 }
 
 void store_rows(const FloatRows& input, int64_t stride, float* output) {
-  for_each_row(input, [&](int64_t i) { std::fill(std::copy_n(input.row(i), input.size, output + i * stride), output + (i + 1) * stride, 0.f); });
+  for_each_row(input.count, input.size, [&](int64_t i) { std::fill(std::copy_n(input.row(i), input.size, output + i * stride), output + (i + 1) * stride, 0.f); });
 }
 
 Activations quantize_rows(const FloatRows& input) {
@@ -107,7 +104,7 @@ Activations quantize_rows(const FloatRows& input) {
   uint8_t* const data = bytes.reserve(count * size);
   RowQParams* const per_row = parameters.reserve(count);
   const Microkernels& micro = microkernels();
-  for_each_row(input, [&](int64_t i) { per_row[i] = micro.quantize_row(input.row(i), size, data + i * size); });
+  for_each_row(input.count, input.size, [&](int64_t i) { per_row[i] = micro.quantize_row(input.row(i), size, data + i * size); });
   return {data, 0, per_row};
 }
 

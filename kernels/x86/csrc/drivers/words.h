@@ -25,15 +25,4 @@ inline void pair_rows(const uint8_t* bytes, int64_t stride, int64_t begin, int64
   }
 }
 
-// Scaling for a tile whose columns are all alike.
-inline Scaling row_scaling(const float* rows, bool floats) {
-  static constexpr auto kOnes = [] {
-    std::array<float, kTileColumns> ones;
-    ones.fill(1);
-    return ones;
-  }();
-  static constexpr float kZeros[kTileColumns] = {};
-  return {kOnes.data(), kZeros, rows, floats};
-}
-
 }  // namespace pq
