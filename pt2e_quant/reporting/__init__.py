@@ -46,6 +46,8 @@ def report(model: Program, reference: Program | None = None, batches: Iterable[B
     """Describe each layer of a converted or lowered model. Given the float model and batches, measure its error too."""
     if (reference is None) != (batches is None):
         raise QuantizationError("Measuring errors needs both the float model and batches. Pass both, or neither.")
+    if graphs_to_report := getattr(model, "graphs_to_report", None):  # the result of hf.quantize holds a graph
+        model, reference, batches = graphs_to_report(reference, batches)
     module = opened(model)
     if any(map(observer_nodes, graphs(module))):
         raise QuantizationError(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from pt2e_quant.decoding import attention  # noqa: F401 - defines an op that a saved graph may call
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.torch_internals import OpOverload, has_dispatcher_kernel, schema
 

@@ -1,0 +1,98 @@
+"""Runs a lowered model on one new token of each sequence, as one CUDA graph."""
+
+import gc
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from pt2e_quant.decoding import islands
+from pt2e_quant.decoding.cache import KVCache
+from pt2e_quant.kernels.cuda import NAMESPACE
+
+_MOST_STEPS = 8  # batch sizes that keep their graph
+_lock = threading.Lock()  # a step has one set of buffers, and one graph is captured at a time
+
+
+def can_capture(model: GraphModule) -> bool:
+    has_kernels = any(getattr(node.target, "namespace", None) == NAMESPACE for node in model.graph.nodes)
+    return has_kernels and islands.has_fixed_course(model)
+
+
+class Steps:
+    """Calls the result of `with_cache` through one step for each batch size. The cache must not be empty."""
+
+    def __init__(self, model: GraphModule) -> None:
+        self.model = model
+        self.by_batch: dict[int, Step] = {}
+
+    def __call__(self, cache: KVCache, *inputs: Tensor) -> list[Tensor]:
+        batch = len(cache.unpadded)
+        with _lock:
+            step = self.by_batch[batch] = self.by_batch.pop(batch, None) or Step(self.model, cache, inputs)
+            if len(self.by_batch) > _MOST_STEPS:
+                del self.by_batch[next(iter(self.by_batch))]
+            step.load(cache, inputs)
+            return [output.clone() for output in step.replay()]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Steps, (self.model,)  # a copy captures its own graphs
+
+
+class Step:
+    """A graph with buffers for its inputs. It stands in for the cache, whose addresses are one more input.
+
+    Running twice on the same inputs writes the same keys and values again, so warming up needs no cache of its own.
+    """
+
+    def __init__(self, model: GraphModule, cache: KVCache, inputs: Sequence[Tensor]) -> None:
+        from pt2e_quant.kernels.cuda.ops import attention  # it imports Triton
+
+        device = cache.unpadded.device
+        self._kernels = attention
+        self._inputs = [torch.empty(each.shape, dtype=each.dtype, device=device) for each in inputs]
+        self._position = torch.empty((), dtype=torch.int64, device=device)
+        self._addresses = self._position.new_empty(len(attention.addresses_of(cache.unpadded, cache.tensors)))
+        self._loaded: list[int] = []
+        self.load(cache, inputs)
+        backend = "inductor" if device.type == "cuda" else "aot_eager"  # Triton's interpreter only checks results
+        compile = partial(torch.compile, fullgraph=True, dynamic=False, backend=backend)
+        self.fused = islands.fused(model, (self, *self._inputs), compile)
+        self._graph, self._outputs = _captured(self._run, device) if device.type == "cuda" else (None, [])
+
+    def load(self, cache: KVCache, inputs: Sequence[Tensor]) -> None:
+        for buffer, given in zip(self._inputs, inputs, strict=True):
+            buffer.copy_(given)
+        self._position.fill_(cache.length)
+        if (addresses := self._kernels.addresses_of(cache.unpadded, cache.tensors)) != self._loaded:
+            self._addresses.copy_(torch.tensor(addresses))
+            self._loaded = addresses
+
+    def replay(self) -> list[Tensor]:
+        """Run on what was loaded last, whose cache must still be alive. The next run overwrites the outputs."""
+        if self._graph is None:
+            return self._run()
+        self._graph.replay()
+        return self._outputs
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+        return self._kernels.append_and_attend(query, key, value, self._position, self._addresses, layer, scale, window)
+
+    def _run(self) -> list[Tensor]:
+        return list(self.fused(self, *self._inputs))
+
+
+def _captured(run: Callable[[], list[Tensor]], device: torch.device) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
+    with torch.cuda.device(device):
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            run()  # compiles, tunes and makes this stream's workspaces, none of which a capture may do
+        gc.collect()  # freeing another model's graph during the capture would spoil it
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # it synchronizes first
+            outputs = run()
+    return graph, outputs

@@ -1,0 +1,9 @@
+"""Quantizes a transformers language model in one call, through the same steps as any other model."""
+
+from pt2e_quant.export.tracing import require
+
+require("transformers", "hf")
+
+from pt2e_quant.hf.api import quantize  # noqa: E402
+
+__all__ = ["quantize"]
