@@ -11,6 +11,7 @@ from pt2e_quant.algorithms.recovery import Algorithms, recover
 from pt2e_quant.batches import Batch, Call, feed
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.files import PathLike
+from pt2e_quant.graph import devices
 from pt2e_quant.observers import Observer
 from pt2e_quant.observers.gathering import gathering
 
@@ -33,6 +34,7 @@ def calibrate(
         raise QuantizationError("calibrate takes a model with observers. Pass it the result of prepare_pt2e.")
     if any(ranks.gathered(batches is not None)) and batches is None:
         batches = ()
+    devices.follow_tensors(prepared)
     with torch.no_grad():
         if algorithms:
             recover(prepared, batches, algorithms, checkpoint)

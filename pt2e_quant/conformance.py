@@ -28,7 +28,7 @@ class _Model(nn.Module):
         return self.compute(x, *self.layers)
 
 
-def _cases() -> dict[str, tuple[nn.Module, tuple[int, ...]]]:
+def _cases(device: torch.device | str) -> dict[str, tuple[nn.Module, tuple[int, ...]]]:
     def conv(inputs: int = 8, **options: Any) -> nn.Module:
         return nn.Conv2d(inputs, 8, 3, padding=1, **options)
 
@@ -36,7 +36,7 @@ def _cases() -> dict[str, tuple[nn.Module, tuple[int, ...]]]:
         return nn.Linear(32, 32, **options)
 
     image, tokens = (2, 8, 8, 8), (2, 8, 32)
-    causal = torch.full((8, 8), -torch.inf).triu(1)
+    causal = torch.full((8, 8), -torch.inf, device=device).triu(1)
     return {
         "linear": (nn.Sequential(linear(), nn.ReLU(), linear()), (16, 32)),
         "linear without bias, on tokens": (nn.Sequential(linear(bias=False), nn.GELU(), linear(bias=False)), tokens),
@@ -57,20 +57,22 @@ def _cases() -> dict[str, tuple[nn.Module, tuple[int, ...]]]:
 
 
 @this_rank_only()
-def check_quantizer(subject: Any, *, least_db: float = 15.0) -> dict[str, float | None]:
+def check_quantizer(
+    subject: Any, *, least_db: float = 15.0, device: torch.device | str = "cpu"
+) -> dict[str, float | None]:
     """Run a quantizer, or a whole Backend, on a dozen small models, and raise with a list of all that went wrong.
 
     For each model, preparing must keep the float result, and the converted model must export and reach
-    `least_db`. A Backend's lowered model must match it. Returns each converted model's SQNR, or None where
-    nothing was annotated.
+    `least_db`. A Backend's lowered model must match it. The models are on `device`. Returns each converted
+    model's SQNR, or None where nothing was annotated.
     """
     results: dict[str, float | None] = {}
     faults = []
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        for name, (model, shape) in _cases().items():
+        for name, (model, shape) in _cases(device).items():
             try:
-                results[name] = _check(subject, model.eval(), torch.randn(16, *shape), least_db)
+                results[name] = _check(subject, model.eval().to(device), torch.randn(16, *shape).to(device), least_db)
             except NothingAnnotatedError:
                 results[name] = None
             except Exception as error:  # a crash in the author's code is a finding like any other

@@ -1,5 +1,6 @@
 """The one module that touches torch's private names."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -20,6 +21,8 @@ ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 # The ops with which DTensor gathers shards. They are named, because they exist only once it has been imported.
 ALL_GATHER = "_c10d_functional::all_gather_into_tensor"
 AFTER_GATHERING = ("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
+
+_replacing_flags = threading.Lock()
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -95,9 +98,27 @@ def compile_package(program: torch.export.ExportedProgram, path: str, options: d
     from torch._inductor import aoti_compile_and_package, list_options
 
     known = set(list_options())
-    aoti_compile_and_package(
-        program, package_path=path, inductor_configs={k: v for k, v in options.items() if k in known}
-    )
+    with _in_place_of_native(options["cpp.march"]) if "cpp.march" in options.keys() - known else nullcontext():
+        aoti_compile_and_package(
+            program, package_path=path, inductor_configs={k: v for k, v in options.items() if k in known}
+        )
+
+
+@contextmanager
+def _in_place_of_native(architecture: str) -> Iterator[None]:
+    """torch 2.11 has no option for this, and always compiles with -march=native."""
+    from torch._inductor import cpp_builder
+
+    def flags(*args: Any, **kwargs: Any) -> tuple[list[str], list[str]]:
+        compiling, linking = original(*args, **kwargs)
+        return [f"march={architecture}" if flag == "march=native" else flag for flag in compiling], linking
+
+    with _replacing_flags:
+        original, cpp_builder._get_optimization_cflags = cpp_builder._get_optimization_cflags, flags
+        try:
+            yield
+        finally:
+            cpp_builder._get_optimization_cflags = original
 
 
 def load_package(path: str) -> Any:

@@ -1,6 +1,10 @@
 """torch.compile and AOTInductor packages."""
 
+import json
 import os
+import platform
+import subprocess
+from zipfile import ZipFile
 
 import pytest
 import torch
@@ -97,13 +101,31 @@ def test_a_lowered_model_compiles_as_one_graph():
     assert torch.equal(torch.compile(lowered, fullgraph=True)(*data[0]), lowered(*data[0]))
 
 
-def test_a_converted_model_ships_too(tmp_path):
+def test_a_converted_model_ships_too(tmp_path, monkeypatch):
+    commands, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda command, *a, **k: commands.append(command) or run(command, *a, **k))
     model, data = nn.Sequential(mlp(32, 32, 32), mlp(32, 32, 32)), batches(4, 32)
     reference = converted(
         model, data, X86Quantizer().set_module_name("1.0", "w4a8-dynamic").set_module_name("1.2", "fp8")
     )
     pq.export_aoti(reference, data[0], tmp_path / "model.pt2")
     assert sqnr(pq.load_aoti(tmp_path / "model.pt2")(*data[0]), reference(*data[0])) > 45
+    if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT":
+        assert {word for command in commands for word in command if str(word).startswith("-march")} == {
+            "-march=x86-64-v3"
+        }
+
+    with ZipFile(tmp_path / "model.pt2") as new, ZipFile(tmp_path / "released.pt2", "w") as old:
+        for name in new.namelist():
+            content = new.read(name)
+            if name.endswith("metadata.json"):  # the first release recorded no devices
+                content = json.dumps({k: v for k, v in json.loads(content).items() if k != "pt2e_quant_devices_v1"})
+            old.writestr(name, content)
+    for name in ("model.pt2", "released.pt2"):
+        package = pq.load_aoti(tmp_path / name)
+        assert sqnr(package(*data[0]), reference(*data[0])) > 45
+        with pytest.raises(pq.QuantizationError, match="is on meta, but the package takes it on cpu"):
+            package(data[0][0].to("meta"))
 
 
 def test_a_damaged_package_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 """AOTInductor packages. Our kernels are linked in, so a package needs only torch to run."""
 
+import json
 import os
 import platform
 import shutil
@@ -12,15 +13,16 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
 from pt2e_quant import files
 from pt2e_quant.calibration import Batch, Call
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.export.package import GUARD_KEY, Package
+from pt2e_quant.export.package import DEVICES_KEY, GUARD_KEY, Package
 from pt2e_quant.export.tracing import trace
 from pt2e_quant.export.unread_tokens import drop_unread_tokens
 from pt2e_quant.graph.guard import InputGuard
-from pt2e_quant.graph.nodes import all_nodes
+from pt2e_quant.graph.nodes import all_nodes, is_tensor, value
 from pt2e_quant.kernels.x86 import build, entry_points, schemas
 from pt2e_quant.qdq.plain import DECOMPOSITIONS
 from pt2e_quant.qtensor.creation import with_kernel_layouts
@@ -37,6 +39,9 @@ def export_aoti(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
     with files.writing(path, ".pt2") as temporary:
         # A package is compiled for its example's strides, and is always given contiguous inputs.
         example = pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, tuple(Call.of(example_args)))
+        tensors = (*pytree.tree_leaves(example), *getattr(model, "buffers", tuple)())
+        if any(isinstance(each, torch.Tensor) and each.is_cuda for each in tensors):
+            _require_cuda_toolkit()
         program = trace(with_kernel_layouts(model), Call(*example), dynamic_shapes)
         if any(isinstance(weight, QTensor) for weight in program.state_dict.values()):
             program = program.run_decompositions({})  # turns their ops into kernel calls
@@ -46,7 +51,7 @@ def export_aoti(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
         kernels = [op for op in targets if getattr(op, "namespace", None) == schemas.NAMESPACE]
         if kernels and program is not model:  # a program of the user's stays as it is
             drop_unread_tokens(program.graph_module)
-        options = {"aot_inductor.metadata": {GUARD_KEY: InputGuard.of(program).dumps()}, **_TUNING, **_portability()}
+        options = {"aot_inductor.metadata": _metadata(program), **_TUNING, **_portability()}
         with _linking_kernels(kernels) as linking, _all_threads(), torch.no_grad():
             compile_package(program, str(compiled := temporary.with_stem("compiled")), options | linking)
         _compress(compiled, temporary)
@@ -61,6 +66,25 @@ def load_aoti(path: files.PathLike) -> Callable[..., Any]:
         raise QuantizationError(
             f"'{file}' is not a whole AOTInductor package for this machine. Export it again. ({error})"
         ) from error
+
+
+def _require_cuda_toolkit() -> None:
+    from torch.utils.cpp_extension import CUDA_HOME  # where Inductor will look
+
+    if CUDA_HOME is None or not any(Path(CUDA_HOME).glob("**/include/cuda_runtime*.h")):
+        found = f"'{CUDA_HOME}' lacks its headers" if CUDA_HOME else "none was found"
+        raise QuantizationError(
+            f"Exporting a package for a GPU needs the CUDA toolkit, but {found}. "
+            f"Install version {torch.version.cuda}, and name its folder in CUDA_HOME before starting Python. "
+            "torch.compile needs no toolkit."
+        )
+
+
+def _metadata(program: ExportedProgram) -> dict[str, str]:
+    names = program.graph_signature.user_inputs
+    inputs = (node for node in program.graph.find_nodes(op="placeholder") if node.name in names and is_tensor(node))
+    devices = {node.name: value(node).device.type for node in inputs}
+    return {GUARD_KEY: InputGuard.of(program).dumps(), DEVICES_KEY: json.dumps(devices)}
 
 
 def _compress(package: Path, target: Path) -> None:

@@ -1,8 +1,10 @@
 """Calls a loaded AOTInductor package."""
 
+import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pt2e_quant.errors import QuantizationError
@@ -10,16 +12,19 @@ from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.torch_internals import load_package, pytree
 
 GUARD_KEY = "pt2e_quant_inputs_v1"  # in the package's metadata
+DEVICES_KEY = "pt2e_quant_devices_v1"  # the type of each input tensor's device, by its name
 
 
 class Package:
-    """Compiled code trusts its inputs' shapes, dtypes and strides, so they are checked here first."""
+    """Compiled code trusts its inputs' shapes, dtypes, devices and strides, so they are checked here first."""
 
     def __init__(self, path: Path) -> None:
         self._loader = load_package(str(path))
         self._inputs, self._outputs = map(pytree.treespec_loads, self._loader.get_call_spec())
-        guard = self._loader.get_metadata().get(GUARD_KEY)
-        self._guard = InputGuard.loads(guard) if guard else None
+        metadata = self._loader.get_metadata()
+        self._guard = InputGuard.loads(metadata[GUARD_KEY]) if GUARD_KEY in metadata else None
+        self._devices = {name: _as_loaded(kind) for name, kind in json.loads(metadata.get(DEVICES_KEY, "{}")).items()}
+        self._device = _as_loaded(metadata["AOTI_DEVICE_KEY"])  # for all inputs, in a package that lists none
         self._keywords = self._inputs.child(1).context
         # With cold caches, flattening and checking take as long as a small layer. Most calls need neither.
         self._is_flat = not self._keywords and all(each.is_leaf() for each in self._inputs.child(0).children())
@@ -27,7 +32,7 @@ class Package:
         self._accepted: list[Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        signature = [(each.dtype, each.shape) if isinstance(each, Tensor) else None for each in args]
+        signature = [(each.dtype, each.shape, each.device) if isinstance(each, Tensor) else None for each in args]
         if kwargs or signature != self._accepted:
             args = self._checked_tensors(args, kwargs)
             self._accepted = signature if self._is_flat and None not in signature else None
@@ -43,4 +48,17 @@ class Package:
         inputs = self._inputs.flatten_up_to((args, kwargs))
         if self._guard is not None:
             self._guard.forward(*inputs)
-        return tuple(each for each in inputs if isinstance(each, Tensor))
+        names = [each.name for each in self._guard.inputs] if self._guard else map(str, range(len(inputs)))
+        tensors = {name: each for name, each in zip(names, inputs, strict=True) if isinstance(each, Tensor)}
+        for name, tensor in tensors.items():
+            if tensor.device != (expected := self._devices.get(name, self._device)):
+                raise QuantizationError(
+                    f"Input '{name}' is on {tensor.device}, but the package takes it on {expected}. "
+                    f"Move it with .to('{expected}'), or export the model on the device where it is to run."
+                )
+        return tuple(tensors.values())
+
+
+def _as_loaded(device_type: str) -> torch.device:
+    """A package is loaded onto the current GPU, whichever it was exported on."""
+    return torch.empty(0, device=device_type).device

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from pt2e_quant.errors import QuantizationError
+from pt2e_quant.graph import devices
+from pt2e_quant.graph.nodes import is_tensor, value
 from pt2e_quant.torch_internals import call_signature, keep_call, pytree, recurrent_layers_of_any_length, size_range
 
 GUARD = "input_guard"
@@ -51,11 +53,11 @@ class Input:
             return cls(placeholder.name, value=size) if isinstance(size, int) else cls(placeholder.name, shape=(size,))
         return cls(placeholder.name, value=value)
 
-    def example(self) -> Any:
+    def example(self, device: torch.device) -> Any:
         sizes = [size if isinstance(size, int) else size.example for size in self.shape]
         if self.dtype is None:
             return sizes[0] if sizes else self.value
-        return torch.zeros(sizes, dtype=getattr(torch, self.dtype))
+        return torch.zeros(sizes, dtype=getattr(torch, self.dtype), device=device)
 
     def dynamic_shape(self) -> Any:
         axes = {axis: torch.export.Dim.AUTO for axis, size in enumerate(self.shape) if isinstance(size, DynamicSize)}
@@ -136,7 +138,9 @@ def export_like(model: nn.Module, guarded: GraphModule) -> torch.export.Exported
     signature = call_signature(guarded.graph)
     assert signature is not None
     inputs: list[Input] = getattr(guarded, GUARD).inputs
-    args, kwargs = pytree.tree_unflatten([each.example() for each in inputs], signature[1])
+    placeholders = guarded.graph.find_nodes(op="placeholder")
+    places = [value(node).device if is_tensor(node) else devices.home_of(guarded) for node in placeholders]
+    args, kwargs = pytree.tree_unflatten(list(map(Input.example, inputs, places)), signature[1])
     shapes, keyword_shapes = pytree.tree_unflatten([each.dynamic_shape() for each in inputs], signature[1])
     by_name = inspect.signature(model.forward).bind(*shapes, **keyword_shapes).arguments
     with torch.no_grad(), recurrent_layers_of_any_length():

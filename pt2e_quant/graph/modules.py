@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.graph import aliasing, branches, guard
+from pt2e_quant.graph import aliasing, branches, devices, guard
 from pt2e_quant.graph.nodes import attribute, is_tensor
 from pt2e_quant.torch_internals import TORCH_GUARD, call_signature, set_call_signature
 
@@ -24,9 +24,11 @@ def editable_copy(program: Program) -> GraphModule:
             f"Expected the result of torch.export.export(model, example_args), but got a {type(program).__name__}. "
             "Export the model first, or let pt2e_quant.quantize do it."
         )
-    if hasattr(module, guard.GUARD) and not any(is_tensor(node) for node in module.graph.nodes):
-        module = guard.export_like(module, module).module()  # a loaded model has no shapes until it is traced
     result = _copy(module, {})
+    devices.follow_tensors(result)
+    if hasattr(module, guard.GUARD) and not any(is_tensor(node) for node in module.graph.nodes):
+        module = guard.export_like(result, result).module()  # a loaded model has no shapes until it is traced
+        result = _copy(module, {})
     if not hasattr(result, guard.GUARD):
         # Whoever unlifts without torch's guard, as ExecuTorch does, may export again with other shapes.
         guard.add_guard(result, checks_export=isinstance(program, ExportedProgram) or hasattr(module, TORCH_GUARD))

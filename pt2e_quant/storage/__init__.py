@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from pt2e_quant import files
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.tracing import require_not_lowered
+from pt2e_quant.graph import devices
 from pt2e_quant.graph.modules import Program, editable_copy
 from pt2e_quant.graph.nodes import graphs
 from pt2e_quant.prepare import observer_nodes
@@ -39,8 +40,15 @@ def save(converted: Program, path: files.PathLike) -> None:
         safetensors.torch.save_file(tensors.stored, temporary, metadata)
 
 
-def load(path: files.PathLike) -> GraphModule:
-    """Read a model that `save` wrote. No code in the file is run, and its graph can call only allowed ops."""
+def load(path: files.PathLike, *, device: torch.device | str = "cpu") -> GraphModule:
+    """Read a model that `save` wrote onto a device, whichever it was saved from.
+
+    No code in the file is run, and its graph can call only allowed ops.
+    """
+    try:
+        target = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise QuantizationError(f"Cannot load onto the device {device!r} ({error}). Name another.") from None
     file = files.existing(path)
     try:
         with safetensors.safe_open(file, "pt") as opened:
@@ -54,8 +62,10 @@ def load(path: files.PathLike) -> GraphModule:
                     "its checksum does not match, so it was altered or damaged. Save or copy it again"
                 )
             description = json.loads(metadata["model"])
-            tensors = TensorReader(description["tensors"], opened.get_tensor, file.stat().st_size)
-            return decode_module(description["graph"], tensors.read)
+            tensors = TensorReader(description["tensors"], opened.get_tensor, file.stat().st_size, target)
+            model = decode_module(description["graph"], tensors.read)
+            devices.retarget(model, target)
+            return model
     except QuantizationError as error:
         raise QuantizationError(f"Cannot load '{file}': {str(error).rstrip('.')}.") from None
     except (

@@ -59,8 +59,10 @@ class TensorWriter:
 
 
 class TensorReader:
-    def __init__(self, entries: list[dict[str, Any]], stored: Callable[[str], Tensor], file_size: int) -> None:
-        self._entries, self._stored = entries, stored
+    def __init__(
+        self, entries: list[dict[str, Any]], stored: Callable[[str], Tensor], file_size: int, device: torch.device
+    ) -> None:
+        self._entries, self._stored, self._device = entries, stored, device
         self._read: dict[int, Tensor] = {}
         # Real zero points are far fewer than their weights' bits.
         if sum(math.prod(entry["shape"]) for entry in entries if entry.get("zeros")) > 8 * file_size:
@@ -72,9 +74,10 @@ class TensorReader:
             if entry.get("sparse"):
                 rows, columns = entry["shape"]
                 kept = self._values(index, (rows, columns // 2))
-                self._read[index] = compact.join_sparse(kept, self._stored(f"{index}.positions"))
+                tensor = compact.join_sparse(kept, self._stored(f"{index}.positions"))
             else:
-                self._read[index] = self._values(index, tuple(entry["shape"]))
+                tensor = self._values(index, tuple(entry["shape"]))
+            self._read[index] = tensor.to(self._device)
         return self._read[index]
 
     def _values(self, index: int, shape: tuple[int, ...]) -> Tensor:

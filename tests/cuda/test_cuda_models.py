@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from cuda_support import BF16, DEVICE, INTERPRETED, decibels, needs_fp8, needs_gpu, randn, runs_kernels
 from torch import nn
+from torch.utils.cpp_extension import CUDA_HOME
 
 import pt2e_quant as pq
 from pt2e_quant.kernels.cuda import cards
@@ -225,10 +226,27 @@ def test_cuda_graph(runnable):
 
 
 @needs_gpu
+@pytest.mark.skipif(CUDA_HOME is None, reason="needs the CUDA toolkit")
 def test_aoti_package(runnable, tmp_path):
     model, x, other = runnable
     pq.export_aoti(model, (x,), tmp_path / "model.pt2")
-    assert decibels(pq.load_aoti(tmp_path / "model.pt2")(other), model(other)) > 35
+    package = pq.load_aoti(tmp_path / "model.pt2")
+    assert decibels(package(other), model(other)) > 35
+    with pytest.raises(pq.QuantizationError, match="is on cpu, but the package takes it on cuda:0"):
+        package(other.cpu())
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("config", ["w8a8", "w4"])
+def test_a_saved_model_is_lowered_and_reported_on(config, dtype, tmp_path):
+    model, tokens = language_model().to(DEVICE, dtype), torch.randint(250, (2, 9)).to(DEVICE)
+    quantized = pq.quantize(model, (tokens,), [tokens], backend=pq.Backend(CUDAQuantizer), config=config)
+    pq.save(quantized, tmp_path / "model")
+    loaded = pq.load(tmp_path / "model", device=DEVICE)
+    assert torch.equal(loaded(tokens), quantized(tokens))
+    report = pq.report(pq.lower(loaded, "cuda"), model, [tokens])
+    assert report.sqnr == pytest.approx(decibels(quantized(tokens), model(tokens)), abs=2)
 
 
 @needs_fp8

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from pt2e_quant.annotation import ops_to_keep
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.graph import ops, regions
+from pt2e_quant.graph import devices, ops, regions
 from pt2e_quant.graph.builder import replace
 from pt2e_quant.graph.constants import identity
 from pt2e_quant.graph.guard import InputGuard
@@ -204,6 +204,7 @@ def _assembled(model: GraphModule, state: dict[str, Tensor], blueprint: Blueprin
             child = attribute(node)
             is_guard = isinstance(child, InputGuard)
             result.add_module(str(node.target), InputGuard(child.inputs, any_float=True) if is_guard else child)
+    devices.follow_buffer(model.graph, f"{modes.MODE}.frozen", getattr(result, modes.MODE).frozen.device)
     result.graph = model.graph
     result.meta.update(model.meta | {BLUEPRINT: blueprint})
     result.register_load_state_dict_post_hook(after_loading)
