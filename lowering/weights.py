@@ -64,6 +64,17 @@ def read_weights(weight: Node, bias: Node | None, name: str, *, output_axis: int
     )
 
 
+def concatenated(parts: Sequence[Weights], packed_forms: dict[str, Any]) -> Weights:
+    """Join the outputs of matrices that have the same inputs, format and groups."""
+    return parts[0]._replace(
+        codes=torch.cat([part.codes.view(torch.uint8) for part in parts]).view(parts[0].codes.dtype),
+        qparams=QParams(*map(torch.cat, zip(*(part.qparams for part in parts), strict=True))),
+        bias=torch.cat([part.bias for part in parts]),
+        name=f"{parts[0].name}_merged",
+        packed_forms=packed_forms,
+    )
+
+
 def stored_once(build: Builder, weights: Weights, form: str, pack: Callable[[], Sequence[Any]]) -> list[Any]:
     """Store the tensors among what `pack` returns, unless another layer with the same codes has done so."""
     if form not in weights.packed_forms:

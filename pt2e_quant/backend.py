@@ -108,5 +108,6 @@ def _rewrite(match: Match, rule: Rule, recorder: Recorder) -> None:
                 f"{value(replaced)}. Return codes if the match ends in a quantize, and floats otherwise."
             )
         replaced.replace_all_uses_with(new)
+        aliasing.inherit_mark(new, replaced)
     for node in (*old.users, *reversed(match.nodes)):
         node.graph.erase_node(node)

@@ -11,11 +11,12 @@ from pt2e_quant.backend import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import op_of
-from pt2e_quant.kernels.cuda import Epilogue, packing
+from pt2e_quant.kernels.cuda import Epilogue, load, packing
 from pt2e_quant.lowering.cuda import products
 from pt2e_quant.lowering.fused import read_fused
 from pt2e_quant.lowering.layers import output_axis, read_layer, scales_refusal
 from pt2e_quant.lowering.layout import from_kernel, with_channels_last
+from pt2e_quant.lowering.prologue import is_gate
 from pt2e_quant.lowering.transposed import Phases
 from pt2e_quant.lowering.weights import Weights
 from pt2e_quant.patterns import Match, Pattern
@@ -35,6 +36,8 @@ def _lower(match: Match, build: Builder) -> Node:
     weights, window = read_layer(match)
     epilogue = _epilogue(build, match, weights, channels_last=window is not None)
     y = products.multiply(build, match.input, weights, window, epilogue)
+    if window is None:
+        y.meta[products.UNPACKED] = weights
     if output_axis(match):
         y = Phases(match).interleave(build, y)
     return from_kernel(build, y, match.output, channels_last=window is not None)
@@ -42,19 +45,23 @@ def _lower(match: Match, build: Builder) -> Node:
 
 def _epilogue(build: Builder, match: Match, weights: Weights, *, channels_last: bool) -> Epilogue:
     residual, activation, slope, bounds, output = read_fused(match.node, match.nodes[1:])
-    bias = build.constant(weights.bias.contiguous(), f"{weights.name}_bias") if weights.bias.any() else None
     if residual is not None and channels_last:
         residual = with_channels_last(build, residual)
     low, high = (bound if math.isfinite(bound) else None for bound in bounds)
-    epilogue = Epilogue(bias, residual, activation, slope, low, high)
+    epilogue = Epilogue(products.bias_for(build, weights), residual, activation, slope, low, high)
     if output is None:
         return epilogue
     rounding = packing.rounding(output.scale, output.zero_point, output.format, weights.codes.device)
     return epilogue._replace(requantize=build.constant(rounding, f"{weights.name}_rounding"))
 
 
+def _is_no_gate(node: Node) -> bool:
+    return not is_gate(node, (load().narrow_linear, load().scaled_linear))
+
+
 def _pattern(kinds: frozenset[Any], steps: slice) -> Pattern:
-    return Pattern(LAYER.first.where(lambda node: op_of(node) in kinds), (*LAYER.then[steps], _REQUANTIZE))
+    then = (step.where(_is_no_gate) for step in LAYER.then[steps])
+    return Pattern(LAYER.first.where(lambda node: op_of(node) in kinds), (*then, _REQUANTIZE))
 
 
 RULES = (

@@ -13,6 +13,8 @@ from pt2e_quant.lowering.weights import Weights, stored_once
 from pt2e_quant.lowering.windows import Window, patches
 from pt2e_quant.numerics import blocks
 
+UNPACKED = "unpacked_weights"  # in the meta of a linear layer's call, until siblings are merged
+
 
 def multiplies_bytes(x: Node, weights: Weights, window: Window | None) -> bool:
     """Otherwise the narrow kernel takes the input's float values, even if they come from a dequantize."""
@@ -43,6 +45,10 @@ def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, e
         return build.call(load().scaled_linear.default, *operands, value(x).dtype, *epilogue)
     geometry = (window.stride, window.padding, window.dilation, weights.groups)
     return build.call(load().int8_conv.default, *operands, *geometry, value(x).dtype, *epilogue)
+
+
+def bias_for(build: Builder, weights: Weights) -> Node | None:
+    return build.constant(weights.bias.contiguous(), f"{weights.name}_bias") if weights.bias.any() else None
 
 
 def narrow_matrix(build: Builder, weights: Weights) -> NarrowWeights:

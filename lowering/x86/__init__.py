@@ -25,7 +25,7 @@ BACKEND = Backend(
         layout.cancel_permutes,
         lookups.fold_lookups,
         merging.merge_sibling_linears,
-        prologue.fuse_prologues,
+        prologue.PROLOGUES.fuse,
         prologue.lower_norms,
     ),
 )

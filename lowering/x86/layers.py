@@ -2,22 +2,22 @@
 
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from pt2e_quant.backend import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import op_of, sole_user
+from pt2e_quant.graph.nodes import op_of
 from pt2e_quant.kernels.x86 import packing
-from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.layers import output_axis, read_layer, scales_refusal
 from pt2e_quant.lowering.layout import from_kernel
+from pt2e_quant.lowering.prologue import is_gate
 from pt2e_quant.lowering.transposed import Phases
 from pt2e_quant.lowering.weights import Weights
 from pt2e_quant.lowering.windows import Window
 from pt2e_quant.lowering.x86 import grouped_products, int8_products
 from pt2e_quant.lowering.x86.epilogue import Epilogue, epilogue_for, requantizing
+from pt2e_quant.lowering.x86.prologue import LINEARS
 from pt2e_quant.patterns import Match, Pattern
 from pt2e_quant.quantizers.layers import LAYER
 
@@ -48,18 +48,8 @@ def _lower(match: Match, build: Builder) -> Node:
     return from_kernel(build, y, match.output, channels_last=window is not None)
 
 
-def _is_gate(activation: Node) -> bool:
-    """In a gated unit, leaving the activation to the product after it lets the two linear layers merge."""
-    product = sole_user(activation)
-    if op_of(activation) not in ops.CURVES or product is None or op_of(product) is not torch.ops.aten.mul:
-        return False
-    # The other layer may be lowered by now, or not yet.
-    others = [factor for factor in product.all_input_nodes if factor is not activation]
-    return any(op_of(other) in (torch.ops.aten.linear, x86.int8_linear, x86.grouped_linear) for other in others)
-
-
 def _pattern(kinds: frozenset[Any], steps: slice) -> Pattern:
-    then = tuple(step.where(lambda node: not _is_gate(node)) for step in LAYER.then[steps])
+    then = tuple(step.where(lambda node: not is_gate(node, LINEARS)) for step in LAYER.then[steps])
     return requantizing(Pattern(LAYER.first.where(lambda node: op_of(node) in kinds), then))
 
 

@@ -1,15 +1,15 @@
-"""Runs linear layers that read the same input as one, so that the input is quantized once and threads start once."""
+"""Which of the x86 kernels' calls merge. Their packed weights are joined as they are."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.graph.builder import Builder, replace
-from pt2e_quant.graph.nodes import arguments, attribute, is_written, note, notes, op_of, operand, value
+from pt2e_quant.graph.builder import Builder
+from pt2e_quant.graph.nodes import arguments, attribute, is_written, op_of, operand, value
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.kernels.x86.packing import PANEL
+from pt2e_quant.lowering.merging import merge_siblings
 
 aten = torch.ops.aten
 
@@ -24,17 +24,12 @@ _OUTPUTS: dict[Any, tuple[str, dict[str, int]]] = {
 
 
 def merge_sibling_linears(model: GraphModule) -> None:
-    siblings: dict[Any, list[Node]] = defaultdict(list)
-    for node in model.graph.nodes:
-        if node.target in _OUTPUTS and (key := _merge_key(node)) is not None:
-            siblings[key].append(node)
-    for nodes in siblings.values():
-        if len(nodes) > 1:
-            _merge(nodes)
+    merge_siblings(model, _key, _join, lambda user: getattr(user.target, "namespace", None) == x86.name)
 
 
-def _merge_key(node: Node) -> tuple[Any, ...] | None:
-    """Return what two calls must have in common to become one, or None for a call that has to stay alone."""
+def _key(node: Node) -> tuple[Any, ...] | None:
+    if node.target not in _OUTPUTS:
+        return None
     (count, axes), given, source = _OUTPUTS[node.target], arguments(node), _source(operand(node))
     # A slice of bytes would have to be copied for the next kernel, and only whole panels join without a gap.
     if given["residual"] is not None or given["output_qparams"] or given[count] % PANEL or is_written(source):
@@ -52,8 +47,8 @@ def _source(x: Node) -> Node:
     return x
 
 
-def _merge(nodes: list[Node]) -> None:
-    (count, axes), each, build = _OUTPUTS[nodes[0].target], [arguments(node) for node in nodes], Builder(nodes[0])
+def _join(build: Builder, nodes: list[Node]) -> dict[str, Any]:
+    (count, axes), each = _OUTPUTS[nodes[0].target], [arguments(node) for node in nodes]
     joined = {
         name: build.constant(
             torch.cat([attribute(given[name]) for given in each], axis), f"{each[0][name].target}_merged"
@@ -61,15 +56,4 @@ def _merge(nodes: list[Node]) -> None:
         for name, axis in axes.items()
         if each[0][name] is not None
     }
-    total = {count: sum(given[count] for given in each)}
-    merged = build.call(nodes[0].target, *(each[0] | joined | total).values())  # type: ignore[arg-type]
-    note(merged, multiply_adds=sum(notes(node).get("multiply_adds", 0) for node in nodes))
-    start = 0
-    for node, given in zip(nodes, each, strict=True):
-        part = Builder(node).call(aten.slice.Tensor, merged, -1, start, start + given[count])
-        note(part, tap=notes(node).get("tap"))
-        for user in list(node.users):
-            if getattr(user.target, "namespace", None) == x86.name:
-                user.replace_input_with(node, Builder(user).call(aten.contiguous.default, part))
-        replace(node, part)
-        start += given[count]
+    return joined | {count: sum(given[count] for given in each)}

@@ -7,7 +7,7 @@ from networkx.utils import UnionFind
 from torch.fx import Graph, Node
 
 from pt2e_quant.graph import regions
-from pt2e_quant.graph.nodes import arguments, op_of
+from pt2e_quant.graph.nodes import arguments, is_written, op_of
 from pt2e_quant.torch_internals import OpOverload, pytree, schema
 
 aten = torch.ops.aten
@@ -52,6 +52,12 @@ def mark_written(graph: Graph) -> None:
     for node in graph.nodes:
         node.meta.update(pt2e_quant_written=node in found, pt2e_quant_writes_before=writes)
         writes += bool(found and written_by(node))
+
+
+def inherit_mark(new: Node, old: Node) -> None:
+    """What was written to through a node is now written to through the one that replaces it."""
+    if is_written(old):
+        new.meta["pt2e_quant_written"] = True
 
 
 def _annotated_arguments(node: Node, *, only_written: bool) -> list[Node]:
