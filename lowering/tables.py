@@ -1,4 +1,4 @@
-"""Reads an embedding's table."""
+"""Reads an embedding's table, or a stack of experts, which is one matrix too."""
 
 from torch.fx import Node
 

@@ -1,4 +1,4 @@
-"""Compute ops: the linear, convolution and recurrent layers with constant weights, and why one may stay in float."""
+"""Compute ops: linear, convolution, recurrent and expert layers with constant weights, and why one stays in float."""
 
 import math
 from enum import Enum
@@ -19,6 +19,7 @@ class Reason(Enum):
     EXCLUDED = "its config is None"
     NOT_ANNOTATED = "the quantizer did not annotate it"
     UNSUPPORTED = "the backend cannot quantize it"
+    ROUTER = "it chooses the experts, and a small error would choose others"
     NOT_LOWERED = "no kernel takes it"
 
 
@@ -35,7 +36,7 @@ def compute_ops(module: GraphModule) -> list[Node]:
     found = []
     for inner in graphs(module):
         constants = find_constants(inner.graph)
-        layers = (node for node in inner.graph.nodes if op_of(node) in ops.LAYERS | ops.RECURRENT)
+        layers = (node for node in inner.graph.nodes if op_of(node) in ops.LAYERS | ops.RECURRENT | ops.EXPERTS)
         found += [node for node in layers if all(weight in constants for weight in ops.weights_of(node))]
     return found
 
@@ -45,6 +46,7 @@ def is_quantized(node: Node) -> bool:
 
 
 def require_none_in_float(in_float: list[Node]) -> None:
+    in_float = [node for node in in_float if reason_for(node) != Reason.ROUTER.value]
     if in_float:
         lines = [f"  {describe(node)}: {reason_for(node)}" for node in in_float[:20]]
         lines += [f"  and {len(in_float) - 20} more"] * (len(in_float) > 20)
@@ -57,7 +59,7 @@ def require_none_in_float(in_float: list[Node]) -> None:
 def multiply_adds(node: Node) -> int:
     """Count a product's multiply-adds at the sizes of the example input. Other ops have none."""
     op = op_of(node)
-    if op in ops.LINEAR | ops.CONVOLUTION:
+    if op in ops.LINEAR | ops.CONVOLUTION | ops.EXPERTS:
         return elements(node) * math.prod(_shape(ops.weights_of(node)[0])[1:])
     if op in ops.TRANSPOSED_CONVOLUTION:
         return elements(node.args[0]) * math.prod(_shape(ops.weights_of(node)[0])[1:])

@@ -1,7 +1,7 @@
 """Recipes: every choice for quantizing one model, as a file that people can read and edit."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -85,12 +85,12 @@ class _ByLayer(Selection):
 
     by_layer: dict[str, Choice] = field(default_factory=dict)
 
-    def config_for(self, node: Node) -> Choice:
+    def _choices(self, node: Node) -> Iterator[Choice]:
         name = layer_name(node) if is_layer(node) else None
         matching = [pattern for pattern in self.by_layer if name and _matches(name, pattern)]
-        if not matching:
-            return super().config_for(node)
-        return self.by_layer[max(matching, key=lambda pattern: (pattern == name, len(pattern.replace("*", ""))))]
+        if matching:
+            yield self.by_layer[max(matching, key=lambda pattern: (pattern == name, len(pattern.replace("*", ""))))]
+        yield from super()._choices(node)
 
     def require_matches(self, nodes: Iterable[Node]) -> None:
         super().require_matches(nodes := list(nodes))

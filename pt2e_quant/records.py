@@ -28,7 +28,7 @@ class Detail(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
-    """A linear, convolution or recurrent layer, an embedding, or a product of two activations."""
+    """A linear, convolution or recurrent layer, a stack of experts, an embedding, or a product of two activations."""
 
     name: str
     op: str
@@ -44,6 +44,7 @@ class Layer:
     own_sqnr: float | None = None  # in dB, given the float model's input to this layer
     accumulated_sqnr: float | None = None
     detail: Detail = field(default=Detail(), repr=False)
+    remark: str | None = None  # on how its weights were rounded
 
 
 def is_layer(node: Node) -> bool:
@@ -65,6 +66,7 @@ def describe_layer(node: Node) -> Layer:
         in_integers=all(q is not None and q.format.is_integer for q in quantized) and op_of(node) not in ops.RECURRENT,
         reason=None if layers.is_quantized(node) else layers.reason_for(node),
         origin=notes(node).get("origin"),
+        remark=notes(node).get("remark"),
         position=notes(node).get("position", 0),
         detail=Detail(
             notes(node).get("origin"),

@@ -27,6 +27,10 @@ class Selection:
     def config_for(self, node: Node) -> Choice:
         return next(self._choices(node), self.everywhere)
 
+    def singles_out(self, node: Node) -> bool:
+        """Say whether a node has its config from a selector, and not from the whole model."""
+        return any(True for _ in self._choices(node))
+
     def require_matches(self, nodes: Iterable[Node]) -> None:
         """Refuse a selector that matches nothing, which is most likely misspelled."""
         calls = [node for node in nodes if node.op == "call_function"]

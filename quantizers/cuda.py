@@ -15,6 +15,7 @@ from pt2e_quant.graph.nodes import value
 from pt2e_quant.kernels.cuda.packing import FP8_BLOCK
 from pt2e_quant.patterns import Match
 from pt2e_quant.quantizer import Quantizer
+from pt2e_quant.quantizers.experts import annotate_experts
 from pt2e_quant.quantizers.layers import LAYER, RECURRENT, annotate_tables, in_runnable_groups
 from pt2e_quant.specs import QuantizationSpec
 
@@ -29,6 +30,7 @@ class CUDAQuantizer(Quantizer):
         return inputs is None or _multiply_as_bytes(inputs, weights)
 
     def annotate(self, model: GraphModule) -> None:
+        annotate_experts(self, model)
         tables = annotate_tables(self, model)
         for match in LAYER.find(model):
             if config := self.config_for(match):

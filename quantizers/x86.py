@@ -16,6 +16,7 @@ from pt2e_quant.graph.nodes import arguments, is_float, is_written, op_of, opera
 from pt2e_quant.patterns import Match, Pattern, Step, annotate_node
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import flow
+from pt2e_quant.quantizers.experts import annotate_experts
 from pt2e_quant.quantizers.layers import (
     CURVE,
     EPILOGUE,
@@ -79,6 +80,7 @@ class X86Quantizer(Quantizer):
         return inputs.format.is_integer and inputs.format.bits <= 16 and inputs.block is None
 
     def annotate(self, model: GraphModule) -> None:
+        annotate_experts(self, model)
         tables = annotate_tables(self, model)
         kernels = []
         for match in (*LAYER.find(model), *RECURRENT.find(model)):

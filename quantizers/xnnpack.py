@@ -65,6 +65,9 @@ class XNNPACKQuantizer(Quantizer):
         for match in _EMBEDDING.find(model):
             if (config := self.config_for(match)) and config.embedding:
                 match.annotate(weight=config.embedding)
+        for match in patterns.layer(ops.EXPERTS).find(model):
+            if self.config_for(match):
+                self.decline(match, "XNNPACK has no kernel for a stack of experts")
         self._annotate_between_layers(model)
 
     def _annotate_layer(self, match: Match, config: QuantizationConfig) -> None:

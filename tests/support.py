@@ -77,6 +77,44 @@ def small_resnet():
     )
 
 
+def tiny_decoder(family, dtype=torch.float32, *, experts=None, logits_to_keep=0, **sizes):
+    """A transformers model with random weights and norms, which maps tokens to logits."""
+    import transformers as hf
+
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "initializer_range": 0.1} | sizes
+    config = hf.AutoConfig.for_model(family, vocab_size=99, pad_token_id=0, eos_token_id=1, **heads, **sizes)
+    model = hf.AutoModelForCausalLM.from_config(config, **({"experts_implementation": experts} if experts else {}))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter.add_(torch.randn_like(parameter) / 4)
+    return Net(lambda m, x: m.lm(x, use_cache=False, logits_to_keep=logits_to_keep).logits, lm=model.to(dtype))
+
+
+MIXTURES = {
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 36, "norm_topk_prob": True},
+}
+
+
+def with_rounded_stacks(model, family, format="int4", group=32):
+    """A copy of a `tiny_decoder` that loops over its experts in transformers' own code, with their weights rounded."""
+    reference = tiny_decoder(family, model.lm.dtype, experts="eager", **MIXTURES[family]).to(model.lm.device)
+    rounded = {
+        name: pq.quantize_tensor(weight.flatten(0, 1), format, (1, group), symmetric=True).dequantize().view_as(weight)
+        for name, weight in model.state_dict().items()
+        if weight.dim() == 3
+    }
+    reference.load_state_dict(model.state_dict() | rounded)
+    return reference
+
+
+def only_stacks(quantizer, format="int4", group=32):
+    config = pq.QuantizationConfig(weight=pq.QuantizationSpec(format, (1, group), symmetric=True))
+    return quantizer(None).set_module_name("*.experts", config)
+
+
 def batches(*shape, count=8):
     return [(torch.randn(shape),) for _ in range(count)]
 

@@ -32,6 +32,15 @@ class Product(nn.Module):
         return x @ x.mT
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stack = nn.Parameter(torch.randn(2, 16, 32))
+
+    def forward(self, x):
+        return self.stack[x[:, :2].argmax(1)] @ x[..., None]
+
+
 class Layers(nn.ModuleDict):
     def forward(self, *inputs):
         return [layer(x) for layer, x in zip(self.values(), inputs, strict=True)]
@@ -45,6 +54,7 @@ OPS = {
     "transposed": (nn.ConvTranspose2d(8, 8, 2), IMAGE),
     "conv3d": (nn.Conv3d(8, 8, 1), (*IMAGE, 2)),
     "embedding": (nn.Embedding(16, 32), None),
+    "experts": (Experts(), (4, 32)),
     "LSTM": (nn.LSTM(32, 32), TOKENS),
     "matmul": (Product(), TOKENS),
     "attention": (Attention(), TOKENS),
@@ -60,7 +70,7 @@ def table(backend, program, example):
     for name in PRESETS:
         if BACKENDS[backend].new_quantizer().supports(pq.preset(name)):
             layers = pq.report(pq.quantize(program, example, [example], backend=backend, config=name)).layers
-            cells = {layer.name: cell(layer) for layer in layers}
+            cells = {layer.name.partition(".")[0]: cell(layer) for layer in layers}
             presets_by_row[tuple(cells[op] for op in OPS)].append(f"`{name}`")
     rows = [("Preset", *OPS), ("---",) * (len(OPS) + 1), *((", ".join(v), *k) for k, v in presets_by_row.items())]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

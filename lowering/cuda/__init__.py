@@ -2,12 +2,12 @@
 
 from pt2e_quant.backend import Backend
 from pt2e_quant.lowering import layout
-from pt2e_quant.lowering.cuda import embedding, layers, merging, placement, prologue
+from pt2e_quant.lowering.cuda import embedding, layers, merging, placement
 from pt2e_quant.quantizers import CUDAQuantizer
 
 BACKEND = Backend(
     CUDAQuantizer,
     rules=(*layers.RULES, embedding.RULE),
     before=(placement.require_one_gpu, layout.protect_strides),
-    after=(layout.cancel_permutes, merging.merge_sibling_linears, prologue.fuse_prologues),
+    after=(layout.cancel_permutes, merging.merge_sibling_linears),
 )

@@ -53,7 +53,7 @@ def _key(node: Node, weights: Weights) -> Hashable | None:
 def _identity(argument: Any) -> Hashable:
     """Each layer has nodes of its own for the input's codes and scales, even where it shares them."""
     if isinstance(argument, Node) and argument.target is operator.getitem:
-        return argument.args
+        return operand(argument), str(argument.args[1])
     if isinstance(argument, Node) and argument.op == "get_attr" and value(argument).numel() == 1:
         return value(argument).shape, attribute(argument).item()
     return argument

@@ -7,6 +7,7 @@ from pt2e_quant.lowering.x86 import (
     batch_norm,
     between_layers,
     embedding,
+    experts,
     layers,
     lookups,
     merging,
@@ -18,7 +19,15 @@ from pt2e_quant.quantizers import X86Quantizer
 
 BACKEND = Backend(
     X86Quantizer,
-    rules=(*layers.RULES, recurrent.RULE, embedding.RULE, batch_norm.RULE, *attention.RULES, *between_layers.RULES),
+    rules=(
+        *layers.RULES,
+        recurrent.RULE,
+        embedding.RULE,
+        experts.RULE,
+        batch_norm.RULE,
+        *attention.RULES,
+        *between_layers.RULES,
+    ),
     before=(operands.require_kernels, operands.make_bytes_unsigned, layout.protect_strides),
     after=(
         between_layers.lower_dequantizes,

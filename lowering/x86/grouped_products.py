@@ -24,12 +24,17 @@ def refusal(weights: Weights) -> str | None:
 
 def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, epilogue: Epilogue) -> Node:
     """Add a linear layer. With a window, it runs on the input's patches."""
+    return build.call(x86.grouped_linear.default, *operands(build, x, weights, window), *epilogue)
+
+
+def operands(build: Builder, x: Node, weights: Weights, window: Window | None) -> tuple[Any, ...]:
+    """Return the op's arguments that come before the epilogue."""
     packed, quantized = packed_matrix(build, weights), dequantized(x)
     in_integers = window is None and is_dynamic_int8(x) and packed.multiplies_in_integers(weights.format)
     if quantized is not None and in_integers:
         x = operand(quantized.codes)
     rows = to_kernel(build, patches(build, x, window) if window else x, channels_last=False)
-    return build.call(x86.grouped_linear.default, rows, in_integers, weights.codes[0].numel(), *packed, *epilogue)
+    return rows, in_integers, weights.codes[0].numel(), *packed
 
 
 def packed_matrix(build: Builder, weights: Weights) -> GroupedWeights:

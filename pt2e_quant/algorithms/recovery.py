@@ -20,7 +20,9 @@ from pt2e_quant.algorithms.ranges import widen_ranges
 from pt2e_quant.batches import Batch
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.files import PathLike
+from pt2e_quant.graph import ops
 from pt2e_quant.graph.modules import editable_copy, finish
+from pt2e_quant.graph.nodes import all_nodes, note, op_of
 from pt2e_quant.prepare import needs_calibration
 
 Algorithms = str | Algorithm | Sequence[str | Algorithm] | None
@@ -56,7 +58,23 @@ def recover(
             model = best_of(prepared, data, checkpoint)
         else:
             model = _in_order(methods, editable_copy(prepared), data, checkpoint)
+    _remark_on_stacks(model, methods)
     _become(prepared, finish(model))
+
+
+def _remark_on_stacks(model: GraphModule, methods: list[Algorithm] | None) -> None:
+    """A stack of experts has no data and no channels to rescale, so only methods that need neither reach it."""
+    skipping = [type(each).__name__ for each in methods or () if each.needs_data or type(each).fit is Algorithm.fit]
+    if methods is None:
+        remark = "rounded without data: methods that need it skip a stack of experts"
+    elif skipping:
+        how = "plainly" if len(skipping) == len(methods) else "without data"
+        remark = f"rounded {how}: a stack of experts is skipped by {' and '.join(skipping)}"
+    else:
+        return
+    for node in all_nodes(model):
+        if op_of(node) in ops.EXPERTS:
+            note(node, remark=remark)
 
 
 def _in_order(methods: list[Algorithm], model: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphModule:

@@ -130,6 +130,7 @@ _LAYER_FIELDS = (
     "multiply_adds",
     "kernel",
     "reason",
+    "remark",
     "own_sqnr",
     "accumulated_sqnr",
 )

@@ -24,6 +24,7 @@ from pt2e_quant.export.unread_tokens import drop_unread_tokens
 from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.graph.nodes import all_nodes, is_tensor, value
 from pt2e_quant.kernels.x86 import build, entry_points, schemas
+from pt2e_quant.lowering.x86 import experts
 from pt2e_quant.qdq.plain import DECOMPOSITIONS
 from pt2e_quant.qtensor.creation import with_kernel_layouts
 from pt2e_quant.qtensor.tensor import QTensor
@@ -46,8 +47,9 @@ def export_aoti(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
         if any(isinstance(weight, QTensor) for weight in program.state_dict.values()):
             program = program.run_decompositions({})  # turns their ops into kernel calls
         targets = {node.target for node in all_nodes(program.graph_module)}
-        if targets & DECOMPOSITIONS.keys():
-            program = program.run_decompositions(DECOMPOSITIONS)
+        if targets & (decompositions := DECOMPOSITIONS | experts.DECOMPOSITIONS).keys():
+            program = program.run_decompositions(decompositions)
+            targets = {node.target for node in all_nodes(program.graph_module)}
         kernels = [op for op in targets if getattr(op, "namespace", None) == schemas.NAMESPACE]
         if kernels and program is not model:  # a program of the user's stays as it is
             drop_unread_tokens(program.graph_module)

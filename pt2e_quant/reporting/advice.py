@@ -8,6 +8,8 @@ _NOTABLE_CLIPPING = 1e-4
 
 def advice_for(layer: Layer, inputs: Histogram | None) -> list[str]:
     """List remedies, the likeliest first."""
+    if layer.op == "expert_linear":  # no method that needs data fits one
+        return ['Try "hqq", smaller groups, or more bits for it.']
     tips = []
     if inputs and inputs.clipped > _NOTABLE_CLIPPING:
         tips.append(f'{inputs.clipped:.2%} of its inputs are clipped. Calibrate on more varied data, or use "best".')

@@ -54,7 +54,7 @@ def render_columns(
 
 def runs_on(layer: Layer) -> str:
     if layer.reason is None:
-        return layer.kernel or "quantize/dequantize"
+        return ", ".join(filter(None, (layer.kernel or "quantize/dequantize", layer.remark)))
     return f"{layer.kernel + ', ' if layer.kernel else ''}in float: {layer.reason}"
 
 

@@ -59,7 +59,7 @@ def language_model():
         return m.head(x + m.down(F.silu(m.gate(x)) * m.up(x)))
 
     layers = {name: nn.Linear(64, 64) for name in ("q", "k", "v", "out", "gate", "up", "down")}
-    model = Net(forward, table=nn.Embedding(250, 64), head=nn.Linear(64, 250, bias=False), **layers)
+    model = Net(forward, table=nn.Embedding(400, 64), head=nn.Linear(64, 400, bias=False), **layers)
     model.head.weight = model.table.weight
     return model
 
@@ -110,11 +110,11 @@ def test_other_convolutions(layer, shape, config):
     "config", [*configs("w8a8-dynamic", "fp8"), pytest.param(pq.preset("w4", embedding_bits=4), id="w4")]
 )
 def test_language_model_of_any_length(config):
-    model, tokens = language_model(), torch.randint(250, (1, 6)).to(DEVICE)
+    model, tokens = language_model(), torch.randint(400, (1, 6)).to(DEVICE)
     lowered = lowered_and_checked(model, tokens, CUDAQuantizer(config), dynamic_shapes=[({1: torch.export.Dim.AUTO},)])
     assert kernels(lowered)["quantize_dynamic"] <= 5  # q, k and v share theirs, and so do gate and up
-    assert sum(t.numel() >= 250 * 64 for t in lowered.state_dict().values()) == 1  # the tied table
-    longer = torch.randint(250, (1, 70)).to(DEVICE)
+    assert sum(t.numel() >= 400 * 64 for t in lowered.state_dict().values()) == 1  # the tied table
+    longer = torch.randint(400, (1, 70)).to(DEVICE)
     assert decibels(lowered(longer), model(longer)) > 15
 
 
@@ -171,7 +171,7 @@ def with_plain_weights(model):
 @pytest.mark.usefixtures("_qtensors_on_the_kernels")
 @pytest.mark.parametrize("config", configs("w1", "w4", "fp6", "w8a8-dynamic", "w4a8-dynamic", "fp8", "uint4"))
 def test_quantized_weights(config):
-    model, tokens = language_model().to(DEVICE, torch.float16), torch.randint(250, (1, 4)).to(DEVICE)
+    model, tokens = language_model().to(DEVICE, torch.float16), torch.randint(400, (1, 4)).to(DEVICE)
     quantized = pq.quantize_weights(model, config)
     assert quantized.q.weight._description[3].startswith("cuda")
     assert decibels(quantized(tokens), with_plain_weights(quantized)(tokens)) > (25 if config == "fp8" else 35)
