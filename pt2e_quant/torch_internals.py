@@ -1,5 +1,7 @@
 """The one module that touches torch's private names."""
 
+import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -27,6 +29,33 @@ _replacing_flags = threading.Lock()
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def with_signature(function: Callable[..., Any], schema: str) -> Callable[..., Any]:
+    """Give a function the signature that a schema describes. torch 2.11's triton_op reads only signatures.
+
+    In a schema that torch makes of a signature, integers may be symbolic. The function still gets plain ones.
+    """
+    parsed, kinds = torch._C.parse_schema(f"op{schema}"), {"Tensor": torch.Tensor, "ScalarType": torch.dtype}
+    kinds |= {"int": int, "float": float, "bool": bool, "str": str, "List[int]": list[int]}
+    kinds |= {f"Optional[{name}]": kind | None for name, kind in kinds.items()}
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return function(*pytree.tree_map_only(torch.SymInt, int, arguments) if is_fake(arguments[0]) else arguments)
+
+    parameters = [
+        inspect.Parameter(
+            argument.name,
+            inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            default=argument.default_value if argument.has_default_value() else inspect.Parameter.empty,
+            annotation=kinds[str(argument.real_type)],
+        )
+        for argument in parsed.arguments
+    ]
+    results = inspect.signature(function).return_annotation
+    call.__signature__ = inspect.Signature(parameters, return_annotation=results)  # type: ignore[attr-defined]
+    return call
 
 
 def fake_mode_of(value: Any) -> AbstractContextManager[Any] | None:

@@ -1,5 +1,5 @@
 """Triton kernels for NVIDIA GPUs, as torch ops. Only `load` imports Triton."""
 
-from pt2e_quant.kernels.cuda.library import NAMESPACE, Epilogue, load
+from pt2e_quant.kernels.cuda.library import NAMESPACE, Epilogue, Prologue, load
 
-__all__ = ["NAMESPACE", "Epilogue", "load"]
+__all__ = ["NAMESPACE", "Epilogue", "Prologue", "load"]

@@ -13,7 +13,7 @@ from pt2e_quant.kernels.cuda import cards, tuning
 from pt2e_quant.kernels.cuda.cards import Card
 from pt2e_quant.kernels.cuda.library import NAMESPACE, Epilogue
 from pt2e_quant.kernels.cuda.tiles import Tiles
-from pt2e_quant.torch_internals import is_fake, size_range
+from pt2e_quant.torch_internals import is_fake, size_range, with_signature
 
 _INTERPRETED = cards.interpreted()  # Triton too decides when a kernel is defined
 
@@ -24,7 +24,7 @@ def define(function: Callable[..., Any], schema: str, allocate: Callable[..., An
     Inductor opens a triton_op, and packs its kernels into what it builds. It cannot do so with interpreted ones.
     """
     kind: Any = torch.library.custom_op if _INTERPRETED else torch.library.triton_op
-    op = kind(f"{NAMESPACE}::{function.__name__}", function, mutates_args=(), schema=schema)
+    op = kind(f"{NAMESPACE}::{function.__name__}", with_signature(function, schema), mutates_args=(), schema=schema)
     op.register_fake(allocate)
     op.register_autograd(lambda ctx, *_: (None,) * len(ctx.needs_input_grad), setup_context=_without_gradient)
 
@@ -49,6 +49,12 @@ def running_on(x: Tensor, *others: Any, fp8: bool = False) -> Iterator[Card]:
 def run_tuned(run: Callable[[Tiles], None], choices: list[Tiles], card: Card, x: Tensor, weight: Tensor) -> None:
     problem = (card, x.dtype, example(x.numel()).bit_length(), weight.dtype, [example(size) for size in weight.shape])
     run(tuning.choose(choices, run, problem, traced=is_fake(x)))
+
+
+def overlap(x: Tensor, card: Card) -> dict[str, Any]:
+    """Return the options with which a kernel starts before the last one ends. Inductor has no such launch for ours."""
+    can_overlap = card.capability >= (9, 0) and not _INTERPRETED and not is_fake(x)
+    return {"OVERLAP": True, "launch_pdl": True} if can_overlap else {"OVERLAP": False}
 
 
 def example(size: Any) -> int:

@@ -11,10 +11,19 @@ NAMESPACE = "pt2e_quant_cuda"
 EPILOGUE_SCHEMA = (
     "Tensor? bias, Tensor? residual, str activation, float slope, float? low, float? high, Tensor? requantize"
 )
+PROLOGUE_SCHEMA = 'str prologue="none", Tensor? factor=None, float epsilon=0.0'
+
+
+class Prologue(NamedTuple):
+    """What an op does to its input first, in float32. A graph has a node for the tensor."""
+
+    prologue: str = "none"  # "rms_norm", "scale" or, for a gate, one of Epilogue's activations
+    factor: Any = None  # multiplies the result: shaped as the input for a gate, and a vector otherwise
+    epsilon: float = 0.0  # of the norm
 
 
 class Epilogue(NamedTuple):
-    """The last arguments of every product, in the order in which they are applied. A graph has nodes for tensors."""
+    """What every product does to its result, in the order in which they are applied. A graph has nodes for tensors."""
 
     bias: Any = None  # [outputs]
     residual: Any = None  # floats, shaped as the result

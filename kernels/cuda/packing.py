@@ -3,13 +3,15 @@
 Narrow weights are [steps, padded outputs, 16 × bits] bytes, so a tile's step of 128 inputs is one contiguous piece.
 A code is cut into planes of 4, 2 and 1 bits, low bits first, and a line holds its planes one after another. A step
 is four runs of 32 inputs. A plane is 16 words: word i has input 2i of each run in its low half, and input 2i + 1 in
-its high half. So one shift and one mask give two neighbouring codes, each where a 16-bit float has its mantissa.
+its high half. So one mask gives two neighbouring codes, each where a 16-bit float has its mantissa.
 
 Group scales and zeros are [groups, padded outputs] words of 32 bits, because nothing smaller can be loaded ahead of
 its step. Scales are float32 or, for groups of 32 and 64, int32 that hold two groups' bfloat16, the first one low.
-Zeros are int32, or float32 if they are offsets.
+Where groups of 16 or 32 small floats have scales that e4m3 can hold, as in NVFP4 and MXFP4, a word is four such
+bytes, along a third axis, and each stands for 1/256 of its value. Zeros are int32, or float32 if they are offsets.
 """
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -21,12 +23,14 @@ from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import Format
 from pt2e_quant.numerics.packing import from_unsigned, to_unsigned
 
-RUN = 32  # inputs that always share a scale
+SMALLEST_GROUP = 16
+RUN = 32
 STEP = 4 * RUN
 PANEL = 128  # outputs are padded to whole panels, so that no load of weights needs a mask
 FP8_BLOCK = 128
 LONGEST_INT8_SUM = 2**31 // (255 * 128)
 _PLANES = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1), 8: (4, 4)}
+_SCALE_BITS = {torch.float32: 32, torch.int32: 16, torch.uint8: 8}
 _CODES_AT_ONCE = 2**24
 
 
@@ -35,15 +39,19 @@ class NarrowWeights(NamedTuple):
 
     weight: Tensor
     channel_scales: Tensor  # [outputs]
-    group_scales: Tensor | None  # at most 1, which suits fp16 whatever the weights' size
+    group_scales: Tensor | None  # below 2, which suits fp16 whatever the weights' size
     group_zeros: Tensor | None
     group_size: int  # 0 if a channel is one group
     mantissa_bits: int  # -1 for integers
     zero: float  # of all groups, if there is no group_zeros. Zeros count from the lowest code.
 
+    @property
+    def scale_bits(self) -> int:
+        return 32 if self.group_scales is None else _SCALE_BITS[self.group_scales.dtype]
+
 
 def can_pack(format: Format, block: tuple[int, ...], inputs: int) -> bool:
-    return format.bits <= 8 and len(block) == 2 and (not 0 < block[1] < inputs or block[1] % RUN == 0)
+    return format.bits <= 8 and len(block) == 2 and (not 0 < block[1] < inputs or block[1] % SMALLEST_GROUP == 0)
 
 
 def pack_narrow(codes: Tensor, qparams: QParams, format: Format, block: tuple[int, ...]) -> NarrowWeights:
@@ -55,12 +63,8 @@ def pack_narrow(codes: Tensor, qparams: QParams, format: Format, block: tuple[in
 
     channel_scales, group_scales = scale[:, 0].float().contiguous(), None
     if scale.shape[1] > 1:
-        exponent = torch.frexp(scale.float().amax(1)).exponent
-        channel_scales = ((exponent + 127) << 23).view(torch.float32)  # a power of two divides exactly
-        relative = scale.float() / channel_scales[:, None]
-        if block[1] in (RUN, 2 * RUN) and torch.equal(relative.bfloat16().float(), relative):
-            relative = F.pad(relative.bfloat16(), (0, relative.shape[1] % 2)).contiguous().view(torch.int32)
-        group_scales = _by_group(relative)
+        fits_bytes = not format.is_integer and block[1] <= RUN
+        channel_scales, group_scales = (fits_bytes and _as_bytes(scale.float())) or _as_words(scale.float(), block[1])
 
     zeros = zeros - format.lowest_code
     uniform = bool((zeros == zeros[0, 0]).all()) and 0 <= zeros[0, 0] < 2**format.bits
@@ -92,8 +96,10 @@ def gather_qparams(packed: NarrowWeights, rows: Tensor, inputs: int, format: For
     """Return [rows, groups] parameters of narrow weights."""
     scale = F.embedding(rows, packed.channel_scales[:, None])  # this refuses a row that is only padding
     if packed.group_scales is not None:
-        relative = packed.group_scales.index_select(1, rows).T
-        if relative.dtype == torch.int32:
+        relative = packed.group_scales.index_select(1, rows).transpose(0, 1)
+        if packed.scale_bits == 8:
+            relative = (relative.flatten(1).int() << 20).view(torch.float32) * 2.0**112
+        elif packed.scale_bits == 16:
             relative = torch.stack([relative << 16, relative & -0x10000], 2).flatten(1).view(torch.float32)
         scale = scale * relative[:, : -(-inputs // packed.group_size)]
     if packed.group_zeros is None:
@@ -131,6 +137,33 @@ def _lines(unsigned: Tensor, bits: int) -> Tensor:
         planes.append(((fields & (2**width - 1)).unflatten(2, (-1, len(shifts))) << shifts).sum(3, dtype=torch.uint8))
         fields = fields >> width
     return torch.cat(planes, 2)
+
+
+def _as_words(scale: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    """Return channel scales and group scales."""
+    exponent = torch.frexp(scale.amax(1)).exponent
+    channel_scales = ((exponent + 127) << 23).view(torch.float32)  # a power of two divides exactly
+    relative = scale / channel_scales[:, None]
+    if group_size in (RUN, 2 * RUN) and torch.equal(relative.bfloat16().float(), relative):
+        relative = F.pad(relative.bfloat16(), (0, relative.shape[1] % 2)).contiguous().view(torch.int32)
+    return channel_scales, _by_group(relative)
+
+
+def _as_bytes(scale: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The same, if each row's scales are exactly e4m3 values times one factor.
+
+    The largest scale over its e4m3 value is that factor, give or take a rounding. The value has one of 8 mantissas.
+    """
+    largest, factors = scale.amax(1, keepdim=True), torch.zeros_like(scale[:, :1])
+    for value, nudge in itertools.product((256, 288, 320, 352, 384, 416, 448, 240), (0, -1, 1)):
+        tried = ((largest / value).view(torch.int32) + nudge).view(torch.float32)
+        is_exact = ((scale / tried).to(torch.float8_e4m3fn).float() * tried == scale).all(1, keepdim=True)
+        factors = torch.where(is_exact & (factors == 0), tried, factors)
+    if not factors.all():
+        return None
+    codes = (scale / factors).to(torch.float8_e4m3fn).view(torch.uint8)
+    words = F.pad(codes, (0, -codes.shape[1] % 4)).contiguous().view(torch.int32)
+    return factors[:, 0] * 256, _by_group(words).view(torch.uint8).unflatten(1, (-1, 4))
 
 
 def _by_group(values: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from pt2e_quant.kernels.cuda.cards import Card
 from pt2e_quant.kernels.cuda.packing import FP8_BLOCK, STEP
 
-MOST_ROWS_TO_SPLIT = 64
+MOST_ROWS_TO_SLICE = 16
+_MOST_ROWS_TO_SPLIT = 64
 _MOST_SPLITS = 16
 
 
@@ -16,21 +17,24 @@ class Tiles(NamedTuple):
     warps: int
     stages: int  # steps whose loads are in flight
     splits: int = 1  # programs that share a tile's sum
+    slices: int = 1  # warps that share it, each with steps of its own
+    ahead: int = 0  # steps of weights to prefetch while the kernel before still runs
 
 
 def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, light: bool, card: Card) -> list[Tiles]:
-    """Return the table's choice, and then what else is worth timing. A tile of one row is the vector kernel's.
+    """Return the table's choice, and then what else is worth timing.
 
     The largest tiles leave registers only for a `light` epilogue.
     """
-    if rows <= MOST_ROWS_TO_SPLIT:
+    if rows <= MOST_ROWS_TO_SLICE:
+        choices = _sliced(rows, outputs, inputs, card)
+    elif rows <= _MOST_ROWS_TO_SPLIT:
         # Memory is the limit, so sums are split until each multiprocessor has several programs' loads in flight.
-        heights = [1, 16] if rows == 1 else [_power_of_two(rows, 16, MOST_ROWS_TO_SPLIT)]
+        height = _power_of_two(rows, 16, _MOST_ROWS_TO_SPLIT)
         choices = [
             Tiles(
                 height, width, STEP, warps, 4, _splits(_ceil(outputs, width), inputs, programs * card.multiprocessors)
             )
-            for height in heights
             for width, warps in ((64, 4), (128, 8))
             for programs in (4, 2, 1)
         ]
@@ -41,21 +45,28 @@ def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, l
             choices.insert(0, Tiles(256, 128, STEP, 8, 3))
         crowded = itemsize == 4 or (bits in (6, 7) and card.capability[0] == 8)  # larger tiles would spill
         choices = _filling_first(choices[2:] if crowded else choices, rows, outputs, card)
-    # Each output's line also brings up to four scales and four offsets.
-    return [_fitted(t, t.rows * STEP * itemsize + t.outputs * (16 * bits + 32), card) for t in dict.fromkeys(choices)]
+    return [_fitted_narrow(t, bits, itemsize, card) for t in dict.fromkeys(choices)]
+
+
+def for_experts(rows: int, experts: int, outputs: int, inputs: int, bits: int, itemsize: int, card: Card) -> Tiles:
+    """Rows that seldom share an expert get a tile each, and need no sorting."""
+    if rows <= max(experts, MOST_ROWS_TO_SLICE):
+        chosen = _sliced(1, rows * outputs, inputs, card)[0]
+    else:
+        chosen = Tiles(_power_of_two(_ceil(rows, experts), 16, 128 if itemsize == 2 else 64), 64, STEP, 4, 3)
+    return _fitted_narrow(chosen, bits, itemsize, card)
 
 
 def for_bytes(rows: int, outputs: int, inputs: int, fp8: bool, light: bool, card: Card) -> list[Tiles]:
     """The same for int8 and fp8 products. fp8 has a second accumulator, and no room for the widest tile."""
-    depth = FP8_BLOCK if inputs % 16 == 0 or fp8 else 32  # unaligned rows are loaded a byte to a register
-    if rows <= 64 or inputs % 16:
-        # Only Hopper's instructions for 64 rows take fp8 as it is. The smaller ones convert it to fp16.
-        height = _power_of_two(rows, 64 if fp8 else 16, 32 if inputs % 16 else 64)
-        choices = [Tiles(height, 32, depth, 4, 6), Tiles(height, 64, depth, 4, 5)]
+    if rows <= MOST_ROWS_TO_SLICE:
+        choices = _sliced(rows, outputs, inputs, card)
+    elif rows <= 64:
+        choices = [Tiles(64, 32, FP8_BLOCK, 4, 6), Tiles(64, 64, FP8_BLOCK, 4, 5)]
     else:
-        choices = [Tiles(128, 128, depth, 8, 4), Tiles(64, 128, depth, 4, 4), Tiles(64, 64, depth, 4, 4)]
+        choices = [Tiles(128, 128, FP8_BLOCK, 8, 4), Tiles(64, 128, FP8_BLOCK, 4, 4), Tiles(64, 64, FP8_BLOCK, 4, 4)]
         if card.capability[0] == 9 and light and not fp8:
-            choices.insert(0, Tiles(128, 256, depth, 8, 4))
+            choices.insert(0, Tiles(128, 256, FP8_BLOCK, 8, 4))
         choices = _filling_first(choices, rows, outputs, card)
     return [_fitted(t, (t.rows + t.outputs) * (t.depth + 4), card) for t in choices]
 
@@ -65,6 +76,17 @@ def for_convolution(pixels: int, outputs: int, channels: int, card: Card) -> lis
     width, depth = _power_of_two(outputs, 16, 128), 64 if channels % 16 == 0 else 32
     choices = [Tiles(128, width, depth, 8, 4), Tiles(64, min(width, 64), depth, 4, 4)]
     return _filling_first(choices[1:] if channels % 16 else choices, pixels, outputs, card)
+
+
+def _sliced(rows: int, outputs: int, inputs: int, card: Card) -> list[Tiles]:
+    height = _power_of_two(rows, 1, MOST_ROWS_TO_SLICE)
+    widths = [32, 16] if outputs >= 32 * card.multiprocessors else [16, 32]
+    most = _power_of_two(_ceil(inputs, STEP), 2, 8)
+    return [
+        Tiles(height, width, STEP, slices, 3, slices=slices, ahead=16)
+        for width in widths
+        for slices in dict.fromkeys([min(4, most), most])
+    ]
 
 
 def _filling_first(choices: list[Tiles], rows: int, outputs: int, card: Card) -> list[Tiles]:
@@ -83,8 +105,13 @@ def _splits(tiles: int, inputs: int, programs: int) -> int:
     return _ceil(steps, _ceil(steps, wanted))  # so that none is empty
 
 
+def _fitted_narrow(tiles: Tiles, bits: int, itemsize: int, card: Card) -> Tiles:
+    # Each output's line also brings scales and offsets.
+    return _fitted(tiles, tiles.rows * STEP * itemsize + tiles.outputs * (16 * bits + 64), card)
+
+
 def _fitted(tiles: Tiles, stage_bytes: int, card: Card) -> Tiles:
-    return tiles._replace(stages=max(1, min(tiles.stages, card.shared_bytes // stage_bytes)))
+    return tiles._replace(stages=max(1, min(tiles.stages, card.shared_bytes // (tiles.slices * stage_bytes))))
 
 
 def _power_of_two(size: int, least: int, most: int) -> int:

@@ -28,7 +28,7 @@ def multiplies_bytes(x: Node, weights: Weights, window: Window | None) -> bool:
 
 def narrow_refusal(weights: Weights) -> str | None:
     if not packing.can_pack(weights.format, weights.block, weights.codes[0].numel()):
-        return f"the kernels take at most 8 bits, in groups of a multiple of {packing.RUN}"
+        return f"the kernels take at most 8 bits, in groups of a multiple of {packing.SMALLEST_GROUP}"
     return "a grouped convolution needs int8 weights and activations" if weights.groups > 1 else None
 
 

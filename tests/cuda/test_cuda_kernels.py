@@ -19,7 +19,8 @@ from cuda_support import (
 )
 
 import pt2e_quant as pq
-from pt2e_quant.kernels.cuda import Epilogue, cards, load, packing, tiles
+from pt2e_quant.kernels.cuda import Epilogue, Prologue, cards, load, packing, tiles
+from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import FORMATS
 from support import CURVES
 
@@ -43,7 +44,9 @@ def int8_operands(rows, outputs, inputs, scale_rows):
 
 
 @pytest.mark.parametrize("per_token", [False, True])
-@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 50, 37), (17, 64, 256), (70, 130, 144), (600, 70, 16)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (3, 50, 37), (16, 20, 1200), (17, 64, 256), (70, 130, 144), (600, 70, 16)]
+)
 def test_int8_linear(ops, shape, per_token):
     operands, expected = int8_operands(*shape, shape[0] if per_token else 1)
     assert decibels(ops.scaled_linear(*operands, torch.float32, *PLAIN), expected) > 130
@@ -76,8 +79,9 @@ def test_epilogue(ops, activation):
 
 
 @pytest.mark.parametrize(("dtype", "symmetric"), [(torch.int8, False), (torch.float8_e4m3fn, True)])
-def test_a_nan_reaches_its_own_rows_scale(ops, dtype, symmetric):
-    x = randn(3, 40)
+@pytest.mark.parametrize("width", [40, 20000])
+def test_a_nan_reaches_its_own_rows_scale(ops, dtype, symmetric, width):
+    x = randn(3, width)
     x[1, 7] = torch.nan
     assert ops.quantize_dynamic(x, dtype, symmetric, 0)[1].flatten().isfinite().tolist() == [True, False, True]
 
@@ -95,7 +99,7 @@ def test_every_half_rounds_to_the_fp8_that_torch_gives(ops):
     assert torch.equal(codes.float(), x.float().clamp(-448, 448).to(FP8).float())
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (2, 5, 100), (3, 4500)])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 5, 100), (3, 4500), (2, 40000)])
 def test_quantization_per_token_is_the_converted_graphs(ops, shape):
     x = randn(*shape) + randn(*shape[:-1], 1)
     x[0] *= len(x) == 1
@@ -131,7 +135,9 @@ def fp8_operands(x_shape, outputs, x_block, weight_block):
 
 
 @needs_fp8
-@pytest.mark.parametrize(("x_shape", "outputs"), [((45,), 7), ((2, 3, 5, 300), 140), ((70, 256), 130)])
+@pytest.mark.parametrize(
+    ("x_shape", "outputs"), [((45,), 7), ((3, 1200), 140), ((2, 3, 5, 300), 140), ((70, 256), 130)]
+)
 @pytest.mark.parametrize("blocks", [(None, None), (-1, (1, -1)), (128, (128, 128)), (-1, (1, 128))], ids=str)
 def test_fp8_linear(ops, x_shape, outputs, blocks):
     operands, expected = fp8_operands(x_shape, outputs, *blocks)
@@ -180,6 +186,10 @@ NARROW_FORMATS = [
     ("uint4", (1, 128), {"float_offset": True}),
     ("int3", (1, 96), {}),
     ("int5", (1, 64), {}),
+    ("uint4", (1, 16), {}),
+    ("uint3", (1, 48), {"float_offset": True}),
+    ("fp4_e2m1", (1, 16), {}),
+    ("fp6_e3m2", (1, -1), {}),
     ("uint8", (1, -1), {}),
     ("int8", (-1, -1), {"symmetric": True}),
     *((name, (1, 32), {}) for name in ("fp6_e3m2", "fp6_e2m3", "fp4_e2m1", "fp8_e5m2")),
@@ -188,7 +198,7 @@ NARROW_FORMATS = [
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, BF16])
-@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("rows", [1, 17])
 @pytest.mark.parametrize(("format", "block", "options"), NARROW_FORMATS, ids=str)
 def test_narrow_formats(ops, format, block, options, rows, dtype):
     packed, weight = narrow_weights(randn(50, 200), format, block, **options)
@@ -199,7 +209,7 @@ def test_narrow_formats(ops, format, block, options, rows, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16])
 @pytest.mark.parametrize(
     ("x_shape", "outputs"),
-    [((1,), 1), ((1, 1100), 70), ((2, 9, 1153), 3), ((64, 1024), 64), ((65, 131), 130), ((0, 8), 4)],
+    [((1,), 1), ((1, 1100), 70), ((5, 1153), 20), ((2, 9, 1153), 3), ((64, 1024), 64), ((65, 131), 130), ((0, 8), 4)],
 )
 def test_narrow_shapes(ops, x_shape, outputs, dtype):
     packed, weight = narrow_weights(randn(outputs, x_shape[-1]), "uint4", (1, 128))
@@ -207,6 +217,72 @@ def test_narrow_shapes(ops, x_shape, outputs, dtype):
     y = ops.narrow_linear(x, *packed, *Epilogue(bias, residual, low=-20.0))
     assert y.dtype == dtype
     assert decibels(y, (x.double() @ weight.T + bias + residual).clamp(min=-20)) > DECIBELS[dtype]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BF16])
+@pytest.mark.parametrize("rows", [1, 17])
+@pytest.mark.parametrize("group", [16, 32], ids=["nvfp4", "mxfp4"])
+def test_scales_that_e4m3_holds_are_stored_as_bytes_and_stay_exact(ops, group, rows, dtype):
+    format, grid = FORMATS["fp4_e2m1"], (50, -(-200 // group))
+    if group == 16:  # every finite e4m3 value, times a factor for the tensor
+        scale = torch.randint(1, 127, grid, dtype=torch.uint8).view(FP8).float() * (torch.rand(()) / 1000)
+    else:
+        scale = 2.0 ** torch.randint(-20, -6, grid)
+    q = pq.quantize_tensor(randn(50, 200) * scale.max(), format, (1, group), scale=scale.to(DEVICE))
+    packed = packing.pack_narrow(q.int_repr(), QParams(q.q_scale(), q.q_zero_point()), format, q.block)
+    assert packed.group_scales.dtype == torch.uint8
+    assert torch.equal(packing.gather(packed, torch.arange(50, device=DEVICE), 200, format), q.dequantize())
+    x = randn(rows, 200, dtype=dtype)
+    assert (
+        decibels(ops.narrow_linear(x, 200, *packed, *PLAIN), x.double() @ q.dequantize().double().T) > DECIBELS[dtype]
+    )
+
+
+def prologue_case(name, rows, width, dtype):
+    """Return a slice of a wider tensor, a prologue and its result."""
+    x, other = (randn(1, rows, 2 * width, dtype=dtype) * 3).chunk(2, -1)
+    vector = randn(width)
+    if name == "rms_norm":
+        return x, Prologue(name, vector, 0.1), F.rms_norm(x.double(), [width], vector.double(), 0.1)
+    if name == "plain_norm":
+        return x, Prologue("rms_norm", None, 0.1), F.rms_norm(x.double(), [width], None, 0.1)
+    if name == "scale":
+        return x, Prologue(name, vector), x.double() * vector
+    return x, Prologue(name, other), CURVES[name](x.double()) * other
+
+
+PROLOGUES = ["rms_norm", "plain_norm", "scale", "silu", "sigmoid"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BF16])
+@pytest.mark.parametrize("rows", [1, 3, 20])
+@pytest.mark.parametrize("name", PROLOGUES)
+def test_narrow_prologues(ops, name, rows, dtype):
+    packed, weight = narrow_weights(randn(20, 700), "int4", (1, 128), symmetric=True)
+    x, prologue, expected = prologue_case(name, rows, 700, dtype)
+    assert decibels(ops.narrow_linear(x, *packed, *PLAIN, *prologue), expected @ weight.T) > DECIBELS[dtype]
+
+
+@pytest.mark.parametrize(("width", "group"), [(300, 0), (300, 128), (17000, 0), (17000, 128)])
+@pytest.mark.parametrize("name", PROLOGUES)
+def test_quantizing_prologues(ops, name, width, group):
+    x, prologue, expected = prologue_case(name, 2, width, torch.float32)
+    codes, scale, _ = ops.quantize_dynamic(x, torch.int8, True, group, *prologue)
+    largest = torch.stack([part.abs().amax(-1) for part in expected.split(group or width, -1)], -1)
+    torch.testing.assert_close(scale.double(), largest / 127, rtol=1e-5, atol=0)
+    assert (codes - expected / scale.repeat_interleave(group or width, -1)[..., :width]).abs().max() < 0.501
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BF16])
+@pytest.mark.parametrize(("rows", "count", "outputs"), [(0, 3, 8), (6, 5, 20), (19, 3, 70), (150, 5, 20)])
+def test_experts(ops, rows, count, outputs, dtype):
+    packed, weight = narrow_weights(randn(count * outputs, 300), "uint4", (1, 64))
+    x, prologue, values = prologue_case("silu", rows, 300, dtype)
+    experts = torch.randint(-1, count + 1, (rows,), device=DEVICE)
+    experts[experts == 1] = 2  # one gets no rows, and one many
+    stack = F.pad(weight.view(count, outputs, 300), (0, 0, 0, 0, 1, 1))  # zeros for those that are not there
+    y = ops.narrow_experts(x[0], experts, count, *packed, *prologue._replace(factor=prologue.factor[0]))
+    assert decibels(y, torch.einsum("ri,roi->ro", values[0], stack[experts + 1])) > DECIBELS[dtype]
 
 
 def test_scales_below_the_range_of_fp16_stay_exact(ops):
@@ -219,12 +295,12 @@ def test_any_tiles_are_right_for_any_number_of_rows(ops, monkeypatch):
     """A package with dynamic shapes keeps its example's tiles, and autotuning may take any of the choices."""
     card = cards.card_for(DEVICE)
     packed, weight = narrow_weights(randn(20, 1100), "int4", (1, 128), symmetric=True)
-    for choice in {t for rows in (1, 40, 4096) for t in tiles.for_narrow(rows, 20, 1100, 4, 2, True, card)}:
+    for choice in {t for rows in (1, 9, 40, 4096) for t in tiles.for_narrow(rows, 20, 1100, 4, 2, True, card)}:
         monkeypatch.setattr(tiles, "for_narrow", lambda *_, choice=choice: [choice])
         x = randn(choice.rows + 1, 1100, dtype=torch.float16)
         assert decibels(ops.narrow_linear(x, *packed, *PLAIN), x.double() @ weight.T) > 58, choice
     operands, expected = int8_operands(130, 260, 144, 130)
-    for choice in tiles.for_bytes(4096, 4096, 144, False, True, card):
+    for choice in {t for rows in (16, 40, 4096) for t in tiles.for_bytes(rows, 4096, 144, False, True, card)}:
         monkeypatch.setattr(tiles, "for_bytes", lambda *_, choice=choice: [choice])
         assert decibels(ops.scaled_linear(*operands, torch.float32, *PLAIN), expected) > 130, choice
 
@@ -308,7 +384,7 @@ def test_autotuning_times_each_choice_once_and_keeps_the_winner(ops, monkeypatch
     from pt2e_quant.kernels.cuda import tuning
 
     timed, measure = [], tuning.milliseconds if ON_GPU else lambda run: run() or -len(timed)
-    monkeypatch.setattr(tuning, "milliseconds", lambda run: timed.append(run.args[0]) or measure(run))
+    monkeypatch.setattr(tuning, "milliseconds", lambda run: timed.append(run.args[-1]) or measure(run))
     monkeypatch.setattr(tuning, "_winners", {})
     monkeypatch.setenv("PT2E_QUANT_CACHE", str(tmp_path))
     operands, expected = int8_operands(4, 40, 32, 4)

@@ -20,8 +20,8 @@ def pixel_of(row, OUT_D, OUT_H, OUT_W):
 @triton.jit
 def int8_conv_kernel(
     x, x_scale, x_zero, weight, weight_scale, weight_sums, out, bias, residual, requantize,
-    M, IN_D, IN_H, IN_W, OUT_D, OUT_H, OUT_W,
-    N: tl.constexpr, C: tl.constexpr, GROUPS: tl.constexpr, PER_IMAGE: tl.constexpr,
+    M, scale_rows, IN_D, IN_H, IN_W, OUT_D, OUT_H, OUT_W,
+    N: tl.constexpr, C: tl.constexpr, GROUPS: tl.constexpr,
     KD: tl.constexpr, KH: tl.constexpr, KW: tl.constexpr, SD: tl.constexpr, SH: tl.constexpr, SW: tl.constexpr,
     PD: tl.constexpr, PH: tl.constexpr, PW: tl.constexpr, DD: tl.constexpr, DH: tl.constexpr, DW: tl.constexpr,
     ACTIVATION: tl.constexpr, SLOPE: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr,
@@ -40,7 +40,7 @@ def int8_conv_kernel(
     d, h, w = d * SD - PD, h * SH - PH, w * SW - PW
     corner = x + (((image * IN_D + d) * IN_H + h) * IN_W + w) * C + group * GROUP_C
     filters = weight + n.to(tl.int64) * K
-    scale_row = image if PER_IMAGE else 0
+    scale_row = tl.minimum(image, scale_rows - 1)
     zero = tl.load(x_zero + scale_row)
 
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
@@ -63,8 +63,8 @@ def int8_conv_kernel(
 @triton.jit
 def int8_depthwise_kernel(
     x, x_scale, x_zero, weight, weight_scale, out, bias, residual, requantize,
-    M, IN_D, IN_H, IN_W, OUT_D, OUT_H, OUT_W,
-    N: tl.constexpr, PER_IMAGE: tl.constexpr,
+    M, scale_rows, IN_D, IN_H, IN_W, OUT_D, OUT_H, OUT_W,
+    N: tl.constexpr,
     KD: tl.constexpr, KH: tl.constexpr, KW: tl.constexpr, SD: tl.constexpr, SH: tl.constexpr, SW: tl.constexpr,
     PD: tl.constexpr, PH: tl.constexpr, PW: tl.constexpr, DD: tl.constexpr, DH: tl.constexpr, DW: tl.constexpr,
     ACTIVATION: tl.constexpr, SLOPE: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr,
@@ -75,7 +75,7 @@ def int8_depthwise_kernel(
     m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     image, d, h, w = pixel_of(tl.minimum(m, M - 1), OUT_D, OUT_H, OUT_W)
-    scale_row = image if PER_IMAGE else 0
+    scale_row = tl.minimum(image, scale_rows - 1)
     zero = tl.load(x_zero + scale_row)
 
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)

@@ -1,5 +1,8 @@
 """Turns narrow weights into floats by placing their bits, two codes at a time. packing.py describes the layout.
 
+In the low bits of a 16-bit float, a code is a subnormal number, and so in proportion to its value. One mask and one
+multiply-add then decode two weights.
+
 Triton decodes straight into the tensor cores' registers only what is computed from loads and constants alone. A
 shift by an index, for one, would send every weight through shared memory.
 """
@@ -25,20 +28,26 @@ def load_plane(lines, POSITION: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def plane_bits(lines, RUN: tl.constexpr, POSITION: tl.constexpr, WIDTH: tl.constexpr):
+def plane_bits(lines, RUN: tl.constexpr, POSITION: tl.constexpr, WIDTH: tl.constexpr, TO: tl.constexpr):
     # The compiler merges the four runs' loads of a plane into one.
-    return ((load_plane(lines, POSITION, WIDTH) >> (RUN * WIDTH)) & (((1 << WIDTH) - 1) * 0x10001)) << POSITION
+    words, MASK = load_plane(lines, POSITION, WIDTH), (((1 << WIDTH) - 1) * 0x10001) << TO
+    if RUN * WIDTH >= TO:  # noqa: SIM108 - Triton would compile both sides of a conditional expression
+        words >>= RUN * WIDTH - TO
+    else:
+        words <<= TO - RUN * WIDTH
+    return words & MASK
 
 
 @triton.jit
-def code_pairs(lines, RUN: tl.constexpr, BITS: tl.constexpr):
+def code_pairs(lines, RUN: tl.constexpr, BITS: tl.constexpr, TO: tl.constexpr):
+    # Returns two codes to a word, each from bit TO of its half.
     FIRST: tl.constexpr = 4 if BITS >= 4 else (2 if BITS >= 2 else 1)
     REST: tl.constexpr = BITS - FIRST
-    pairs = plane_bits(lines, RUN, 0, FIRST)
+    pairs = plane_bits(lines, RUN, 0, FIRST, TO)
     if REST == 3:
-        pairs |= plane_bits(lines, RUN, FIRST, 2) | plane_bits(lines, RUN, FIRST + 2, 1)
+        pairs |= plane_bits(lines, RUN, FIRST, 2, TO + FIRST) | plane_bits(lines, RUN, FIRST + 2, 1, TO + FIRST + 2)
     elif REST > 0:
-        pairs |= plane_bits(lines, RUN, FIRST, REST)
+        pairs |= plane_bits(lines, RUN, FIRST, REST, TO + FIRST)
     return pairs
 
 
@@ -48,61 +57,116 @@ def as_halves(pairs, HALF: tl.constexpr):
 
 
 @triton.jit
-def decode_run(
-    lines, group_zeros, zero_index, RUN: tl.constexpr, BITS: tl.constexpr, MANTISSA: tl.constexpr,
-    ZERO: tl.constexpr, FRACTION: tl.constexpr, DTYPE: tl.constexpr,
-):  # fmt: skip
-    # Returns code - zero for [outputs, 32] weights. ZERO + FRACTION is the zero if no tensor holds it.
-    pairs = code_pairs(lines, RUN, BITS)
-    if MANTISSA >= 0:
-        # With its fields in fp16's places, a small float is off only by the difference of the exponents' biases.
-        signs = (pairs << (16 - BITS)) & 0x80008000
-        sizes = (pairs & (((1 << (BITS - 1)) - 1) * 0x10001)) << (10 - MANTISSA)
-        values = as_halves(signs | sizes, tl.float16) * (1 << (16 - (1 << (BITS - 2 - MANTISSA))))
-    else:
-        # As the mantissa of 1024 in fp16, or of 128 in bf16, a code adds itself to that number.
-        IN_BF16: tl.constexpr = (tl.bfloat16 == DTYPE) & (BITS < 8)
-        HALF: tl.constexpr = tl.bfloat16 if IN_BF16 else tl.float16
-        BASE: tl.constexpr = 128 if IN_BF16 else 1024
-        BASE_BITS: tl.constexpr = 0x4300 if IN_BF16 else 0x6400
-        values = as_halves(pairs | (BASE_BITS * 0x10001), HALF)
-        if group_zeros is None:
-            values -= BASE + ZERO
-            if FRACTION != 0:
-                values = values.to(DTYPE) - FRACTION
-        elif group_zeros.dtype.element_ty == tl.int32:
-            values -= (tl.load(group_zeros + zero_index) | BASE_BITS).to(tl.uint16).to(HALF, bitcast=True)
-        else:
-            # An offset is rounded to DTYPE. Counted from the middle code, it is small and loses little.
-            MIDDLE: tl.constexpr = 1 << (BITS - 1)
-            values = (values - (BASE + MIDDLE)).to(DTYPE) - (tl.load(group_zeros + zero_index) - MIDDLE).to(DTYPE)
-    return values.to(DTYPE)
+def side_by_side(left, right):
+    # Each thread already holds the same places of both, so this only renames registers.
+    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
 
 
 @triton.jit
-def group_of(step, RUN: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr):
+def load_group(table, step, n, AT: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, PADDED_N: tl.constexpr):
+    # Returns the word for input AT of a step. Inputs that share a word share its load.
     if GROUP == 0:
         group = 0
-    elif GROUP % 128 == 0:  # the same for all runs, which then share one load
+    elif GROUP % 128 == 0:
         group = step // (GROUP // 128)
+    elif 128 % GROUP == 0:
+        group = step * (128 // GROUP) + AT // GROUP
     else:
-        group = (step * 4 + RUN) // (GROUP // 32)
-    if GROUP > 0:
+        group = (step * 128 + AT) // GROUP
+    if GROUP > 0 and K % 128 != 0:
         group = tl.minimum(group, (K - 1) // GROUP)
-    return group
+    return tl.load(table + group * PADDED_N + n)
 
 
 @triton.jit
-def load_scales(group_scales, step, n, RUN: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, PADDED_N: tl.constexpr):
-    if group_scales.dtype.element_ty == tl.int32:
-        words = tl.load(group_scales + group_of(step, RUN // 2 * 2, K, 2 * GROUP) * PADDED_N + n)
-        scales = (words & -0x10000 if RUN * 32 // GROUP % 2 else words << 16).to(tl.float32, bitcast=True)
+def load_scales(
+    group_scales, step, n, AT: tl.constexpr,
+    K: tl.constexpr, GROUP: tl.constexpr, PADDED_N: tl.constexpr, SCALE_BITS: tl.constexpr,
+):  # fmt: skip
+    EACH: tl.constexpr = 32 // SCALE_BITS
+    words = load_group(group_scales, step, n, AT, K, EACH * GROUP, PADDED_N)
+    if SCALE_BITS == 8:  # e4m3 / 256
+        scales = (((words >> (AT // GROUP % 4 * 8)) & 0x7F) << 20).to(tl.float32, bitcast=True) * 2.0**112
+    elif SCALE_BITS == 16:
+        scales = (words & -0x10000 if AT // GROUP % 2 else words << 16).to(tl.float32, bitcast=True)
     else:
-        scales = tl.load(group_scales + group_of(step, RUN, K, GROUP) * PADDED_N + n)
+        scales = words
     return scales
 
 
 @triton.jit
-def side_by_side(left, right):
-    # Each thread already holds the same places of both, so this only renames registers.
-    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
+def over_run(first, second, GROUP: tl.constexpr):
+    # Spreads the [outputs, 1] parameters of a run's halves over its inputs.
+    if GROUP % 32 != 0:
+        first = side_by_side(first.broadcast_to(first.shape[0], 16), second.broadcast_to(first.shape[0], 16))
+    return first
+
+
+@triton.jit
+def integer_run(
+    lines, group_zeros, step, n, RUN: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, PADDED_N: tl.constexpr,
+    BITS: tl.constexpr, ZERO: tl.constexpr, FRACTION: tl.constexpr, HALF: tl.constexpr, UNIT: tl.constexpr,
+    DTYPE: tl.constexpr,
+):  # fmt: skip
+    # Returns (code - zero) × UNIT for [outputs, 32] weights. ZERO + FRACTION is the zero if no tensor holds it.
+    TO: tl.constexpr = RUN * BITS % 8 if 4 % BITS == 0 else 0  # a code within a low byte needs no shift
+    LIFT: tl.constexpr = 2.0**127 if tl.bfloat16 == HALF else 2.0**15
+    values = as_halves(code_pairs(lines, RUN, BITS, TO), HALF) * (LIFT / (1 << TO))
+    if group_zeros is None:
+        values = (values - ZERO * UNIT).to(DTYPE)
+        if FRACTION != 0:
+            values -= FRACTION * UNIT
+    else:
+        first = load_group(group_zeros, step, n, 32 * RUN, K, GROUP, PADDED_N)
+        second = load_group(group_zeros, step, n, 32 * RUN + 16, K, GROUP, PADDED_N)
+        zeros = over_run(first, second, GROUP)
+        if zeros.dtype == tl.int32:
+            values = (values - zeros.to(tl.uint16).to(HALF, bitcast=True) * LIFT).to(DTYPE)
+        else:
+            # An offset is rounded to DTYPE. Counted from the middle code, it is small and loses little.
+            MIDDLE: tl.constexpr = 1 << (BITS - 1)
+            values = (values - MIDDLE * UNIT).to(DTYPE) - ((zeros - MIDDLE) * UNIT).to(DTYPE)
+    return values
+
+
+@triton.jit
+def float_run(lines, RUN: tl.constexpr, BITS: tl.constexpr, MANTISSA: tl.constexpr, HALF: tl.constexpr):
+    # With its fields in HALF's places, a small float is off only by the difference of the exponents' biases.
+    TO: tl.constexpr = (7 if tl.bfloat16 == HALF else 10) - MANTISSA
+    signs = code_pairs(lines, RUN, BITS, 16 - BITS) & 0x80008000
+    sizes = code_pairs(lines, RUN, BITS, TO) & ((((1 << (BITS - 1)) - 1) * 0x10001) << TO)
+    return as_halves(signs | sizes, HALF)
+
+
+@triton.jit
+def decode_step(
+    weight, group_scales, group_zeros, step, n,
+    K: tl.constexpr, GROUP: tl.constexpr, PADDED_N: tl.constexpr, SCALE_BITS: tl.constexpr,
+    BITS: tl.constexpr, MANTISSA: tl.constexpr, ZERO: tl.constexpr, FRACTION: tl.constexpr,
+    DTYPE: tl.constexpr, SCALE_LATER: tl.constexpr,
+):  # fmt: skip
+    # Returns [outputs, 128] weights, and their scales. If SCALE_LATER, a step's integers have one, not yet applied.
+    HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
+    UNIT: tl.constexpr = 2.0**-6 if tl.bfloat16 == HALF else 2.0**-9
+    BIAS: tl.constexpr = 127 if tl.bfloat16 == HALF else 15
+    GAIN: tl.constexpr = 1 / UNIT if MANTISSA < 0 else 2.0 ** (BIAS + 1 - (1 << (BITS - 2 - MANTISSA)))
+    lines = weight + (step.to(tl.int64) * PADDED_N + n) * (16 * BITS)
+
+    runs = ()
+    for run in tl.static_range(4):
+        if MANTISSA < 0:
+            values = integer_run(
+                lines, group_zeros, step, n, run, K, GROUP, PADDED_N, BITS, ZERO, FRACTION, HALF, UNIT, DTYPE
+            )
+        else:
+            values = float_run(lines, run, BITS, MANTISSA, HALF).to(DTYPE)
+        if group_scales is None:
+            scales = tl.full((n.shape[0], 1), GAIN, tl.float32)
+        else:
+            first = load_scales(group_scales, step, n, 32 * run, K, GROUP, PADDED_N, SCALE_BITS)
+            second = load_scales(group_scales, step, n, 32 * run + 16, K, GROUP, PADDED_N, SCALE_BITS)
+            scales = over_run(first, second, GROUP) * GAIN
+        if not SCALE_LATER:
+            values *= scales.to(DTYPE)
+        runs = runs + (values,)  # noqa: RUF005 - Triton has no starred expressions
+    return side_by_side(side_by_side(runs[0], runs[1]), side_by_side(runs[2], runs[3])), scales

@@ -53,7 +53,7 @@ def int8_conv(
         **_axes("D", dilation),
         "M": pixels,
         "N": outputs,
-        "PER_IMAGE": example(x_scale.numel()) > 1,
+        "scale_rows": x_scale.numel(),
     }
 
     def run(t: Tiles) -> None:

@@ -1,6 +1,7 @@
-"""A linear layer with float activations and weights of 1 to 8 bits."""
+"""Linear layers and experts with float activations and weights of 1 to 8 bits."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,62 +9,160 @@ from triton import cdiv
 
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.kernels.cuda import launching, tiles
-from pt2e_quant.kernels.cuda.device.narrow import add_splits_kernel, narrow_matrix_kernel, narrow_vector_kernel
+from pt2e_quant.kernels.cuda.bands import Band, bands_of
+from pt2e_quant.kernels.cuda.cards import Card
+from pt2e_quant.kernels.cuda.device.narrow import add_splits_kernel, narrow_matrix_kernel, narrow_sliced_kernel
 from pt2e_quant.kernels.cuda.launching import example, wrap_triton
-from pt2e_quant.kernels.cuda.library import EPILOGUE_SCHEMA, Epilogue
+from pt2e_quant.kernels.cuda.library import EPILOGUE_SCHEMA, PROLOGUE_SCHEMA, Epilogue, Prologue
+from pt2e_quant.kernels.cuda.ops.inputs import Inputs, apply_prologue, inputs_of
 from pt2e_quant.kernels.cuda.packing import NarrowWeights
 from pt2e_quant.kernels.cuda.tiles import Tiles
 
-_OUTPUTS_TO_ADD = 256  # to a program
+_OUTPUTS_TO_ADD = 512  # to a program
+_WEIGHTS, _EPILOGUE = len(NarrowWeights._fields), len(Epilogue._fields)
+_WEIGHTS_SCHEMA = (
+    "int inputs, Tensor weight, Tensor channel_scales, Tensor? group_scales, Tensor? group_zeros, int group_size, "
+    "int mantissa_bits, float zero"
+)
+
+
+class _Routes(NamedTuple):
+    """The fields are the kernels' arguments of the same names. device/routing.py describes them."""
+
+    experts: Tensor | None = None
+    order: Tensor | None = None
+    EXPERTS: int = 0
 
 
 def narrow_linear(x: Tensor, inputs: int, *rest: Any) -> Tensor:
-    """Multiply [..., inputs]. The other arguments are the fields of NarrowWeights, then those of Epilogue."""
-    out, (packed, epilogue) = _result(x, inputs, *rest), _split(rest)
+    """Multiply [..., inputs]. The other arguments are the fields of NarrowWeights, Epilogue and Prologue."""
+    packed, epilogue = NarrowWeights(*rest[:_WEIGHTS]), Epilogue(*rest[_WEIGHTS:][:_EPILOGUE])
+    out, rows = _linear_result(x, inputs, *rest), _checked_inputs(x, inputs, rest[_WEIGHTS + _EPILOGUE :])
+
+    def run(band: Band, t: Tiles) -> None:
+        _launch(rows, packed, _Routes(), out, epilogue, band, card, t)
+
+    with launching.running_on(x, *rest) as card:
+        for band in bands_of(launching.rows_of(x)) if out.shape[-1] else ():
+            shape = (band.typical, int(out.shape[-1]), inputs)
+            choices = tiles.for_narrow(*shape, _bits(packed), x.element_size(), epilogue.is_light, card)
+            launching.run_tuned(partial(run, band), choices, card, x, packed.weight)
+    return out
+
+
+def narrow_experts(x: Tensor, experts: Tensor, count: int, inputs: int, *rest: Any) -> Tensor:
+    """Multiply each of [rows, inputs] by the matrix of its expert. A row whose expert is not there gives zeros.
+
+    The other arguments are the fields of NarrowWeights, for `count` matrices on top of each other, and of Prologue.
+    """
+    packed, rows = NarrowWeights(*rest[:_WEIGHTS]), _checked_inputs(x, inputs, rest[_WEIGHTS:])
+    if (
+        x.dim() != 2
+        or experts.dim() != 1
+        or example(experts.shape[0]) != example(x.shape[0])
+        or experts.is_floating_point()
+    ):
+        raise QuantizationError(
+            f"Experts take rows and an integer for each, but got {list(x.shape)} and {list(experts.shape)} of "
+            f"{experts.dtype}."
+        )
+    out = _experts_result(x, experts, count, inputs, *rest)
+    with launching.running_on(x, experts, *rest) as card:
+        plans = [
+            (
+                band,
+                tiles.for_experts(
+                    band.typical, count, int(out.shape[1]), inputs, _bits(packed), x.element_size(), card
+                ),
+            )
+            for band in bands_of(x.shape[0])
+        ]
+        one_by_one = grouped = _Routes(experts.contiguous(), None, count)
+        if any(t.rows > 1 for _, t in plans):
+            ascending, order = experts.long().sort()
+            starts = torch.searchsorted(ascending, torch.arange(count + 1, device=x.device))
+            grouped, out = _Routes(starts, order, count), torch.zeros_like(out)
+        for band, t in plans:
+            _launch(rows, packed, one_by_one if t.rows == 1 else grouped, out, Epilogue(), band, card, t)
+    return out
+
+
+def _launch(
+    rows: Inputs,
+    packed: NarrowWeights,
+    routes: _Routes,
+    out: Tensor,
+    epilogue: Epilogue,
+    band: Band,
+    card: Card,
+    t: Tiles,
+) -> None:
+    outputs, overlap = int(out.shape[-1]), launching.overlap(out, card)
+    if t.rows > 1 and (rows.PROLOGUE != "none" or t.slices == 1):
+        rows = apply_prologue(rows, band, card)
+    last = first = launching.epilogue_arguments(out, epilogue)
+    if t.splits > 1:
+        parts = out.new_empty(t.splits * band.most * outputs, dtype=torch.float32)
+        first = launching.epilogue_arguments(parts, Epilogue())
+    part_tiles = 0 if routes.order is None else routes.EXPERTS * torch.sym_min(band.rows, 1)
+    grid = (((band.rows + t.rows - 1) // t.rows + part_tiles) * cdiv(outputs, t.outputs), t.splits)
+    common = {
+        **_weight_arguments(packed), **routes._asdict(), **first, **overlap,
+        "M": band.rows, "N": outputs, "K": int(rows.x.shape[1]),
+        "BLOCK_M": t.rows, "BLOCK_N": t.outputs, "SPLITS": t.splits, "num_warps": t.warps, "num_stages": t.stages,
+        "AHEAD": t.ahead if overlap["OVERLAP"] and not routes.EXPERTS else 0,
+    }  # fmt: skip
+    if t.slices > 1:
+        wrap_triton(narrow_sliced_kernel)[grid](**rows._asdict(), **common, SLICES=t.slices)
+    else:
+        wrap_triton(narrow_matrix_kernel)[grid](rows.x, **common)
+    if t.splits > 1:
+        wrap_triton(add_splits_kernel)[(band.rows * cdiv(outputs, _OUTPUTS_TO_ADD),)](
+            first["out"], **last, **overlap, M=band.rows, N=outputs, BLOCK_N=_OUTPUTS_TO_ADD, SPLITS=t.splits
+        )
+
+
+def _weight_arguments(packed: NarrowWeights) -> dict[str, Any]:
+    tensors = dict(zip(packed._fields, launching.contiguous(*packed[:4]), strict=False))
+    if packed.scale_bits == 8:
+        tensors["group_scales"] = tensors["group_scales"].view(torch.int32)
+    return tensors | {
+        "PADDED_N": int(packed.weight.shape[1]),
+        "GROUP": packed.group_size,
+        "SCALE_BITS": packed.scale_bits,
+        "BITS": _bits(packed),
+        "MANTISSA": packed.mantissa_bits,
+        "ZERO": int(packed.zero),
+        "FRACTION": packed.zero % 1,
+    }
+
+
+def _bits(packed: NarrowWeights) -> int:
+    return int(packed.weight.shape[2]) // 16
+
+
+def _checked_inputs(x: Tensor, inputs: int, prologue: tuple[Any, ...]) -> Inputs:
     if x.shape[-1] != inputs or x.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise QuantizationError(
             f"The weight takes {inputs} inputs of float16, bfloat16 or float32, but got {x.shape[-1]} of {x.dtype}."
         )
-    rows, outputs, bits = launching.rows_of(x), len(packed.channel_scales), int(packed.weight.shape[2]) // 16
-    operands = launching.contiguous(x, *packed[:4])
-    sizes = {"M": rows, "N": outputs, "PADDED_N": int(packed.weight.shape[1]), "K": inputs, "GROUP": packed.group_size}
-    format = {"BITS": bits, "MANTISSA": packed.mantissa_bits, "ZERO": int(packed.zero), "FRACTION": packed.zero % 1}
-
-    def run(t: Tiles) -> None:
-        last = first = launching.epilogue_arguments(out, epilogue)
-        if t.splits > 1:
-            first = launching.epilogue_arguments(x.new_empty(t.splits, rows, outputs, dtype=torch.float32), Epilogue())
-        grid = ((rows + t.rows - 1) // t.rows * cdiv(outputs, t.outputs), t.splits)
-        common = {**first, **sizes, **format, "BLOCK_N": t.outputs, "SPLITS": t.splits, "num_warps": t.warps}
-        if t.rows == 1:
-            wrap_triton(narrow_vector_kernel)[grid](*operands, **common, STAGES=t.stages)
-        else:
-            wrap_triton(narrow_matrix_kernel)[grid](*operands, **common, BLOCK_M=t.rows, num_stages=t.stages)
-        if t.splits > 1:
-            wrap_triton(add_splits_kernel)[(rows * cdiv(outputs, _OUTPUTS_TO_ADD),)](
-                first["out"], **last, M=rows, N=outputs, BLOCK_N=_OUTPUTS_TO_ADD, SPLITS=t.splits, num_warps=2
-            )
-
-    with launching.running_on(x, *rest) as card:
-        if example(out.numel()):
-            choices = tiles.for_narrow(example(rows), outputs, inputs, bits, x.element_size(), epilogue.is_light, card)
-            launching.run_tuned(run, choices, card, x, packed.weight)
-    return out
+    return inputs_of(x, Prologue(*prologue))
 
 
-def _split(arguments: tuple[Any, ...]) -> tuple[NarrowWeights, Epilogue]:
-    count = len(NarrowWeights._fields)
-    return NarrowWeights(*arguments[:count]), Epilogue(*arguments[count:])
+def _linear_result(x: Tensor, inputs: int, weight: Tensor, channel_scales: Tensor, *rest: Any) -> Tensor:
+    epilogue = Epilogue(*rest[_WEIGHTS - 2 :][:_EPILOGUE])
+    return launching.new_result(x, [*x.shape[:-1], len(channel_scales)], x.dtype, epilogue)
 
 
-def _result(x: Tensor, inputs: int, *rest: Any) -> Tensor:
-    packed, epilogue = _split(rest)
-    return launching.new_result(x, [*x.shape[:-1], len(packed.channel_scales)], x.dtype, epilogue)
+def _experts_result(x: Tensor, experts: Tensor, count: int, inputs: int, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape[0], len(NarrowWeights(*rest[:_WEIGHTS]).channel_scales) // count)
 
 
 launching.define(
-    narrow_linear,
-    "(Tensor x, int inputs, Tensor weight, Tensor channel_scales, Tensor? group_scales, Tensor? group_zeros, "
-    f"int group_size, int mantissa_bits, float zero, {EPILOGUE_SCHEMA}) -> Tensor",
-    _result,
+    narrow_linear, f"(Tensor x, {_WEIGHTS_SCHEMA}, {EPILOGUE_SCHEMA}, {PROLOGUE_SCHEMA}) -> Tensor", _linear_result
+)
+launching.define(
+    narrow_experts,
+    f"(Tensor x, Tensor experts, int count, {_WEIGHTS_SCHEMA}, {PROLOGUE_SCHEMA}) -> Tensor",
+    _experts_result,
 )

@@ -1,14 +1,21 @@
 """Quantizing activations to int8 or fp8 e4m3."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.kernels.cuda.device.quantize import quantize_dynamic_kernel, quantize_static_kernel
-from pt2e_quant.kernels.cuda.launching import define, example, running_on, wrap_triton
+from pt2e_quant.kernels.cuda.bands import Band
+from pt2e_quant.kernels.cuda.device.quantize import quantize_dynamic_kernel, quantize_static_kernel, ranges_kernel
+from pt2e_quant.kernels.cuda.launching import define, example, overlap, rows_of, running_on, wrap_triton
+from pt2e_quant.kernels.cuda.library import PROLOGUE_SCHEMA, Prologue
+from pt2e_quant.kernels.cuda.ops.inputs import apply_prologue, inputs_of
 
-_BLOCK = 2048  # values to a program at a time
+_BLOCK = 4096  # values to a program
+_LONGEST_ROW = 16384  # that one program holds in registers
+_MOST_PARTS = 256
 
 
 def quantize_static(x: Tensor, rounding: Tensor, dtype: torch.dtype) -> Tensor:
@@ -21,17 +28,30 @@ def quantize_static(x: Tensor, rounding: Tensor, dtype: torch.dtype) -> Tensor:
     return codes
 
 
-def quantize_dynamic(x: Tensor, dtype: torch.dtype, symmetric: bool, group: int) -> tuple[Tensor, Tensor, Tensor]:
+def quantize_dynamic(
+    x: Tensor, dtype: torch.dtype, symmetric: bool, group: int, *prologue: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return codes, and [..., groups] scales and zero points. `group` is a power of two, or 0 for whole rows."""
     (codes, scales, zeros), fp8 = _codes_and_qparams(x, dtype, symmetric, group), _is_fp8(dtype)
-    block = min(group or max(next_power_of_2(example(x.shape[-1])), 16), _BLOCK)
-    each, spans = _BLOCK // block, scales.numel()
-    with running_on(x, fp8=fp8):
-        if example(spans):
-            wrap_triton(quantize_dynamic_kernel)[((spans + each - 1) // each,)](
-                x.contiguous(), codes, scales, zeros, spans, x.shape[-1], group, fp8, symmetric or fp8, each, block,
-                num_warps=8,
-            )  # fmt: skip
+    inputs, rows, width = inputs_of(x, Prologue(*prologue)), rows_of(x), x.shape[-1]
+    fits = isinstance(width, int) and width <= _LONGEST_ROW
+    block = max(next_power_of_2(width) if fits else _BLOCK, group, 16)
+    each, ranges, parts = max(_BLOCK // block, 1), None, 0
+    with running_on(x, *prologue, fp8=fp8) as card:
+        if not example(codes.numel()):
+            return codes, scales.fill_(1), zeros.zero_()
+        if not fits and not group:
+            inputs = apply_prologue(inputs, Band(rows, rows, example(rows)), card)
+            parts = min(next_power_of_2(cdiv(example(width), _BLOCK)), _MOST_PARTS)
+            ranges = x.new_empty(rows * 2 * parts, dtype=torch.float32)
+            wrap_triton(ranges_kernel)[(rows * parts,)](
+                inputs.x, ranges, width, inputs.x_stride, parts, _BLOCK, **overlap(x, card)
+            )
+        wrap_triton(quantize_dynamic_kernel)[((rows + each - 1) // each * ((width + block - 1) // block),)](
+            **inputs._asdict(), ranges=ranges, codes=codes, scales=scales, zeros=zeros, M=rows, K=width,
+            GROUP=group, FP8=fp8, SYMMETRIC=symmetric or fp8, ROWS=each, BLOCK=block, PARTS=parts,
+            **overlap(x, card), num_warps=max(block // 1024, 4),
+        )  # fmt: skip
     return codes, scales, zeros
 
 
@@ -45,7 +65,9 @@ def _codes(x: Tensor, rounding: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
-def _codes_and_qparams(x: Tensor, dtype: torch.dtype, symmetric: bool, group: int) -> tuple[Tensor, Tensor, Tensor]:
+def _codes_and_qparams(
+    x: Tensor, dtype: torch.dtype, symmetric: bool, group: int, *prologue: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     grid = [*x.shape[:-1], (x.shape[-1] + group - 1) // group if group else 1]
     scales, zeros = x.new_empty(grid, dtype=torch.float32), x.new_empty(grid, dtype=torch.int32)
     return x.new_empty(x.shape, dtype=dtype), scales, zeros
@@ -54,6 +76,6 @@ def _codes_and_qparams(x: Tensor, dtype: torch.dtype, symmetric: bool, group: in
 define(quantize_static, "(Tensor x, Tensor rounding, ScalarType dtype) -> Tensor", _codes)
 define(
     quantize_dynamic,
-    "(Tensor x, ScalarType dtype, bool symmetric, int group) -> (Tensor, Tensor, Tensor)",
+    f"(Tensor x, ScalarType dtype, bool symmetric, int group, {PROLOGUE_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _codes_and_qparams,
 )

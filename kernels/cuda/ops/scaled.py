@@ -1,18 +1,23 @@
 """A linear layer with int8 or fp8 activations and weights."""
 
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv
 
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.kernels.cuda import launching, tiles
-from pt2e_quant.kernels.cuda.device.scaled import scaled_linear_kernel
+from pt2e_quant.kernels.cuda.bands import Band, bands_of
+from pt2e_quant.kernels.cuda.device.scaled import scaled_matrix_kernel, scaled_sliced_kernel
 from pt2e_quant.kernels.cuda.launching import example, wrap_triton
 from pt2e_quant.kernels.cuda.library import EPILOGUE_SCHEMA, Epilogue
 from pt2e_quant.kernels.cuda.packing import FP8_BLOCK, LONGEST_INT8_SUM
 from pt2e_quant.kernels.cuda.tiles import Tiles
+
+_ALIGNMENT = 16
 
 
 def scaled_linear(
@@ -32,24 +37,46 @@ def scaled_linear(
     """
     operands = (x, x_scale, x_zero, weight, weight_scale, weight_sums)
     out, epilogue = _result(*operands, dtype, *fused), Epilogue(*fused)
-    rows, (outputs, inputs), fp8 = launching.rows_of(x), map(int, weight.shape), x.is_floating_point()
+    outputs, inputs, fp8 = len(weight), weight.shape[1], x.is_floating_point()
     _check(x, x_scale, weight, weight_scale)
-    # One scale for all counts as one for a run of outputs that holds every tile whole.
-    per_scale = 2**30 if len(weight_scale) == 1 else 1 if len(weight_scale) == outputs else FP8_BLOCK
+    if not isinstance(inputs, int) or inputs % _ALIGNMENT:
+        x, weight = _aligned(x), _aligned(weight)
+    tensors = launching.contiguous(x, x_scale, x_zero, weight, weight_scale, weight_sums)
+    common = {
+        **launching.epilogue_arguments(out, epilogue),
+        "scale_rows": launching.rows_of(x_scale),
+        "N": outputs,
+        "FP8": fp8,
+        # One scale for all counts as one for a run of outputs that holds every tile whole.
+        "OUTPUTS_PER_SCALE": 2**30 if len(weight_scale) == 1 else 1 if len(weight_scale) == outputs else FP8_BLOCK,
+        "X_BY_STEP": bool(x_scale.shape[-1] > 1),
+        "WEIGHT_BY_STEP": bool(weight_scale.shape[1] > 1),
+    }
 
-    def run(t: Tiles) -> None:
-        wrap_triton(scaled_linear_kernel)[((rows + t.rows - 1) // t.rows * cdiv(outputs, t.outputs),)](
-            *launching.contiguous(*operands), **launching.epilogue_arguments(out, epilogue),
-            M=rows, N=outputs, K=inputs, FP8=fp8, PER_ROW=example(launching.rows_of(x_scale)) > 1,
-            OUTPUTS_PER_SCALE=per_scale, X_GROUPS=int(x_scale.shape[-1]), WEIGHT_GROUPS=int(weight_scale.shape[1]),
-            BLOCK_M=t.rows, BLOCK_N=t.outputs, BLOCK_K=t.depth, num_warps=t.warps, num_stages=t.stages,
-        )  # fmt: skip
+    def run(band: Band, t: Tiles) -> None:
+        grid, depth = ((band.rows + t.rows - 1) // t.rows * cdiv(outputs, t.outputs),), weight.shape[1]
+        options = {
+            **common, **launching.overlap(x, card),
+            "M": band.rows, "BLOCK_M": t.rows, "BLOCK_N": t.outputs, "num_warps": t.warps, "num_stages": t.stages,
+        }  # fmt: skip
+        if t.slices > 1:
+            ahead = t.ahead if options["OVERLAP"] else 0
+            wrap_triton(scaled_sliced_kernel)[grid](*tensors, **options, K=int(depth), SLICES=t.slices, AHEAD=ahead)
+        else:
+            whole = isinstance(depth, int) and depth % t.depth == 0
+            wrap_triton(scaled_matrix_kernel)[grid](*tensors, **options, K=depth, BLOCK_K=t.depth, WHOLE_STEPS=whole)
 
     with launching.running_on(*operands, *fused, fp8=fp8) as card:
-        if example(out.numel()):
-            choices = tiles.for_bytes(example(rows), outputs, inputs, fp8, epilogue.is_light, card)
-            launching.run_tuned(run, choices, card, x, weight)
+        for band in bands_of(launching.rows_of(x)) if outputs else ():
+            choices = tiles.for_bytes(band.typical, outputs, example(weight.shape[1]), fp8, epilogue.is_light, card)
+            launching.run_tuned(partial(run, band), choices, card, x, weight)
     return out
+
+
+def _aligned(codes: Tensor) -> Tensor:
+    """Pad rows with zeros. Others would be loaded a byte to a register, past the fast tensor-core instructions."""
+    padded = (codes.shape[-1] + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+    return F.pad(codes.view(torch.int8), (0, padded - codes.shape[-1])).view(codes.dtype)
 
 
 def _check(x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor) -> None:
