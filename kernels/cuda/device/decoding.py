@@ -31,7 +31,7 @@ def load_plane(lines, POSITION: tl.constexpr, WIDTH: tl.constexpr):
 def plane_bits(lines, RUN: tl.constexpr, POSITION: tl.constexpr, WIDTH: tl.constexpr, TO: tl.constexpr):
     # The compiler merges the four runs' loads of a plane into one.
     words, MASK = load_plane(lines, POSITION, WIDTH), (((1 << WIDTH) - 1) * 0x10001) << TO
-    if RUN * WIDTH >= TO:  # noqa: SIM108 - Triton would compile both sides of a conditional expression
+    if RUN * WIDTH >= TO:
         words >>= RUN * WIDTH - TO
     else:
         words <<= TO - RUN * WIDTH

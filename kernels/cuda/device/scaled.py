@@ -1,6 +1,6 @@
 """Products of int8 or fp8 activations and weights. Both have their inputs innermost, as the tensor cores want.
 
-x has `scale_rows` rows of scales: one, or M. An operand that is scaled BY_STEP has a column of them for each 128 inputs.
+x has `scale_rows` rows of scales: one, or M. An operand that is scaled BY_STEP has a column for each 128 inputs.
 """
 
 import triton
