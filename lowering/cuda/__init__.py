@@ -2,12 +2,12 @@
 
 from pt2e_quant.backend import Backend
 from pt2e_quant.lowering import layout
-from pt2e_quant.lowering.cuda import embedding, layers, merging, placement
+from pt2e_quant.lowering.cuda import embedding, experts, layers, merging, placement, prologue
 from pt2e_quant.quantizers import CUDAQuantizer
 
 BACKEND = Backend(
     CUDAQuantizer,
-    rules=(*layers.RULES, embedding.RULE),
+    rules=(*layers.RULES, embedding.RULE, experts.RULE),
     before=(placement.require_one_gpu, layout.protect_strides),
-    after=(layout.cancel_permutes, merging.merge_sibling_linears),
+    after=(layout.cancel_permutes, merging.merge_sibling_linears, prologue.fuse_prologues, prologue.lower_norms),
 )

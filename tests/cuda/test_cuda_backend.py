@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.skipif(ON_GPU or INTERPRETED, reason="they run in this process")
-@pytest.mark.parametrize("name", ["kernels", "models", "fake", "hf", "benchmark"])
+@pytest.mark.parametrize("name", ["kernels", "models", "fusions", "fake", "hf", "benchmark"])
 def test_in_the_interpreter(name):
     """Triton reads TRITON_INTERPRET when it is imported, so these need a process of their own."""
     pytest.importorskip("triton")
