@@ -37,6 +37,7 @@ _PER_CHANNEL = (1, -1)
 _PER_TOKEN = (1, -1)
 INT8_WEIGHTS = QuantizationSpec("int8", _PER_CHANNEL, symmetric=True, quant_min=-127)
 TERNARY_WEIGHTS = QuantizationSpec("int2", symmetric=True, quant_min=-1, observer=MeanMagnitudeObserver)
+_BLOCK_SCALED = ("mxfp4", "nvfp4")
 PRESETS = (
     "w8a8",
     "w8a16",
@@ -44,11 +45,15 @@ PRESETS = (
     *(f"w{bits}" for bits in range(8, 0, -1)),
     "fp8",
     "fp6",
+    *_BLOCK_SCALED,
 )
 
 
 def preset(name: str, *, group_size: int = 32, embedding_bits: int = 8) -> QuantizationConfig:
-    """Return a named config. `group_size` applies to weights and embeddings of fewer than 8 bits."""
+    """Return a named config. `group_size` applies to weights and embeddings of fewer than 8 bits.
+
+    The specifications of mxfp4 and nvfp4 fix their groups.
+    """
     if name not in PRESETS:
         near = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name), PRESETS, 1))
         raise QuantizationError(f"There is no preset {name!r}.{near} The presets are: {', '.join(PRESETS)}.")
@@ -56,6 +61,12 @@ def preset(name: str, *, group_size: int = 32, embedding_bits: int = 8) -> Quant
         raise QuantizationError(f"group_size must be a positive integer, such as 32, but is {group_size!r}.")
     if embedding_bits not in (4, 8):
         raise QuantizationError(f"embedding_bits must be 8 or 4, but is {embedding_bits!r}.")
+
+    if name in _BLOCK_SCALED:
+        weights = QuantizationSpec(name, symmetric=True)
+        if group_size not in (32, weights.format.group_size):
+            raise QuantizationError(f"{name} has groups of {weights.format.group_size}. Leave group_size out.")
+        return QuantizationConfig(weight=weights, embedding=_integer_weights(embedding_bits, 32), name=name)
 
     inputs: QuantizationSpec | None = None
     if name.endswith("-dynamic") or name == "fp8":

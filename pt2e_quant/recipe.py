@@ -109,8 +109,9 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _preset_options(config: QuantizationConfig) -> dict[str, int]:
     """Return the options of `preset` in which a config differs from their defaults."""
+    grouped = (spec for spec in (config.weight, config.embedding) if spec and not spec.format.group_size)
     options = {
-        "group_size": max(group_size(spec.block) if spec else 0 for spec in (config.weight, config.embedding)) or 32,
+        "group_size": max((group_size(spec.block) for spec in grouped), default=0) or 32,
         "embedding_bits": config.embedding.format.bits if config.embedding else 8,
     }
     return {name: given for name, given in options.items() if given != (preset.__kwdefaults__ or {})[name]}

@@ -128,7 +128,7 @@ def _bytes_of(weight: Node) -> int:
         return elements * value(weight).element_size()
     if quantized.dynamic:
         return 0
-    scale_bytes = 2 if max(quantized.block) > 1 else 4
-    return -(-elements * quantized.format.bits // 8) + quantized.qparams.scale.numel() * (
-        scale_bytes + (not quantized.symmetric)
-    )
+    format = quantized.format
+    scale_bytes = (1 if format.scale_format else 2 if max(quantized.block) > 1 else 4) + (not quantized.symmetric)
+    factor_bytes = 4 * (format.scale_format == "e4m3")
+    return -(-elements * format.bits // 8) + quantized.qparams.scale.numel() * scale_bytes + factor_bytes

@@ -7,7 +7,7 @@ from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.constants import evaluate
 from pt2e_quant.graph.nodes import attribute, describe, op_of, operand, value
-from pt2e_quant.numerics import blocks
+from pt2e_quant.numerics import block_scales, blocks
 from pt2e_quant.observers import Observer
 from pt2e_quant.observers.given import DerivedObserver, ForeignObserver, GivenObserver
 from pt2e_quant.prepare import observer_nodes
@@ -81,6 +81,7 @@ def _settle(observer: Observer, node: Node) -> GivenObserver:
         raise QuantizationError(
             f"The scale for {where} is not a positive number. Check its observer or its derive_qparams_fn."
         )
+    block_scales.require_representable(scale.float(), observer.encoding.format, where)
     return GivenObserver(observer.encoding, scale, zero_point)
 
 

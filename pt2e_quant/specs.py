@@ -72,7 +72,7 @@ class EncodedSpec:
             block = blocks.per_channel(ch_axis or 0)
         self._set(
             format=as_format(named).with_range(quant_min, quant_max),
-            block=blocks.as_block(block),
+            block=blocks.for_format(block, as_format(named)),
             symmetric=symmetric or qscheme in _SYMMETRIC,
             dynamic=dynamic or is_dynamic,
         )

@@ -42,6 +42,8 @@ def annotate_tables(quantizer: Quantizer, model: GraphModule) -> dict[Node, Quan
 
 def in_runnable_groups(spec: QuantizationSpec, match: Match) -> QuantizationSpec:
     group = spec.block[-1] if spec.block else -1
+    if spec.format.group_size:  # which the user cannot choose. A quantizer that lacks it does not support the config.
+        return spec
     if isinstance(group, int) and 1 < group < value(match.weight).shape[1] and group % _GROUP_MULTIPLE:
         raise QuantizationError(
             f"The kernels cannot run {describe(match.node)} in groups of {group}. "

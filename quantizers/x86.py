@@ -13,6 +13,7 @@ from pt2e_quant import patterns
 from pt2e_quant.config import QuantizationConfig, for_convolutions
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, is_float, is_written, op_of, operand, value
+from pt2e_quant.kernels.x86 import grouped
 from pt2e_quant.patterns import Match, Pattern, Step, annotate_node
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import flow
@@ -70,6 +71,8 @@ class X86Quantizer(Quantizer):
     def supports(self, config: QuantizationConfig) -> bool:
         inputs, weights = config.input_activation, config.weight
         if weights is None or weights.dynamic or weights.format.bits > 8 or len(weights.block or ()) > 2:
+            return False
+        if weights.format.group_size % grouped.BLOCK:
             return False
         if inputs is None:
             return True

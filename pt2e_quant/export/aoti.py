@@ -73,7 +73,8 @@ def load_aoti(path: files.PathLike) -> Callable[..., Any]:
 def _require_cuda_toolkit() -> None:
     from torch.utils.cpp_extension import CUDA_HOME  # where Inductor will look
 
-    if CUDA_HOME is None or not any(Path(CUDA_HOME).glob("**/include/cuda_runtime*.h")):
+    headers = ("include/cuda_runtime*.h", "targets/*/include/cuda_runtime*.h")
+    if CUDA_HOME is None or not any(any(Path(CUDA_HOME).glob(pattern)) for pattern in headers):
         found = f"'{CUDA_HOME}' lacks its headers" if CUDA_HOME else "none was found"
         raise QuantizationError(
             f"Exporting a package for a GPU needs the CUDA toolkit, but {found}. "

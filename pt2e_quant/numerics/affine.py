@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pt2e_quant.numerics import blocks, minifloats
+from pt2e_quant.numerics import block_scales, blocks, minifloats
 from pt2e_quant.numerics.blocks import Sizes
 from pt2e_quant.numerics.formats import Format
 
@@ -23,9 +23,13 @@ class QParams(NamedTuple):
 def choose_qparams(low: Tensor, high: Tensor, format: Format, *, symmetric: bool, short_scale: bool = False) -> QParams:
     """Map each range onto a format so that zero stays exact.
 
-    With `short_scale`, scales are rounded up to bfloat16, as kernels and files store those of groups.
+    With `short_scale`, scales are rounded up to bfloat16, as kernels and files store those of groups. A block-scaled
+    format has a rule of its own, which needs the ranges of all the tensor's blocks.
     """
     low, high = low.double().clamp(max=0), high.double().clamp(min=0)
+    if format.scale_format:
+        scale = block_scales.choose(torch.maximum(low.abs(), high.abs()), format)
+        return QParams(scale, torch.zeros_like(scale, dtype=torch.int32))
     symmetric = symmetric or not format.is_integer
     middle = (format.max + 1 + format.min) // 2 if format.min >= 0 else 0
     below, above = middle - format.min, format.max - middle

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pt2e_quant.errors import QuantizationError
+from pt2e_quant.numerics.formats import Format
 
 Block = tuple[int | EllipsisType, ...] | None
 Sizes = tuple[int, ...]  # a resolved block: one size per axis
@@ -25,6 +26,20 @@ def as_block(block: Sequence[int | EllipsisType] | None) -> Block:
     if not valid or list(block).count(...) > 1:
         raise QuantizationError(f"A block is a tuple of positive sizes, or -1 for a whole axis, but got {block!r}.")
     return None if all(size in (-1, ...) for size in block) else tuple(block)
+
+
+def for_format(block: Sequence[int | EllipsisType] | None, format: Format, rank: int = 2) -> Block:
+    """Check a user's block. That of a block-scaled format runs along one axis, by default the last."""
+    if not format.group_size:
+        return as_block(block)
+    own = (*[1] * (rank - 1), format.group_size)
+    checked = own if block is None else as_block(block)
+    if not rank or checked is None or [size for size in checked if size != 1] != [format.group_size]:
+        raise QuantizationError(
+            f"{format} has blocks of {format.group_size} values along one axis, such as (1, {format.group_size}), but "
+            f"got {block if rank else 'a tensor without axes'}. For other blocks, use '{format.elements}'."
+        )
+    return checked
 
 
 def per_channel(axis: int) -> Block:

@@ -17,6 +17,9 @@ class Format:
     max: float
     dtype: torch.dtype  # holds one code when codes are not packed
     mantissa_bits: int | None = None  # None for integers
+    # A block-scaled format also says how many values share a scale, and what that is: "e8m0" or "e4m3".
+    group_size: int = 0
+    scale_format: str | None = None
 
     @property
     def is_integer(self) -> bool:
@@ -26,6 +29,11 @@ class Format:
     def lowest_code(self) -> int:
         """The lowest integer that the bits can hold, whatever the range. For a float format it is 0."""
         return int(FORMATS[self.name].min) if self.is_integer else 0
+
+    @property
+    def elements(self) -> "Format":
+        """The format with the same values, and any scales."""
+        return _E2M1 if self.scale_format else self
 
     def with_range(self, low: float | None, high: float | None) -> "Format":
         """Restrict the range. An integer format takes the fewest bits that hold the new one."""
@@ -57,6 +65,7 @@ def _floating(exponent: int, mantissa: int, largest: float, dtype: torch.dtype =
     return Format(f"fp{bits}_e{exponent}m{mantissa}", bits, -largest, largest, dtype, mantissa)
 
 
+_E2M1 = _floating(2, 1, 6.0)
 FORMATS = {
     format.name: format
     for format in (
@@ -70,7 +79,9 @@ FORMATS = {
         # torch has no dtype for these three, so their codes are bit patterns: sign, exponent, mantissa.
         _floating(3, 2, 28.0),
         _floating(2, 3, 7.5),
-        _floating(2, 1, 6.0),
+        _E2M1,
+        replace(_E2M1, name="mxfp4", group_size=32, scale_format="e8m0"),
+        replace(_E2M1, name="nvfp4", group_size=16, scale_format="e4m3"),
     )
 }
 _TORCH_NAMES = {"float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pt2e_quant.config import ConfigLike, as_config
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics import affine, block_scales, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import Format, as_format
 from pt2e_quant.observers import MinMaxObserver
@@ -33,13 +33,15 @@ def quantize_tensor(
     """Quantize a tensor, with a scale for each block. A block has a size per axis, where -1 is the whole axis.
 
     Each scale spans its block's range, unless `scale` and `zero_point` are given. An integer zero point keeps
-    zero exact. With `float_offset`, as in tinygemm, the codes span only the values that are there.
+    zero exact. With `float_offset`, as in tinygemm, the codes span only the values that are there. "mxfp4" and
+    "nvfp4" bring their own block, along the last axis, and choose scales as their specifications do.
     """
     if not isinstance(x, Tensor) or isinstance(x, QTensor) or not x.is_floating_point():
         raise QuantizationError(
             f"quantize_tensor takes a plain float tensor, not {getattr(x, 'dtype', None)} {type(x).__name__}."
         )
-    chosen, checked = as_format(format), blocks.as_block(block)
+    chosen = as_format(format)
+    checked = blocks.for_format(block, chosen, x.dim())
     if block is not None and ... not in block and len(block) != x.dim():
         raise QuantizationError(f"The block {tuple(block)} needs one size for each of the tensor's {x.dim()} axes.")
     sizes = blocks.resolve(checked, x.dim())
@@ -119,6 +121,7 @@ def _quantized(weight: Tensor, spec: QuantizationSpec, activations: str | None, 
     )
     description = Description(spec.format.name, tuple(weight.shape), (1, sizes[1]), activations=activations)
     try:
+        block_scales.require_representable(qparams.scale, spec.format, "its observer")
         codes = affine.quantize_in_parts(weight.detach(), qparams, spec.format, description.block)
         return QTensor(*products.for_kernels(codes, qparams, description), weight.dtype)
     except QuantizationError as error:
@@ -141,6 +144,7 @@ def _given_qparams(
     scales, zeros = on_grid(scale, "scale").float(), on_grid(0 if zero_point is None else zero_point, "zero_point")
     if not (scales.isfinite() & (scales > 0)).all():
         raise QuantizationError("scale must be positive and finite.")
+    block_scales.require_representable(scales, format, "the tensor")
     if not format.is_integer and zeros.any():
         raise QuantizationError(f"{format} is a float format, and has no zero point. Leave zero_point out.")
     if zeros.is_floating_point() and format.is_integer:

@@ -10,7 +10,7 @@ from pt2e_quant.kernels.cuda import packing as cuda_packing
 from pt2e_quant.kernels.cuda.packing import NarrowWeights
 from pt2e_quant.kernels.x86 import grouped, packing
 from pt2e_quant.kernels.x86.grouped import GroupedWeights
-from pt2e_quant.numerics import blocks
+from pt2e_quant.numerics import block_scales, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.blocks import Sizes
 from pt2e_quant.numerics.formats import Format, as_format
@@ -18,12 +18,13 @@ from pt2e_quant.numerics.packing import pack, unpack
 
 FLAT = "flat-v1"  # one stream of bits, for any shape and block
 ROWS = "rows-v1"  # a stream of bits and a line of scales for each row of a matrix, as FSDP2 shards it
+NO_KERNEL = "no-kernel-v1"  # as FLAT, for a weight that is dequantized on each call until it moves to a GPU
 X86_GROUPED = "x86-grouped-v1"  # as grouped_linear reads a matrix
 X86_INT8 = "x86-int8-v1"  # as int8_linear does
 CUDA_NARROW = "cuda-narrow-v1"  # as narrow_linear does
 CUDA_BYTES = "cuda-bytes-v1"  # as scaled_linear does
 CUDA = (CUDA_NARROW, CUDA_BYTES)
-ALL = (FLAT, ROWS, X86_GROUPED, X86_INT8, *CUDA)
+ALL = (FLAT, ROWS, NO_KERNEL, X86_GROUPED, X86_INT8, *CUDA)
 
 Parts = dict[str, Tensor]
 _ROWS_AT_ONCE = 1024
@@ -56,6 +57,11 @@ def store(codes: Tensor, qparams: QParams, description: Description) -> tuple[Pa
         packed = pack_matrix(codes, qparams, format, description.block)
         parts = {name: part for name, part in packed._asdict().items() if isinstance(part, Tensor)}
         return parts, description._replace(zero=packed.zero + format.lowest_code)
+    if format.scale_format and (encoded := block_scales.encode(scale, format)):
+        factor = {"factor": encoded[1]} if format.scale_format == "e4m3" else {}
+        return {"packed": pack(codes, format), "scales": encoded[0], **factor}, description._replace(zero=0.0)
+    if scale.numel():  # joined tensors may have had different factors
+        description = description._replace(format_name=format.elements.name)
     parts, description = compact(qparams, description)
     return {"packed": pack(codes, format), **parts}, description
 
@@ -87,7 +93,7 @@ def codes_of(parts: Parts, description: Description) -> Tensor:
     if description.layout == ROWS:
         rows, columns = description.shape
         return unpack(parts["packed"], description.format, (rows, -(-columns // 8) * 8))[:, :columns].contiguous()
-    if description.layout == FLAT:
+    if description.layout in (FLAT, NO_KERNEL):
         return unpack(parts["packed"], description.format, description.shape)
     weight, (outputs, inputs) = parts["weight"], description.shape
     if description.layout == CUDA_BYTES:
@@ -108,6 +114,8 @@ def qparams_of(parts: Parts, description: Description) -> QParams:
         scale = grouped.gather_groups(parts["group_scales"], rows) * parts["channels"][0, : len(rows), None]
         if "group_zeros" in parts:
             zero_point = grouped.gather_groups(parts["group_zeros"], rows) + description.format.lowest_code
+    elif parts["scales"].dtype == torch.uint8:
+        scale = block_scales.decode(parts["scales"], parts.get("factor"), description.format)
     else:
         grid = blocks.grid(description.shape, description.block)
         scale = (parts["scales"][: grid[0]] if description.layout == X86_INT8 else parts["scales"]).float().view(grid)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from pt2e_quant.errors import QuantizationError
+from pt2e_quant.kernels.cuda import packing as cuda_packing
 from pt2e_quant.kernels.x86 import grouped, packing
 from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
 from pt2e_quant.numerics import affine, blocks
@@ -24,7 +25,10 @@ _kernel_forms = WeakTensorKeyDictionary()  # of flat weights, by their packed co
 def for_kernels(codes: Tensor, qparams: affine.QParams, description: Description) -> tuple[Parts, Description]:
     """Store a matrix in the layout that its kernel reads, on the device that the codes are on."""
     format, block = description.format, description.block
-    if not grouped.can_pack(format, block, description.shape[-1]):
+    can_pack = cuda_packing.can_pack if gpu.serves(codes.device) else grouped.can_pack
+    if not can_pack(format, block, description.shape[-1]):
+        if format.scale_format and len(block) == 2:
+            return layouts.store(codes, qparams, description._replace(layout=layouts.NO_KERNEL))
         raise QuantizationError(
             f"No kernel takes {format} weights in blocks of {block}. Use a matrix of at most 8 bits, in groups of "
             f"a multiple of {grouped.BLOCK} inputs."
@@ -103,8 +107,16 @@ def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
             list(description.block),
             description.zero,
             description.activations,
+            parts.get("factor"),
         )
         return result
+    if description.layout == layouts.NO_KERNEL:
+        codes, qparams = layouts.codes_of(parts, description), layouts.qparams_of(parts, description)
+        weight = affine.dequantize(codes, qparams, format, description.block)
+        if not x.is_floating_point():
+            return F.embedding(x, weight)
+        rows = _rounded_per_token(x, description.activations) if description.activations else x.float()
+        return F.linear(rows, weight).to(x.dtype)
     if description.layout not in layouts.CUDA:
         is_rows = x.is_floating_point()
         return _apply_x86(x.float(), parts, description).to(x.dtype) if is_rows else _apply_x86(x, parts, description)
@@ -151,10 +163,12 @@ def _apply_flat(
     block: list[int],
     zero: float,
     activations: str | None,
+    factor: Tensor | None = None,
 ) -> Tensor:
     """A flat weight is laid out for the kernels on first use. As an op, this stays once under torch.compile too."""
     if packed not in _kernel_forms:
-        parts = {"packed": packed, "scales": scales} | ({} if zero_points is None else {"zero_points": zero_points})
+        given = {"packed": packed, "scales": scales, "zero_points": zero_points, "factor": factor}
+        parts = {name: part for name, part in given.items() if part is not None}
         flat = Description(format, tuple(shape), tuple(block), layouts.FLAT, zero, activations)
         _kernel_forms[packed] = for_kernels(layouts.codes_of(parts, flat), layouts.qparams_of(parts, flat), flat)
     return _apply(x, *_kernel_forms[packed])

@@ -12,6 +12,7 @@ from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.constants import identity
 from pt2e_quant.graph.modules import opened
 from pt2e_quant.graph.nodes import all_nodes, attribute
+from pt2e_quant.numerics import block_scales
 from pt2e_quant.numerics.formats import Format, as_format
 from pt2e_quant.numerics.packing import pack, unpack
 from pt2e_quant.qdq.read import dequantized
@@ -26,8 +27,9 @@ class TensorWriter:
         self.entries: list[dict[str, Any]] = []
         self.stored: dict[str, Tensor] = {}
         self._index: dict[Any, int] = {}
-        weights = (q for node in all_nodes(opened(model)) if (q := dequantized(node)) and q.codes.op == "get_attr")
+        weights = [q for node in all_nodes(opened(model)) if (q := dequantized(node)) and q.codes.op == "get_attr"]
         self._formats = {identity(attribute(weight.codes)): weight.format for weight in weights}
+        self._scaled = {identity(each.qparams.scale): each.format for each in weights if each.format.scale_format}
         self._storages: set[int] = set()
 
     def add(self, tensor: Tensor) -> int:
@@ -36,7 +38,12 @@ class TensorWriter:
         if key not in self._index:
             index = self._index[key] = len(self.entries)
             self.entries.append({"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)})
-            self._store(index, tensor.detach().cpu().contiguous(), self._formats.get(key))
+            values = tensor.detach().cpu().contiguous()
+            if key in self._scaled and (encoded := block_scales.encode(values, self._scaled[key])):
+                self.entries[index]["scales"] = self._scaled[key].name
+                self.stored[str(index)], self.stored[f"{index}.factor"] = encoded
+            else:
+                self._store(index, values, self._formats.get(key))
         return self._index[key]
 
     def _store(self, index: int, tensor: Tensor, format: Format | None) -> None:
@@ -87,6 +94,9 @@ class TensorReader:
             return torch.zeros(shape, dtype=dtype)
         if entry.get("ternary"):
             return compact.unpack_ternary(self._stored(str(index)), shape)
+        if "scales" in entry:
+            encoded = self._stored(str(index)), self._stored(f"{index}.factor")
+            return block_scales.decode(*encoded, as_format(entry["scales"])).view(shape)
         if "packed" in entry:
             return unpack(self._stored(str(index)), as_format(entry["packed"]), shape)
         return self._stored(str(index)).to(dtype, copy=True).view(shape)

@@ -83,7 +83,7 @@ def test_a_tensor_that_the_flow_makes_on_the_cpu_shows(monkeypatch):
 @pytest.mark.parametrize(
     ("make", "config"),
     [
-        *((text_model, name) for name in ("w8a8", "w4", "w1", "w1.58a8-dynamic")),
+        *((text_model, name) for name in ("w8a8", "w4", "w1.58a8-dynamic", "nvfp4")),
         pytest.param(text_model, "fp8", marks=needs_fp8),
         *((image_model, name) for name in ("w8a8", "w8a8-dynamic")),
     ],
@@ -215,7 +215,7 @@ def test_eager_training(prepare):
     assert decibels(gradient(copy.deepcopy(model).cuda(), x.cuda()), gradient(model, x)) > 30
 
 
-@pytest.mark.parametrize("config", ["w4", "w8a8-dynamic", "w4a8-dynamic"])
+@pytest.mark.parametrize("config", ["w4", "w8a8-dynamic", "mxfp4", "nvfp4"])
 def test_quantized_weights(config, tmp_path):
     model, data = text_model()
     here, there = pq.quantize_weights(model, config), pq.quantize_weights(on_gpu(model, data)[0], config)

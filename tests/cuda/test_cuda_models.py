@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from cuda_support import BF16, DEVICE, INTERPRETED, decibels, needs_fp8, needs_gpu, randn, runs_kernels
+from cuda_support import BF16, DECIBELS, DEVICE, INTERPRETED, decibels, needs_fp8, needs_gpu, randn, runs_kernels
 from torch import nn
 from torch.utils.cpp_extension import CUDA_HOME
 
@@ -14,11 +14,12 @@ import pt2e_quant as pq
 from pt2e_quant.kernels.cuda import cards
 from pt2e_quant.qtensor import gpu
 from pt2e_quant.quantizers import CUDAQuantizer, X86Quantizer
-from support import Net, float_layers, mlp, op_counts, small_resnet
+from support import Net, float_layers, mlp, op_counts, small_resnet, tensor_bytes
 
 pytestmark = runs_kernels
 Spec = pq.QuantizationSpec
 
+FP4 = ("mxfp4", "nvfp4")
 CONFIGS = {
     "fp8 blocks": pq.QuantizationConfig(Spec("fp8_e4m3", (1, 128), dynamic=True), weight=Spec("fp8_e4m3", (128, 128))),
     "fp8 static": pq.QuantizationConfig(Spec("fp8_e4m3"), weight=Spec("fp8_e4m3")),
@@ -64,7 +65,9 @@ def language_model():
     return model
 
 
-@pytest.mark.parametrize("config", configs("w8a8", "w8a8-dynamic", "w1", "w3", "w4", "w8", "fp6", "fp8", *CONFIGS))
+@pytest.mark.parametrize(
+    "config", configs("w8a8", "w8a8-dynamic", "w1", "w3", "w4", "w8", "fp6", "fp8", *FP4, *CONFIGS)
+)
 def test_mlp(config):
     lowered = lowered_and_checked(mlp(160, 200, 24), randn(2, 5, 160), CUDAQuantizer(config))
     assert not float_layers(lowered)
@@ -77,6 +80,19 @@ def test_mlp(config):
 @pytest.mark.parametrize("config", ["w8a8", "w4"])
 def test_half_precision(config, dtype):
     lowered_and_checked(mlp().to(dtype), randn(8, 32, dtype=dtype), CUDAQuantizer(config))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16])
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("config", FP4)
+def test_block_scaled_weights_keep_their_width_and_values(config, rows, dtype):
+    model, x = nn.Linear(500, 128, bias=False).to(DEVICE, dtype), randn(rows, 500, dtype=dtype)
+    model.weight[3] = model.weight[5, 64:192] = 0
+    model.weight[7] *= 30
+    lowered = lowered_and_checked(model, x, CUDAQuantizer(config))
+    expected = x.double() @ pq.quantize_tensor(model.weight.float(), config).dequantize().double().T
+    assert decibels(lowered(x), expected) > DECIBELS[dtype]
+    assert tensor_bytes(lowered) <= 128 * (512 // 2 + 512 // pq.preset(config).weight.block[1] + 4)
 
 
 def test_static_layers_pass_bytes_to_each_other():
@@ -169,7 +185,7 @@ def with_plain_weights(model):
 
 
 @pytest.mark.usefixtures("_qtensors_on_the_kernels")
-@pytest.mark.parametrize("config", configs("w1", "w4", "fp6", "w8a8-dynamic", "w4a8-dynamic", "fp8", "uint4"))
+@pytest.mark.parametrize("config", configs("w1", "w4", "fp6", "w8a8-dynamic", "w4a8-dynamic", "fp8", "uint4", *FP4))
 def test_quantized_weights(config):
     model, tokens = language_model().to(DEVICE, torch.float16), torch.randint(400, (1, 4)).to(DEVICE)
     quantized = pq.quantize_weights(model, config)
@@ -183,7 +199,7 @@ def test_a_flat_qtensor_is_laid_out_on_first_use():
     assert decibels(F.linear(x, weight), x.double() @ weight.dequantize().double().T) > 55
 
 
-@pytest.mark.parametrize("config", ["w1", "w5", "w8a8-dynamic", "fp6"])
+@pytest.mark.parametrize("config", ["w1", "w5", "w8a8-dynamic", "fp6", *FP4])
 def test_moving_a_qtensor_changes_its_layout_and_no_value(monkeypatch, config):
     weight = pq.quantize_weights(nn.Linear(200, 24), config).weight
     with monkeypatch.context() as patch:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pt2e_quant.algorithms.engine import matrices
 from pt2e_quant.algorithms.engine.layer import Layer, Rows
-from pt2e_quant.numerics import affine, blocks, minifloats
+from pt2e_quant.numerics import affine, block_scales, blocks, minifloats
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import Format
 
@@ -20,7 +20,10 @@ def nearest(steps: Tensor, format: Format) -> Tensor:
 
 
 def storable(values: Tensor, layer: Layer) -> Tensor:
-    """Kernels and files keep the parameters of groups in 16 bits."""
+    """Kernels and files keep the parameters of groups in 16 bits, and the scales of a block-scaled format in 8."""
+    if (format := layer.encoding.format).scale_format:
+        present = block_scales.encode(layer.qparams.scale, format)  # whose factor the others have to share
+        return block_scales.nearest(values, format, present[1] if present else None)
     return values.bfloat16().float() if blocks.group_size(layer.block) else values
 
 
@@ -39,7 +42,8 @@ def least_error_scales(layer: Layer, importance: Tensor | None = None, candidate
     spanning = spanning.where(spanning > affine.SMALLEST_SCALE, present)
     # Blocks that are longer than groups have rarer extremes, which are cheaper to clip.
     narrowest = _NARROWEST.get(format.bits, 0.9) ** (1 if blocks.group_size(layer.block) else 2)
-    shares = torch.linspace(narrowest, 1.05, candidates).tolist()
+    widest = 1.55 if format.scale_format else 1.05  # e2m1 has finer steps if a block ends at 4, and not at 6
+    shares = torch.linspace(narrowest, widest, candidates).tolist()
     values, zeros = blocks.split(layer.weight, layer.block), blocks.spread(zero_point)
     weights = blocks.split(torch.ones_like(layer.weight) if importance is None else importance, layer.block)
     best, least = present, torch.full_like(present, torch.inf)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pt2e_quant import ranks
-from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics import affine, block_scales, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.observers import Observer
 from pt2e_quant.observers.given import DerivedObserver, GivenObserver
@@ -137,6 +137,8 @@ class StaticQuantizer(FakeQuantizer):
         return qparams._replace(scale=self._as_stored(scale))
 
     def _as_stored(self, scale: Tensor) -> Tensor:
+        if self.encoding.format.scale_format:
+            return straight_through(scale, block_scales.nearest(scale.detach(), self.encoding.format))
         return straight_through(scale, scale.bfloat16().float()) if blocks.group_size(self.encoding.block) else scale
 
     def _spanning(self, low: Tensor, high: Tensor) -> QParams:
