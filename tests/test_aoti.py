@@ -104,10 +104,9 @@ def test_a_lowered_model_compiles_as_one_graph():
 def test_a_converted_model_ships_too(tmp_path, monkeypatch):
     commands, run = [], subprocess.run
     monkeypatch.setattr(subprocess, "run", lambda command, *a, **k: commands.append(command) or run(command, *a, **k))
-    model, data = nn.Sequential(mlp(32, 32, 32), mlp(32, 32, 32)), batches(4, 32)
-    reference = converted(
-        model, data, X86Quantizer().set_module_name("1.0", "w4a8-dynamic").set_module_name("1.2", "fp8")
-    )
+    model, data = nn.Sequential(mlp(32, 40, 40), mlp(40, 32, 32)), batches(4, 32)
+    quantizer = X86Quantizer().set_module_name("0.2", "mxfp4").set_module_name("1.0", "w4a8-dynamic")  # in short groups
+    reference = converted(model, data, quantizer.set_module_name("1.2", "fp8"))
     pq.export_aoti(reference, data[0], tmp_path / "model.pt2")
     assert sqnr(pq.load_aoti(tmp_path / "model.pt2")(*data[0]), reference(*data[0])) > 45
     if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT":

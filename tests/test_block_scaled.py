@@ -15,7 +15,7 @@ from torch import nn
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import CUDAQuantizer, X86Quantizer
-from support import batches, converted, mlp, prepared, sqnr
+from support import batches, converted, mlp, prepared, sqnr, tensor_bytes
 
 GROUPS = {"mxfp4": 32, "nvfp4": 16}
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
@@ -213,11 +213,11 @@ def test_a_recipe_holds_them(tmp_path):
     assert [layer.weights.split()[0] for layer in pq.report(model).layers] == ["nvfp4", "nvfp4", "mxfp4"]
 
 
-@both
-def test_onnx_is_right_and_xnnpack_refuses(format, tmp_path):
+def test_onnx_is_right_and_xnnpack_refuses(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    model = converted(mlp(40, 64), data := batches(2, 40), CUDAQuantizer(format))
+    model = converted(mlp(200, 300), data := batches(2, 200), CUDAQuantizer("nvfp4").set_module_name("2", "mxfp4"))
     pq.export_onnx(model, data[0], tmp_path / "model.onnx")
+    assert (tmp_path / "model.onnx").stat().st_size < 2 * tensor_bytes(model)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     (result,) = session.run(None, {session.get_inputs()[0].name: data[0][0].numpy()})
     assert sqnr(torch.from_numpy(result), model(*data[0])) > 100

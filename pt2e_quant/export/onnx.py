@@ -1,5 +1,6 @@
 """ONNX models in the QDQ form."""
 
+import operator
 from typing import Any
 
 import torch
@@ -48,13 +49,21 @@ def export_onnx(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
             _rewrite(inner)
         branches.hoist_constants(editable)
         program = trace(finish(editable), example_args, dynamic_shapes)
-        program = program.run_decompositions({op: rule for op, rule in DECOMPOSITIONS.items() if op not in _TRANSLATED})
+        rules = {op: rule for op, rule in DECOMPOSITIONS.items() if op not in _TRANSLATED}
+        program = program.run_decompositions(rules | {aten.as_strided.default: _as_slices})
         result = torch.onnx.export(
             program, opset_version=_OPSET, custom_translation_table=onnx_blocks.TRANSLATIONS, verbose=False
         )
         assert result is not None
         onnx_blocks.pack_nibbles(result.model)
         onnx_blocks.save(result.model, temporary)
+
+
+def _as_slices(x: Tensor, size: list[int], stride: list[int], storage_offset: int | None = None) -> Any:
+    """Short blocks are cut off with as_strided, for which the file would hold an index for each value."""
+    if storage_offset is not None or tuple(stride) != x.stride() or any(map(operator.gt, size, x.shape)):
+        return NotImplemented
+    return x[tuple(slice(length) for length in size)]
 
 
 def _rewrite(model: GraphModule) -> None:

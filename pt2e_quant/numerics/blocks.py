@@ -100,7 +100,11 @@ def split(x: Tensor, sizes: Sizes, fill: float = 0.0) -> Tensor:
 def join(blocks: Tensor, shape: Sequence[int]) -> Tensor:
     """Undo `split`."""
     whole = blocks.reshape([blocks.shape[2 * axis] * blocks.shape[2 * axis + 1] for axis in range(len(shape))])
-    return whole[tuple(slice(length) for length in shape)].contiguous()
+    whole = whole.contiguous()
+    if tuple(whole.shape) == tuple(shape):
+        return whole
+    # Given a slice, Inductor's CPU code would loop over the whole blocks alone, and leave the short one unwritten.
+    return whole.as_strided(shape, whole.stride()).contiguous()
 
 
 def spread(per_block: Tensor) -> Tensor:
