@@ -94,7 +94,7 @@ def tiny_decoder(family, dtype=torch.float32, *, experts=None, logits_to_keep=0,
 
 MIXTURES = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 36, "norm_topk_prob": True},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "norm_topk_prob": True},
 }
 
 
