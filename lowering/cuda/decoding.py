@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from pt2e_quant.decoding import islands
-from pt2e_quant.decoding.cache import KVCache
+from pt2e_quant.decoding import islands, rotary
+from pt2e_quant.decoding.cache import KVCache, with_cache
 from pt2e_quant.kernels.cuda import NAMESPACE
 
 _MOST_STEPS = 8  # batch sizes that keep their graph
@@ -24,29 +24,31 @@ def can_capture(model: GraphModule) -> bool:
 
 
 class Steps:
-    """Calls the result of `with_cache` through one step for each batch size. The cache must not be empty."""
+    """Is called as `with_cache(model)` is, and keeps a step for each batch size. The cache must not be empty."""
 
     def __init__(self, model: GraphModule) -> None:
-        self.model = model
+        self._model, self._cached = model, with_cache(model)
+        rotary.fuse_rotations(self._cached)
         self.by_batch: dict[int, Step] = {}
 
     def __call__(self, cache: KVCache, *inputs: Tensor) -> list[Tensor]:
         batch = len(cache.unpadded)
         with _lock:
-            step = self.by_batch[batch] = self.by_batch.pop(batch, None) or Step(self.model, cache, inputs)
+            step = self.by_batch[batch] = self.by_batch.pop(batch, None) or Step(self._cached, cache, inputs)
             if len(self.by_batch) > _MOST_STEPS:
                 del self.by_batch[next(iter(self.by_batch))]
             step.load(cache, inputs)
             return [output.clone() for output in step.replay()]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Steps, (self.model,)  # a copy captures its own graphs
+        return Steps, (self._model,)  # a copy captures its own graphs
 
 
 class Step:
     """A graph with buffers for its inputs. It stands in for the cache, whose addresses are one more input.
 
-    Running twice on the same inputs writes the same keys and values again, so warming up needs no cache of its own.
+    `replay` runs on what was loaded last, whose cache must still be alive, and overwrites its last outputs. Running
+    twice writes the same keys and values again, so warming up needs no cache of its own.
     """
 
     def __init__(self, model: GraphModule, cache: KVCache, inputs: Sequence[Tensor]) -> None:
@@ -62,7 +64,7 @@ class Step:
         backend = "inductor" if device.type == "cuda" else "aot_eager"  # Triton's interpreter only checks results
         compile = partial(torch.compile, fullgraph=True, dynamic=False, backend=backend)
         self.fused = islands.fused(model, (self, *self._inputs), compile)
-        self._graph, self._outputs = _captured(self._run, device) if device.type == "cuda" else (None, [])
+        self.replay = _captured(self._run, device) if device.type == "cuda" else self._run
 
     def load(self, cache: KVCache, inputs: Sequence[Tensor]) -> None:
         for buffer, given in zip(self._inputs, inputs, strict=True):
@@ -72,21 +74,14 @@ class Step:
             self._addresses.copy_(torch.tensor(addresses))
             self._loaded = addresses
 
-    def replay(self) -> list[Tensor]:
-        """Run on what was loaded last, whose cache must still be alive. The next run overwrites the outputs."""
-        if self._graph is None:
-            return self._run()
-        self._graph.replay()
-        return self._outputs
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        return self._kernels.append_and_attend(query, key, value, self._position, self._addresses, layer, scale, window)
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+        return self._kernels.append_and_attend(query, key, value, self._position, self._addresses, layer, *options)
 
     def _run(self) -> list[Tensor]:
         return list(self.fused(self, *self._inputs))
 
 
-def _captured(run: Callable[[], list[Tensor]], device: torch.device) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
+def _captured(run: Callable[[], list[Tensor]], device: torch.device) -> Callable[[], list[Tensor]]:
     with torch.cuda.device(device):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -95,4 +90,9 @@ def _captured(run: Callable[[], list[Tensor]], device: torch.device) -> tuple[to
         gc.collect()  # freeing another model's graph during the capture would spoil it
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # it synchronizes first
             outputs = run()
-    return graph, outputs
+
+    def replay() -> list[Tensor]:
+        graph.replay()
+        return outputs
+
+    return replay

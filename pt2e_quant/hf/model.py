@@ -28,6 +28,9 @@ class Cache(KVCache, transformers.Cache):
         KVCache.__init__(self)
         self.owner = owner
 
+    def __repr__(self) -> str:
+        return f"Cache(sequences={len(self.unpadded)}, length={self.length})"
+
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.length
 
@@ -61,9 +64,8 @@ class QuantizedModel(PreTrainedModel, GenerationMixin):
         self.graph, self.context_limit = graph, limit
         self._like = torch.empty(0, dtype=original.dtype, device=original.device)
         self._identity = uuid.uuid4()
-        cached = with_cache(graph)
-        self._run = cached.forward  # not a submodule, since its tensors are the graph's
-        self._steps = decoding.Steps(cached) if decoding.can_capture(graph) else None
+        self._run = with_cache(graph).forward  # not a submodule, since its tensors are the graph's
+        self._steps = decoding.Steps(graph) if decoding.can_capture(graph) else None
 
     @property
     def device(self) -> torch.device:

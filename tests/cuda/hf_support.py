@@ -1,5 +1,7 @@
 """Tiny random language models, and their logits without any cache."""
 
+from unittest import mock
+
 import torch
 import transformers
 
@@ -30,7 +32,7 @@ FAMILIES = {
 def tiny(family, **options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_SIZES | FAMILIES.get(family, {}) | options)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
 
 
 def prompts(*lengths, device="cpu"):
@@ -54,3 +56,8 @@ def logits_alone(model, batch, sequences):
     """Return the same logits from one call for each sequence, without padding."""
     width, rows = batch["input_ids"].shape[1], zip(sequences, batch["attention_mask"].sum(1).tolist(), strict=True)
     return torch.stack([model(row[None, width - length : -1]).logits[0, length - 1 :].float() for row, length in rows])
+
+
+def without_interpreting():
+    """Skip the launches of Triton's interpreter, where only the ops around them matter."""
+    return mock.patch("triton.runtime.interpreter.InterpretedFunction.run")

@@ -6,13 +6,17 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from cuda_support import decibels, needs_fp8
+from cuda_support import ON_GPU, decibels, needs_fp8
 from fake_cuda import gpu  # noqa: F401 - a fixture
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import pt2e_quant as pq
 from pt2e_quant.algorithms.engine import gradients
 from pt2e_quant.graph import guard
+from pt2e_quant.kernels.cuda import cards
+from pt2e_quant.lowering.cuda import decoding
 from pt2e_quant.numerics import affine
 from pt2e_quant.quantizers import CUDAQuantizer, X86Quantizer, XNNPACKQuantizer
 from support import Net, converted, mlp, norm, prepared
@@ -239,6 +243,49 @@ def test_qtensor_ops(options):
     for there, here in zip(results(x.cuda()), results(x), strict=True):
         assert there.is_cuda
         assert decibels(there.cpu(), here) > 50
+
+
+class Capturable(TorchDispatchMode):
+    """Refuses what a CUDA graph cannot hold: reading a value, and copying from or to the host."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert torch.Tag.data_dependent_output not in op.tags
+        result = op(*args, **kwargs or {})
+        assert all(each.is_cuda for each in tree_leaves((args, result)) if torch.is_tensor(each)), op
+        return result
+
+
+@pytest.mark.parametrize(("family", "config"), [("gemma3_text", "w8a8"), ("mixtral", "w8")])
+def test_a_language_model(family, config, monkeypatch):
+    pytest.importorskip("transformers")
+    from hf_support import generated, logits_alone, prompts, tiny, without_interpreting
+
+    from pt2e_quant import hf
+
+    def captured(run, device):
+        with Capturable(), without_interpreting():
+            run()
+        return run
+
+    if not ON_GPU:
+        monkeypatch.setattr(decoding, "_captured", captured)
+        monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+        monkeypatch.setattr(cards, "_gpu", lambda index: cards.H100._replace(multiprocessors=1))
+    model, data = (
+        tiny(family, num_hidden_layers=1, sliding_window=4, layer_types=["sliding_attention"]).cuda(),
+        [prompts(32, 20)],
+    )
+    fast = hf.quantize(model, config=config, calibration=data, backend="cuda", strict=True)
+    batch = prompts(5, 3, device="cuda")
+    sequences, logits = generated(fast, batch, 2)
+    assert decibels(logits, logits_alone(model, batch, sequences)) > 15
+    with without_interpreting():
+        cache = fast(**batch)[1]
+        cache.batch_repeat_interleave(2)
+        assert all(tensor.is_cuda and len(tensor) == 4 for tensor in cache.tensors)
+        assert any(layer.kernel for layer in pq.report(fast, model, [prompts(4)]).layers)
+    with pytest.raises(pq.QuantizationError, match="input_ids are on cpu"):
+        fast(**prompts(2))
 
 
 @pytest.mark.parametrize("folder", [False, True])

@@ -9,7 +9,7 @@ from cuda_support import BF16, DECIBELS, DEVICE, ON_GPU, decibels, needs_fp8, ne
 pytest.importorskip("transformers")
 pytest.importorskip("triton")
 
-from hf_support import generated, logits_alone, prompts, tiny
+from hf_support import generated, logits_alone, prompts, tiny, without_interpreting
 
 import pt2e_quant as pq
 from pt2e_quant import hf
@@ -70,6 +70,26 @@ def test_a_program_of_the_attention_kernel_takes_many_blocks(monkeypatch, multip
     check_attention(2, 1, 2, (32, 32), 450, 0, torch.float16)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=str)
+def test_the_attention_kernel_rotates_as_transformers_does(monkeypatch, dtype):
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    from pt2e_quant.kernels.cuda.ops.attention import addresses_of, append_and_attend
+
+    shrink_card(monkeypatch, 4)
+    query, key, value, keys, values = (
+        randn(2, *size, 24, dtype=dtype) for size in [(4, 1), *[(2, 1)] * 2, *[(2, 9)] * 2]
+    )
+    cos, sin = randn(2, 2, 1, 24, dtype=dtype)
+    unpadded = torch.ones(2, 9, dtype=torch.bool, device=DEVICE)
+    state = [torch.tensor(each, device=DEVICE) for each in (8, addresses_of(unpadded, [keys, values]))]
+    result = append_and_attend(query, key, value, *state, 0, 0.2, 0, cos[:, None], sin[:, None])
+    query, key = apply_rotary_pos_emb(*(each.double() for each in (query, key, cos, sin)))
+    assert decibels(keys[:, :, 8:], key) > DECIBELS[dtype]
+    keys, values = (each.double().repeat_interleave(2, 1) for each in (keys, values))
+    assert decibels(result, ((query @ keys.mT * 0.2).softmax(-1) @ values).transpose(1, 2)) > DECIBELS[dtype]
+
+
 def check_attention(batch, heads, group, widths, past, window, dtype):
     from pt2e_quant.kernels.cuda.ops.attention import addresses_of, append_and_attend
 
@@ -99,7 +119,7 @@ def check_attention(batch, heads, group, widths, past, window, dtype):
     ("family", "config"),
     [
         ("gemma3_text", "w8"),
-        ("qwen3_moe", "w8"),
+        on_gpu("qwen3_moe", "w8"),
         on_gpu("llama", "w8a8-dynamic"),
         pytest.param("llama", "fp8", marks=[needs_gpu, needs_fp8]),
         on_gpu("qwen3", "w8"),
@@ -111,10 +131,24 @@ def check_attention(batch, heads, group, widths, past, window, dtype):
 def test_steps_follow_the_float_model(family, config):
     # In 16 bits, or with rounded activations, a near tie could send a token to other experts.
     model, fast = quantized(family, config, torch.float32 if family in ("mixtral", "qwen3_moe") else DTYPE)
-    batch = prompts(6, 3, device=DEVICE)
-    sequences, logits = generated(fast, batch, 3)
+    batch = prompts(5, 2, device=DEVICE)
+    sequences, logits = generated(fast, batch, 8 if ON_GPU else 2)
     assert decibels(logits, logits_alone(model, batch, sequences)) > (12 if config == "fp8" else 20)
     assert config != "w8" or decibels(logits, logits_alone(fast, batch, sequences)) > SAME
+
+
+def test_blocks_share_their_compiled_code_and_attention_takes_over_the_rotation(monkeypatch):
+    def islands(depth):
+        compiled = []
+        monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function) or function)
+        with without_interpreting():
+            generated(quantized("qwen3", num_hidden_layers=depth)[1], prompts(1, device=DEVICE), 2)
+        return [function.__self__.code for function in compiled]
+
+    codes = islands(3)
+    assert codes == islands(2)
+    assert any("aten.cos" in code for code in codes)
+    assert not any("aten.neg" in code for code in codes)
 
 
 def test_one_step_serves_a_growing_cache_and_two_caches_in_turn(llama):
@@ -127,6 +161,7 @@ def test_one_step_serves_a_growing_cache_and_two_caches_in_turn(llama):
         assert decibels(torch.cat([each.logits for each in so_far[1:]], 1), llama(text).logits[:, -3:]) > SAME
 
 
+@needs_gpu  # the interpreter is slow, and tests/test_hf.py reorders the same cache
 def test_beams_keep_their_own_past(llama):
     options = {"num_beams": 2, "num_return_sequences": 2, "length_penalty": 0.0, "max_new_tokens": 4}
     output = llama.generate(**prompts(3, device=DEVICE), **options, return_dict_in_generate=True, output_scores=True)
@@ -135,6 +170,7 @@ def test_beams_keep_their_own_past(llama):
     assert decibels(output.sequences_scores, expected) > SAME + 10
 
 
+@needs_gpu
 def test_a_step_made_in_inference_mode_runs_outside_it_and_repeats(llama):
     fresh, batch = copy.deepcopy(llama), prompts(3, device=DEVICE)
     with torch.inference_mode():

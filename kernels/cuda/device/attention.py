@@ -7,20 +7,35 @@ A program takes one key head, all the query heads that share it, and every SPLIT
 import triton
 import triton.language as tl
 
+from pt2e_quant.kernels.cuda.device.overlap import wait_for_inputs
+
 
 @triton.jit
 def load_pointer(address, DTYPE: tl.constexpr):
     return tl.multiple_of(tl.load(address).to(tl.pointer_type(DTYPE)), 16)
 
 
+@triton.jit
+def load_rotated(lines, k, inside, cos, sin, WIDTH: tl.constexpr):
+    x = tl.load(lines + k, inside, 0.0)
+    if cos is not None:
+        partners = tl.load(lines + (k + WIDTH // 2) % WIDTH, inside, 0.0).to(tl.float32)
+        cosines, sines = (
+            tl.load(cos + k, k < WIDTH, 0.0).to(tl.float32),
+            tl.load(sin + k, k < WIDTH, 0.0).to(tl.float32),
+        )
+        x = (x.to(tl.float32) * cosines + tl.where(k < WIDTH // 2, -partners, partners) * sines).to(x.dtype)
+    return x
+
+
 @triton.jit(do_not_specialize=["layer"])
 def attend_kernel(
-    query, key, value, out, log_totals, position, addresses, layer,
+    query, key, value, cos, sin, out, log_totals, position, addresses, layer,
     query_batch, query_head, key_batch, key_head, value_batch, value_head,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     BLOCK_GROUP: tl.constexpr, BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # SCALE includes log2(e). HEADS counts key heads.
     DTYPE: tl.constexpr = query.dtype.element_ty
@@ -28,15 +43,20 @@ def attend_kernel(
     batch, head = pair // HEADS, pair % HEADS
     g, k, v = tl.arange(0, BLOCK_GROUP)[:, None], tl.arange(0, BLOCK_KEY)[None, :], tl.arange(0, BLOCK_VALUE)[None, :]
 
+    wait_for_inputs(OVERLAP)
     past, capacity = tl.load(position).to(tl.int32), tl.load(addresses)
     unpadded = load_pointer(addresses + 1, tl.int8) + batch * capacity
     keys = load_pointer(addresses + 2 + 2 * layer, DTYPE) + pair * capacity * KEY_WIDTH
     values = load_pointer(addresses + 3 + 2 * layer, DTYPE) + pair * capacity * VALUE_WIDTH
-    q = tl.load(query + batch * query_batch + (head * GROUP + g) * query_head + k, (g < GROUP) & (k < KEY_WIDTH), 0.0)
+    if cos is not None:
+        cos += batch * KEY_WIDTH
+        sin += batch * KEY_WIDTH
+    queries = query + batch * query_batch + (head * GROUP + g) * query_head
+    q = load_rotated(queries, k, (g < GROUP) & (k < KEY_WIDTH), cos, sin, KEY_WIDTH)
 
     # The last program, which has the fewest blocks, starts from the new token, and appends it. None reads it back.
     is_last = split == SPLITS - 1
-    new_key = tl.load(key + batch * key_batch + head * key_head + k, is_last & (k < KEY_WIDTH), 0.0)
+    new_key = load_rotated(key + batch * key_batch + head * key_head, k, is_last & (k < KEY_WIDTH), cos, sin, KEY_WIDTH)
     new_value = tl.load(value + batch * value_batch + head * value_head + v, is_last & (v < VALUE_WIDTH), 0.0)
     highest = tl.where(is_last, tl.sum(q.to(tl.float32) * new_key.to(tl.float32), 1) * SCALE, -1e30)
     total = tl.zeros((BLOCK_GROUP,), tl.float32) + is_last.to(tl.float32)
@@ -68,9 +88,11 @@ def attend_kernel(
 def join_kernel(
     parts, log_totals, out,
     VALUE_WIDTH: tl.constexpr, BLOCK_VALUE: tl.constexpr, SPLITS: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     s, v = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_VALUE)
+    wait_for_inputs(OVERLAP)
     logs = tl.load(log_totals + row * SPLITS + s, s < SPLITS, -float("inf"))
     inside = (s < SPLITS)[:, None] & (v < VALUE_WIDTH)[None, :]
     results = tl.load(parts + (row * SPLITS + s[:, None]) * VALUE_WIDTH + v[None, :], inside, 0.0)

@@ -32,13 +32,17 @@ def append_and_attend(
     layer: int,
     scale: float,
     window: int,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
 ) -> Tensor:
     """Take [batch, heads, 1, width], write the key and value at `position`, and return [batch, 1, heads, width].
 
-    `addresses` holds `addresses_of` a cache that has room, and this batch, these heads and this dtype.
+    `addresses` holds `addresses_of` a cache that has room, and this batch, these heads and this dtype. With `cos`
+    and `sin`, as [batch or 1, 1, 1, width], the query and the key first get their rotary embedding.
     """
     query, key, value = (each if each.stride(3) == 1 else each.contiguous() for each in (query, key, value))
     (batch, heads, _, key_width), value_width = key.shape, value.shape[3]
+    angles = launching.contiguous(*(each if each is None else each.expand(batch, 1, 1, -1) for each in (cos, sin)))
     rows, group = batch * query.shape[1], query.shape[1] // heads
     block_group, block_key, block_value = (max(next_power_of_2(size), 16) for size in (group, key_width, value_width))
     # float32 is multiplied without tensor cores, from registers, which hold fewer keys.
@@ -49,8 +53,9 @@ def append_and_attend(
         parts = query.new_empty(rows, splits, value_width, dtype=torch.float32) if splits > 1 else out
         log_totals = query.new_empty(rows, splits, dtype=torch.float32)
         shared = {"VALUE_WIDTH": value_width, "BLOCK_VALUE": block_value, "SPLITS": splits}
+        shared |= launching.overlap(query, card)
         attend_kernel[batch * heads, splits](
-            *(query, key, value, parts, log_totals, position, addresses, layer),
+            *(query, key, value, *angles, parts, log_totals, position, addresses, layer),
             *(stride for each in (query, key, value) for stride in each.stride()[:2]),
             **shared,
             SCALE=scale * math.log2(math.e),
