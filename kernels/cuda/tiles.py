@@ -27,7 +27,7 @@ def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, l
     The largest tiles leave registers only for a `light` epilogue.
     """
     if rows <= MOST_ROWS_TO_SLICE:
-        choices = _sliced(rows, outputs, inputs, card)
+        choices = _sliced(rows, outputs, inputs, itemsize, card)
     elif rows <= _MOST_ROWS_TO_SPLIT:
         # Memory is the limit, so sums are split until each multiprocessor has several programs' loads in flight.
         height = _power_of_two(rows, 16, _MOST_ROWS_TO_SPLIT)
@@ -51,7 +51,7 @@ def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, l
 def for_experts(rows: int, experts: int, outputs: int, inputs: int, bits: int, itemsize: int, card: Card) -> Tiles:
     """Rows that seldom share an expert get a tile each, and need no sorting."""
     if rows <= max(experts, MOST_ROWS_TO_SLICE):
-        chosen = _sliced(1, rows * outputs, inputs, card)[0]
+        chosen = _sliced(1, rows * outputs, inputs, itemsize, card)[0]
     else:
         chosen = Tiles(_power_of_two(_ceil(rows, experts), 16, 128 if itemsize == 2 else 64), 64, STEP, 4, 3)
     return _fitted_narrow(chosen, bits, itemsize, card)
@@ -60,7 +60,7 @@ def for_experts(rows: int, experts: int, outputs: int, inputs: int, bits: int, i
 def for_bytes(rows: int, outputs: int, inputs: int, fp8: bool, light: bool, card: Card) -> list[Tiles]:
     """The same for int8 and fp8 products. fp8 has a second accumulator, and no room for the widest tile."""
     if rows <= MOST_ROWS_TO_SLICE:
-        choices = _sliced(rows, outputs, inputs, card)
+        choices = _sliced(rows, outputs, inputs, 1, card)
     elif rows <= 64:
         choices = [Tiles(64, 32, FP8_BLOCK, 4, 6), Tiles(64, 64, FP8_BLOCK, 4, 5)]
     else:
@@ -78,10 +78,12 @@ def for_convolution(pixels: int, outputs: int, channels: int, card: Card) -> lis
     return _filling_first(choices[1:] if channels % 16 else choices, pixels, outputs, card)
 
 
-def _sliced(rows: int, outputs: int, inputs: int, card: Card) -> list[Tiles]:
+def _sliced(rows: int, outputs: int, inputs: int, itemsize: int, card: Card) -> list[Tiles]:
     height = _power_of_two(rows, 1, MOST_ROWS_TO_SLICE)
     widths = [32, 16] if outputs >= 32 * card.multiprocessors else [16, 32]
     most = _power_of_two(_ceil(inputs, STEP), 2, 8)
+    if itemsize == 4:  # float32 weights may pass through shared memory
+        widths, most = [16], 2
     return [
         Tiles(height, width, STEP, slices, 3, slices=slices, ahead=16)
         for width in widths

@@ -103,6 +103,18 @@ def over_run(first, second, GROUP: tl.constexpr):
 
 
 @triton.jit
+def multiply_add(values, factor, addend):
+    ones = tl.full((1, 1), 1.0, tl.float32)
+    factor, addend = (ones * factor).to(values.dtype), (ones * addend).to(values.dtype)
+    if values.dtype != tl.bfloat16:
+        values = values * factor + addend
+    else:  # left to itself, the compiler takes pairs of bfloat16 apart
+        operands = [values, factor, addend]
+        values = tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.bfloat16, True, 2)
+    return values
+
+
+@triton.jit
 def integer_run(
     lines, group_zeros, step, n, RUN: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, PADDED_N: tl.constexpr,
     BITS: tl.constexpr, ZERO: tl.constexpr, FRACTION: tl.constexpr, HALF: tl.constexpr, UNIT: tl.constexpr,
@@ -110,22 +122,21 @@ def integer_run(
 ):  # fmt: skip
     # Returns (code - zero) × UNIT for [outputs, 32] weights. ZERO + FRACTION is the zero if no tensor holds it.
     TO: tl.constexpr = RUN * BITS % 8 if 4 % BITS == 0 else 0  # a code within a low byte needs no shift
-    LIFT: tl.constexpr = 2.0**127 if tl.bfloat16 == HALF else 2.0**15
-    values = as_halves(code_pairs(lines, RUN, BITS, TO), HALF) * (LIFT / (1 << TO))
+    LIFT: tl.constexpr = (2.0**127 if tl.bfloat16 == HALF else 2.0**15) / (1 << TO)
+    codes = as_halves(code_pairs(lines, RUN, BITS, TO), HALF)
     if group_zeros is None:
-        values = (values - ZERO * UNIT).to(DTYPE)
+        values = multiply_add(codes, LIFT, -ZERO * UNIT).to(DTYPE)
         if FRACTION != 0:
-            values -= FRACTION * UNIT
+            values = multiply_add(values, 1.0, -FRACTION * UNIT)
     else:
         first = load_group(group_zeros, step, n, 32 * RUN, K, GROUP, PADDED_N)
-        second = load_group(group_zeros, step, n, 32 * RUN + 16, K, GROUP, PADDED_N)
-        zeros = over_run(first, second, GROUP)
+        zeros = over_run(first, load_group(group_zeros, step, n, 32 * RUN + 16, K, GROUP, PADDED_N), GROUP)
         if zeros.dtype == tl.int32:
-            values = (values - zeros.to(tl.uint16).to(HALF, bitcast=True) * LIFT).to(DTYPE)
+            values = multiply_add(codes, LIFT, zeros * -UNIT).to(DTYPE)
         else:
             # An offset is rounded to DTYPE. Counted from the middle code, it is small and loses little.
             MIDDLE: tl.constexpr = 1 << (BITS - 1)
-            values = (values - MIDDLE * UNIT).to(DTYPE) - ((zeros - MIDDLE) * UNIT).to(DTYPE)
+            values = multiply_add(multiply_add(codes, LIFT, -MIDDLE * UNIT).to(DTYPE), 1.0, (MIDDLE - zeros) * UNIT)
     return values
 
 
@@ -167,6 +178,6 @@ def decode_step(
             second = load_scales(group_scales, step, n, 32 * run + 16, K, GROUP, PADDED_N, SCALE_BITS)
             scales = over_run(first, second, GROUP) * GAIN
         if not SCALE_LATER:
-            values *= scales.to(DTYPE)
+            values = multiply_add(values, scales, 0.0)
         runs = runs + (values,)  # noqa: RUF005 - Triton has no starred expressions
     return side_by_side(side_by_side(runs[0], runs[1]), side_by_side(runs[2], runs[3])), scales
