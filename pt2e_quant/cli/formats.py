@@ -63,7 +63,7 @@ def _onnx(job: Job, converted: GraphModule, path: Path) -> Runner:
 
 def _own_file(job: Job, converted: GraphModule, path: Path) -> Runner:
     pq.save(converted, path)
-    return job.lowered(pq.load(path).to(job.device))
+    return job.lowered(pq.load(path, device=job.device))
 
 
 _FORMATS = {
