@@ -48,7 +48,8 @@ def test_every_preset_lowers_packed_and_to_what_was_converted(config):
     lowered, bits = pq.lower(reference, "x86", strict=True), pq.preset(config).weight.format.bits
     assert not float_layers(lowered)
     assert sqnr(lowered(*data[0]), reference(*data[0])) > 45
-    assert sqnr(reference(*data[0]), model(*data[0])) > min(5 * bits - 7, 22)
+    clipping = config == "mxfp4"  # its rule cuts a quarter off these uniform weights, which end at a power of two
+    assert sqnr(reference(*data[0]), model(*data[0])) > min(5 * bits - 7, 22) - clipping
     assert tensor_bytes(lowered) < tensor_bytes(model) * (bits + 1.2) / 32
 
 
