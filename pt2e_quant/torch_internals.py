@@ -36,7 +36,8 @@ def with_signature(function: Callable[..., Any], schema: str) -> Callable[..., A
 
     In a schema that torch makes of a signature, integers may be symbolic. The function still gets plain ones.
     """
-    parsed, kinds = torch._C.parse_schema(f"op{schema}"), {"Tensor": torch.Tensor, "ScalarType": torch.dtype}
+    parsed = torch._C.parse_schema(f"op{schema}")
+    kinds: dict[str, Any] = {"Tensor": torch.Tensor, "ScalarType": torch.dtype}
     kinds |= {"int": int, "float": float, "bool": bool, "str": str, "List[int]": list[int]}
     kinds |= {f"Optional[{name}]": kind | None for name, kind in kinds.items()}
 

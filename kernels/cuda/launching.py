@@ -47,7 +47,7 @@ def running_on(x: Tensor, *others: Any, fp8: bool = False) -> Iterator[Card]:
 
 
 def run_tuned(run: Callable[[Tiles], None], choices: list[Tiles], card: Card, x: Tensor, weight: Tensor) -> None:
-    problem = (card, x.dtype, example(x.numel()).bit_length(), weight.dtype, [example(size) for size in weight.shape])
+    problem = (card, x.itemsize, example(x.numel()).bit_length(), weight.dtype, [example(n) for n in weight.shape])
     run(tuning.choose(choices, run, problem, traced=is_fake(x)))
 
 

@@ -11,14 +11,13 @@ Where groups of 16 or 32 small floats have scales that e4m3 can hold, as in NVFP
 bytes, along a third axis, and each stands for 1/256 of its value. Zeros are int32, or float32 if they are offsets.
 """
 
-import itertools
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics import affine, block_scales, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import Format
 from pt2e_quant.numerics.packing import from_unsigned, to_unsigned
@@ -150,20 +149,12 @@ def _as_words(scale: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
 
 
 def _as_bytes(scale: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The same, if each row's scales are exactly e4m3 values times one factor.
-
-    The largest scale over its e4m3 value is that factor, give or take a rounding. The value has one of 8 mantissas.
-    """
-    largest, factors = scale.amax(1, keepdim=True), torch.zeros_like(scale[:, :1])
-    for value, nudge in itertools.product((256, 288, 320, 352, 384, 416, 448, 240), (0, -1, 1)):
-        tried = ((largest / value).view(torch.int32) + nudge).view(torch.float32)
-        is_exact = ((scale / tried).to(torch.float8_e4m3fn).float() * tried == scale).all(1, keepdim=True)
-        factors = torch.where(is_exact & (factors == 0), tried, factors)
-    if not factors.all():
+    """The same, if each row's scales are exactly e4m3 values times one factor."""
+    if (found := block_scales.as_e4m3_multiples(scale)) is None:
         return None
-    codes = (scale / factors).to(torch.float8_e4m3fn).view(torch.uint8)
+    codes, factors = found
     words = F.pad(codes, (0, -codes.shape[1] % 4)).contiguous().view(torch.int32)
-    return factors[:, 0] * 256, _by_group(words).view(torch.uint8).unflatten(1, (-1, 4))
+    return factors * 256, _by_group(words).view(torch.uint8).unflatten(1, (-1, 4))
 
 
 def _by_group(values: Tensor) -> Tensor:

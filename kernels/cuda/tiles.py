@@ -8,6 +8,7 @@ from pt2e_quant.kernels.cuda.packing import FP8_BLOCK, STEP
 MOST_ROWS_TO_SLICE = 16
 _MOST_ROWS_TO_SPLIT = 64
 _MOST_SPLITS = 16
+_LINES_AHEAD = 512  # of one output and one step, for each program
 
 
 class Tiles(NamedTuple):
@@ -27,7 +28,7 @@ def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, l
     The largest tiles leave registers only for a `light` epilogue.
     """
     if rows <= MOST_ROWS_TO_SLICE:
-        choices = _sliced(rows, outputs, inputs, itemsize, card)
+        choices = _sliced_narrow(rows, outputs, inputs, itemsize, card)
     elif rows <= _MOST_ROWS_TO_SPLIT:
         # Memory is the limit, so sums are split until each multiprocessor has several programs' loads in flight.
         height = _power_of_two(rows, 16, _MOST_ROWS_TO_SPLIT)
@@ -51,7 +52,7 @@ def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, l
 def for_experts(rows: int, experts: int, outputs: int, inputs: int, bits: int, itemsize: int, card: Card) -> Tiles:
     """Rows that seldom share an expert get a tile each, and need no sorting."""
     if rows <= max(experts, MOST_ROWS_TO_SLICE):
-        chosen = _sliced(1, rows * outputs, inputs, itemsize, card)[0]
+        chosen = _sliced_narrow(1, rows * outputs, inputs, itemsize, card)[0]
     else:
         chosen = Tiles(_power_of_two(_ceil(rows, experts), 16, 128 if itemsize == 2 else 64), 64, STEP, 4, 3)
     return _fitted_narrow(chosen, bits, itemsize, card)
@@ -60,7 +61,7 @@ def for_experts(rows: int, experts: int, outputs: int, inputs: int, bits: int, i
 def for_bytes(rows: int, outputs: int, inputs: int, fp8: bool, light: bool, card: Card) -> list[Tiles]:
     """The same for int8 and fp8 products. fp8 has a second accumulator, and no room for the widest tile."""
     if rows <= MOST_ROWS_TO_SLICE:
-        choices = _sliced(rows, outputs, inputs, 1, card)
+        choices = _sliced(rows, _filling_width(outputs, 16, card), inputs, 4)
     elif rows <= 64:
         choices = [Tiles(64, 32, FP8_BLOCK, 4, 6), Tiles(64, 64, FP8_BLOCK, 4, 5)]
     else:
@@ -78,17 +79,32 @@ def for_convolution(pixels: int, outputs: int, channels: int, card: Card) -> lis
     return _filling_first(choices[1:] if channels % 16 else choices, pixels, outputs, card)
 
 
-def _sliced(rows: int, outputs: int, inputs: int, itemsize: int, card: Card) -> list[Tiles]:
-    height = _power_of_two(rows, 1, MOST_ROWS_TO_SLICE)
-    widths = [32, 16] if outputs >= 32 * card.multiprocessors else [16, 32]
-    most = _power_of_two(_ceil(inputs, STEP), 2, 8)
+def _sliced_narrow(rows: int, outputs: int, inputs: int, itemsize: int, card: Card) -> list[Tiles]:
     if itemsize == 4:  # float32 weights may pass through shared memory
-        widths, most = [16], 2
+        return _sliced(rows, _filling_width(outputs, 16, card), inputs, 2)[:1]
+    if rows <= 4:
+        width = _filling_width(outputs, 32, card)
+        is_deep = inputs >= 64 * STEP and outputs < 2 * width * card.multiprocessors  # few tiles, of long sums
+        return _sliced(rows, width, inputs, 8 if is_deep else 4)
+    # Every tile reads all of the input. In narrow ones, that would be more bytes than the weights are.
+    choices = _sliced(rows, 32 if rows <= 8 else 64, inputs, 4)
     return [
-        Tiles(height, width, STEP, slices, 3, slices=slices, ahead=16)
-        for width in widths
-        for slices in dict.fromkeys([min(4, most), most])
+        t._replace(splits=_splits(_ceil(outputs, t.outputs), inputs, programs * card.multiprocessors, t.slices))
+        for programs in (2, 1)
+        for t in choices
     ]
+
+
+def _sliced(rows: int, width: int, inputs: int, slices: int) -> list[Tiles]:
+    height, most = _power_of_two(rows, 1, MOST_ROWS_TO_SLICE), _power_of_two(_ceil(inputs, STEP), 2, 8)
+    other = 2 * width if width < 32 else width // 2
+    shapes = dict.fromkeys((w, min(s, most)) for w in (width, other) for s in (slices, 4, 8))
+    return [Tiles(height, w, STEP, s, 4, slices=s, ahead=_LINES_AHEAD // w) for w, s in shapes]
+
+
+def _filling_width(outputs: int, most: int, card: Card) -> int:
+    """Return the widest tile that leaves no multiprocessor without one."""
+    return _power_of_two(outputs // (2 * card.multiprocessors) + 1, 4, most)
 
 
 def _filling_first(choices: list[Tiles], rows: int, outputs: int, card: Card) -> list[Tiles]:
@@ -101,9 +117,9 @@ def _filling_first(choices: list[Tiles], rows: int, outputs: int, card: Card) ->
     return list(dict.fromkeys([next(filling, choices[-1]), *choices]))
 
 
-def _splits(tiles: int, inputs: int, programs: int) -> int:
-    steps = _ceil(inputs, STEP)
-    wanted = max(1, min(programs // tiles, steps // 4, _MOST_SPLITS))  # fewer steps would not fill the pipeline
+def _splits(tiles: int, inputs: int, programs: int, slices: int = 1) -> int:
+    steps = _ceil(inputs, STEP * slices)
+    wanted = max(1, min(programs // tiles, steps * slices // 4, _MOST_SPLITS))  # fewer steps would not pay for a launch
     return _ceil(steps, _ceil(steps, wanted))  # so that none is empty
 
 

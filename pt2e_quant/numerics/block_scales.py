@@ -45,14 +45,25 @@ def encode(scale: Tensor, format: Format) -> tuple[Tensor, Tensor] | None:
     if scale.dtype != torch.float32 or not scale.numel():
         return None
     if format.scale_format == "e8m0":
-        candidates = iter([((scale.view(torch.int32) >> 23).to(torch.uint8), scale.new_ones(1))])
-    else:  # the largest scale over its e4m3 value is the factor, give or take a rounding
-        factors = (
-            (_factor(scale, value, least=0).view(torch.int32) + nudge).view(torch.float32).reshape(1)
-            for value, nudge in itertools.product(_LARGEST_OF_EACH_MANTISSA, (0, -1, 1))
-        )
-        candidates = ((_e4m3_codes(scale, factor), factor) for factor in factors)
-    return next((each for each in candidates if torch.equal(decode(*each, format), scale)), None)
+        codes, factor = (scale.view(torch.int32) >> 23).to(torch.uint8), scale.new_ones(1)
+        return (codes, factor) if torch.equal(decode(codes, factor, format), scale) else None
+    found = as_e4m3_multiples(scale.reshape(1, -1))
+    return found and (found[0].reshape(scale.shape), found[1])
+
+
+def as_e4m3_multiples(scale: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Return e4m3 bytes and a factor for each row, if their products are exactly these float32 scales."""
+    if len(scale) > 1 and as_e4m3_multiples(scale[:1]) is None:
+        return None  # most scales that are not, without 24 passes over them
+    largest, factors = scale.amax(1, keepdim=True).double(), torch.zeros_like(scale[:, :1])
+    # The largest scale over its e4m3 value is the factor, give or take a rounding.
+    for value, nudge in itertools.product(_LARGEST_OF_EACH_MANTISSA, (0, -1, 1)):
+        tried = ((largest / value).float().view(torch.int32) + nudge).view(torch.float32)
+        is_exact = (minifloats.decode(_e4m3_codes(scale, tried), _E4M3) * tried == scale).all(1, keepdim=True)
+        factors = tried.where(is_exact & (factors == 0), factors)
+        if factors.all():
+            return _e4m3_codes(scale, factors), factors[:, 0]
+    return None
 
 
 def decode(codes: Tensor, factor: Tensor | None, format: Format) -> Tensor:
@@ -76,11 +87,11 @@ def _binade(x: Tensor) -> Tensor:
     return (x.view(torch.int32) & _EXPONENT).view(torch.float32)
 
 
-def _factor(values: Tensor, largest: float, least: float = _SMALLEST_FACTOR) -> Tensor:
+def _factor(values: Tensor, largest: float) -> Tensor:
     """Divide in float64, because a GPU multiplies by a number's reciprocal instead."""
     factor = (values.amax().double() / largest).float()
-    return factor.clamp(min=least).where(factor > 0, 1.0)
+    return factor.clamp(min=_SMALLEST_FACTOR).where(factor > 0, 1.0)
 
 
 def _e4m3_codes(scale: Tensor, factor: Tensor) -> Tensor:
-    return minifloats.encode(scale / factor.reshape(()), _E4M3).clamp(min=1)  # no scale is zero
+    return minifloats.encode(scale / factor, _E4M3).clamp(min=1)  # no scale is zero

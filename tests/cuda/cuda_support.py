@@ -1,5 +1,10 @@
 """The same tests run on a GPU and, with TRITON_INTERPRET=1, on the CPU."""
 
+import importlib
+import sys
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 
@@ -18,6 +23,11 @@ needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (
 BF16 = pytest.param(torch.bfloat16, marks=needs_gpu)  # the interpreter's bf16 arithmetic is wrong
 # The least SQNR that rounding to each dtype explains. Tensor cores round float32 to 11 bits.
 DECIBELS = {torch.float32: 55 if ON_GPU else 100, torch.float16: 58, torch.bfloat16: 40}
+
+
+def benchmark(name):
+    with mock.patch.object(sys, "path", [str(Path(__file__).parents[2] / "benchmarks"), *sys.path]):
+        return importlib.import_module(name)
 
 
 def randn(*shape, dtype=torch.float32):

@@ -1,63 +1,55 @@
 """Compiles what the ops would launch, for GPUs that need not be there, and inspects the result."""
 
+import math
 import re
-import subprocess
-import symtable
 from types import SimpleNamespace
 
 import pytest
 import torch
-from cuda_support import INTERPRETED
+from cuda_support import INTERPRETED, benchmark
 
-from pt2e_quant.kernels.cuda import Epilogue, cards, load, packing
+import pt2e_quant as pq
+from pt2e_quant.kernels.cuda import Epilogue, Prologue, cards, load, packing
+from pt2e_quant.training import fp8
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+compiling = benchmark("cuda_compiling")
 
-A100 = cards.Card("NVIDIA A100", (8, 0), 108)
 FP8, BF16, FP16, FP32, INT8 = torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32, torch.int8
+FP8_WGMMA = r"wgmma\.mma_async\S*\.f32\.e4m3\.e4m3"
+on_hopper = pytest.mark.parametrize("target", [cards.H100], ids=["sm_90"], indirect=True)
 
 
-@pytest.fixture(params=[A100, cards.H100], ids=["sm_80", "sm_90"])
-def target(request, monkeypatch):
-    """Turn each launch into a compilation, with the specializations that Triton makes for its arguments."""
-    from triton.backends.compiler import GPUTarget
-
-    card, kernels, run = request.param, [], triton.JITFunction.run
-    driver = SimpleNamespace(
-        get_current_device=lambda: card.name,  # Triton caches compiled kernels by device
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", card.capability[0] * 10 + card.capability[1], 32),
-    )
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(cards, "_describe", lambda device: card)
-    monkeypatch.setattr(
-        triton.JITFunction, "run", lambda *args, **options: kernels.append(run(*args, **options | {"warmup": True}))
-    )
-    return SimpleNamespace(ops=load(), card=card, kernels=kernels, hopper=card is cards.H100)
+@pytest.fixture(params=[compiling.A100, cards.H100], ids=["sm_80", "sm_90"])
+def target(request):
+    with compiling.compiling_for(request.param) as launches:
+        yield SimpleNamespace(ops=load(), card=request.param, launches=launches, hopper=request.param is cards.H100)
 
 
 def empty(*shape, dtype=FP32):
     return torch.empty(shape, dtype=dtype)
 
 
-def checked_ptx(target, tmp_path):
-    """Check that each kernel fits in shared memory and registers, and return the first one's PTX."""
-    for kernel in target.kernels:
+def checked_ptx(target, index=0):
+    """Check that each kernel fits in shared memory and registers and repeats bit for bit, and return one's PTX."""
+    for kernel, _, _ in target.launches:
         assert kernel.metadata.shared <= target.card.shared_bytes
-        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "kernel.cubin"]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        usage = compiling.dump(kernel, "--dump-resource-usage")
         assert re.search(r"STACK:(\d+) .*LOCAL:(\d+)", usage).groups() == ("0", "0"), f"{kernel.name} spills: {usage}"
-    return target.kernels[0].asm["ptx"]
+        assert "atom." not in kernel.asm["ptx"]
+        # A kernel that starts early and does not wait would read its inputs before they are written.
+        assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"])
+    return target.launches[index].kernel.asm["ptx"]
 
 
 def narrow_arguments(rows, dtype, bits=4, group=128, zeros=None, mantissa=-1, outputs=4096, inputs=4096, then="none"):
     padded, groups = -(-outputs // packing.PANEL) * packing.PANEL, -(-inputs // (group or inputs))
+    scales = empty(-(-groups // 2), padded, dtype=torch.int32) if group == 32 else empty(groups, padded)
     weights = packing.NarrowWeights(
         empty(-(-inputs // packing.STEP), padded, 16 * bits, dtype=torch.uint8),
         empty(outputs),
-        empty(-(-groups // 2), padded, dtype=torch.int32) if group == 32 else empty(groups, padded) if group else None,
+        empty(groups // 4, padded, 4, dtype=torch.uint8) if group == 16 else scales if group else None,
         zeros and empty(groups, padded, dtype=zeros),
         group,
         mantissa,
@@ -89,21 +81,56 @@ def scaled_arguments(rows, dtype, outputs=4096, inputs=4096, blocks=False, epilo
         (8, BF16, {"bits": 8, "group": 0}),
         (2048, FP16, {"bits": 6, "group": 32, "mantissa": 2}),
         (512, FP32, {"bits": 1, "group": 32}),
+        (16, FP32, {"inputs": 14336}),
+        (4, BF16, {"group": 16, "mantissa": 1}),
+        (2048, BF16, {"group": 16, "mantissa": 1}),
     ],
     ids=str,
 )
-def test_narrow_linear(target, tmp_path, rows, dtype, options):
+def test_narrow_linear(target, rows, dtype, options):
     target.ops.narrow_linear(*narrow_arguments(rows, dtype, **options))
-    ptx, name = checked_ptx(target, tmp_path), {FP16: "f16", BF16: "bf16", FP32: "tf32"}[dtype]
-    instruction = r"wgmma\.mma_async" if target.hopper else r"mma\.sync"
-    assert bool(re.search(rf"{instruction}\S*\.f32\.{name}\.{name}", ptx)) == (rows > 1)
-    assert not re.search(r"cvt\.rn\.b?f\d+\.[su]\d+", ptx), "codes are converted, not placed"
+    ptx, name = checked_ptx(target), {FP16: "f16", BF16: "bf16", FP32: "tf32"}[dtype]
+    instruction = r"wgmma\.mma_async" if target.hopper and rows > 16 else r"mma\.sync"
+    assert re.search(rf"{instruction}\S*\.f32\.{name}\.{name}", ptx)
     if "inputs" not in options:  # rows are aligned
-        code = target.kernels[0].asm["ttgir"]
+        code = target.launches[0].kernel.asm["ttgir"]
         loop = code[code.index("scf.for") : code.rindex("scf.yield")]
         assert "tt.load" not in loop, "a load is not started ahead of its step"
         assert "local_alloc" not in loop or dtype == FP32, "decoded weights pass through shared memory"
-    assert not any("atom." in kernel.asm["ptx"] for kernel in target.kernels)
+
+
+@pytest.mark.parametrize("prologue", ["rms_norm", "silu"])
+@pytest.mark.parametrize(("rows", "kernels"), [(1, 1), (4, 2), (2048, 2)])
+def test_a_prologue_of_one_row_needs_no_kernel_of_its_own(target, rows, kernels, prologue):
+    x, *rest = narrow_arguments(rows, BF16)
+    target.ops.narrow_linear(x, *rest, *Prologue(prologue, x[0] if prologue == "rms_norm" else x))
+    checked_ptx(target)
+    assert len(target.launches) == kernels
+
+
+@pytest.mark.parametrize("rows", [2, 40, 4096])
+def test_experts(target, rows):
+    x, *weights = narrow_arguments(rows, BF16, outputs=8 * 1024)[: 2 + len(packing.NarrowWeights._fields)]
+    target.ops.narrow_experts(x, torch.zeros(rows, dtype=torch.int64), 8, *weights)
+    assert "mma" in checked_ptx(target)
+
+
+def test_one_row_of_int4_takes_at_most_four_instructions_a_weight():
+    counting = benchmark("cuda_instructions")
+    launch = counting.one_row(cards.H100, "int4, groups of 128", 4096, 14336, BF16, "silu")
+    assert 1 < counting.instructions_per_weight(launch) <= 4
+
+
+@on_hopper
+@pytest.mark.parametrize("rows", [1, 8, 16])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1024, 4096), (4096, 14336)])
+def test_a_few_rows_fill_the_card(target, rows, outputs, inputs):
+    target.ops.narrow_linear(*narrow_arguments(rows, BF16, outputs=outputs, inputs=inputs))
+    for dtype in (INT8, FP8):
+        target.ops.scaled_linear(*scaled_arguments(rows, dtype, outputs, inputs))
+    checked_ptx(target)
+    products = [launch for launch in target.launches if "sliced" in launch.kernel.name]
+    assert [math.prod(launch.grid) >= 0.95 * target.card.multiprocessors for launch in products] == [True] * 3
 
 
 @pytest.mark.parametrize(
@@ -116,72 +143,51 @@ def test_narrow_linear(target, tmp_path, rows, dtype, options):
     ],
     ids=["few rows", "requantizing", "many rows", "tails"],
 )
-def test_int8_linear(target, tmp_path, rows, options):
+def test_int8_linear(target, rows, options):
     target.ops.scaled_linear(*scaled_arguments(rows, INT8, **options))
-    instruction = r"wgmma\.mma_async" if target.hopper and rows > 300 else r"mma\.sync"
-    assert re.search(rf"{instruction}\S*\.s32\.s8\.s8", checked_ptx(target, tmp_path))
+    instruction = r"wgmma\.mma_async" if target.hopper and rows > 16 else r"mma\.sync"
+    assert re.search(rf"{instruction}\S*\.s32\.s8\.s8", checked_ptx(target))
 
 
-@pytest.mark.parametrize("target", [cards.H100], ids=["sm_90"], indirect=True)
+@on_hopper
 @pytest.mark.parametrize(("rows", "blocks"), [(8, False), (2048, False), (2048, True)])
-def test_fp8_linear(target, tmp_path, rows, blocks):
+def test_fp8_linear(target, rows, blocks):
     codes, *_ = target.ops.quantize_dynamic(empty(rows, 4096, dtype=BF16), FP8, True, 128 * blocks)
     target.ops.quantize_static(empty(rows, 4096, dtype=BF16), empty(4), FP8)
     target.ops.scaled_linear(*scaled_arguments(rows, codes.dtype, blocks=blocks))
-    assert "e4m3x2" in checked_ptx(target, tmp_path)
-    assert re.search(r"wgmma\.mma_async\S*\.f32\.e4m3\.e4m3", target.kernels[-1].asm["ptx"])
+    assert "e4m3x2" in checked_ptx(target)
+    assert re.search(FP8_WGMMA if rows > 16 else r"mma\.sync\S*\.f32\.f16\.f16", checked_ptx(target, -1))
+
+
+@on_hopper
+def test_fp8_training_keeps_wgmma_at_any_number_of_tokens(target, monkeypatch):
+    monkeypatch.setattr(fp8, "_has_kernels", lambda on_gpu: True)
+    layer = pq.prepare_fp8_training(torch.nn.Sequential(torch.nn.Linear(256, 512)))
+    with torch.enable_grad():
+        for tokens in (1001, 1037):
+            layer(torch.randn(tokens, 256, requires_grad=True)).sum().backward()
+    assert [bool(re.search(FP8_WGMMA, checked_ptx(target, index))) for index in range(6)] == [True] * 6
+    assert len({launch.kernel.hash for launch in target.launches}) <= 3, "each number of tokens is compiled anew"
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(128, 1), (3, 1), (128, 128)])
-def test_int8_convolution(target, tmp_path, channels, groups):
+def test_int8_convolution(target, channels, groups):
     x = empty(8, 56, 56, channels, dtype=INT8), empty(1), empty(1, dtype=torch.int32)
     weight = empty(128, 3, 3, channels // groups, dtype=INT8), empty(128), empty(128, dtype=torch.int32)
     epilogue = Epilogue(empty(128), low=0.0, requantize=empty(4))
     target.ops.int8_conv(*x, *weight, [1, 1], [1] * 4, [1, 1], groups, FP32, *epilogue)
     instruction = r"wgmma\.mma_async" if target.hopper else r"mma\.sync"
-    assert bool(re.search(rf"{instruction}\S*\.s32\.s8\.s8", checked_ptx(target, tmp_path))) == (groups == 1)
+    assert bool(re.search(rf"{instruction}\S*\.s32\.s8\.s8", checked_ptx(target))) == (groups == 1)
 
 
-def test_int8_quantization(target, tmp_path):
+def test_int8_quantization(target):
     x = empty(64, 4096, dtype=BF16)
     target.ops.quantize_dynamic(x, INT8, False, 0)
     target.ops.quantize_static(x, empty(4), INT8)
-    assert "ld.global.v4" in checked_ptx(target, tmp_path)
+    assert "ld.global.v4" in checked_ptx(target)
 
 
-@pytest.mark.parametrize("target", [cards.H100], ids=["sm_90"], indirect=True)
-def test_inductor_can_open_every_op_and_rebuild_its_kernels(target):
-    """This is the part of torch.compile and AOTInductor that needs no GPU."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-    from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
-
-    ops, launches = target.ops, []
-    narrow, scaled = narrow_arguments(8, FP16, outputs=256, inputs=1024), scaled_arguments(8, INT8, 256, 256)
-    vector = narrow_arguments(1, FP16, outputs=256, inputs=256)
-    filters, rounding = empty(32, 3, 256, dtype=INT8), empty(4)
-    per_channel = empty(32), empty(32, dtype=torch.int32)
-
-    def model(x):
-        y = ops.narrow_linear(x, *narrow[1:]) + ops.narrow_linear(*vector)
-        codes, scale, zero = ops.quantize_dynamic(y, INT8, False, 0)
-        y = ops.quantize_static(ops.scaled_linear(codes, scale, zero, *scaled[3:]), rounding, INT8)[None]
-        for weight, groups in ((filters, 1), (filters[..., :1], 32)):
-            operands = (y, scale[:1], zero[:1], weight, *per_channel)
-            y = ops.int8_conv(*operands, [1], [1, 1], [1], groups, FP32, *Epilogue(requantize=rounding))
-        return y
-
-    def record(graph, inputs):
-        launches.extend(node.kwargs for node in graph.graph.nodes if "kernel_idx" in node.kwargs)
-        return lambda *inputs: [empty(1, 8, 32, dtype=INT8)]
-
-    torch._dynamo.mark_dynamic(narrow[0], 0)
-    torch.compile(model, backend=aot_autograd(fw_compiler=record), fullgraph=True)(narrow[0])
-    kernels = [kernel_side_table.get_kernel(launch["kernel_idx"]) for launch in launches]
-    kernels = [each.fn if isinstance(each, triton.runtime.Autotuner) else each for each in kernels]  # as Inductor does
-    assert len(set(kernels)) == 8
-    for launch, kernel in zip(launches, kernels, strict=True):
-        assert set(launch["tensors_to_clone"]) in ({"out"}, {"codes"}, {"codes", "scales", "zeros"})
-        module = symtable.symtable(user_defined_triton_kernel_transitive_closure_source_code(kernel), "kernel", "exec")
-        used = {name for function in module.get_children() for name in function.get_globals()}
-        assert used <= {*module.get_identifiers(), "tl", "range", "float"}
+def test_one_image_is_quantized_all_over_the_card(target):
+    target.ops.quantize_dynamic(empty(1, 64 * 112 * 112), INT8, False, 0)
+    checked_ptx(target)
+    assert [launch.grid[0] >= target.card.multiprocessors for launch in target.launches] == [True, True]

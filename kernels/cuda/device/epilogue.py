@@ -51,16 +51,22 @@ def clamp(y, LOW: tl.constexpr, HIGH: tl.constexpr):
 
 
 @triton.jit
+def add_bias_and_residual(y, m, n, has_m, has_n, bias, residual, N: tl.constexpr):
+    if bias is not None:
+        y += tl.load(bias + n, has_n, 0.0).to(tl.float32)
+    if residual is not None:
+        y += tl.load(residual + (m.to(tl.int64) * N + n), has_m & has_n, 0.0).to(tl.float32)
+    return y
+
+
+@triton.jit
 def finish(
     y, m, n, has_m, has_n, out, bias, residual, requantize,
     N: tl.constexpr, ACTIVATION: tl.constexpr, SLOPE: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr,
 ):  # fmt: skip
     # m, n and their masks broadcast to the tile, which may lie either way round.
     offsets = m.to(tl.int64) * N + n
-    if bias is not None:
-        y += tl.load(bias + n, has_n, 0.0).to(tl.float32)
-    if residual is not None:
-        y += tl.load(residual + offsets, has_m & has_n, 0.0).to(tl.float32)
+    y = add_bias_and_residual(y, m, n, has_m, has_n, bias, residual, N)
     y = clamp(activate(y, ACTIVATION, SLOPE), LOW, HIGH)
     if requantize is not None:
         tl.store(out + offsets, to_int8(y, requantize), has_m & has_n)

@@ -9,10 +9,12 @@ import triton.language as tl
 
 
 @triton.jit
-def prefetch(pointers, OVERLAP: tl.constexpr):
-    # Starts each pointer's 128 bytes on their way into the L2 cache.
-    if OVERLAP:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+def prefetch(table, first, last, stride, ROWS: tl.constexpr, BYTES: tl.constexpr):
+    # Starts the first BYTES of up to ROWS rows on their way into the L2 cache, whose lines have 128.
+    row = tl.minimum(first + tl.arange(0, triton.next_power_of_2(ROWS))[:, None], last - 1).to(tl.int64)
+    within = tl.arange(0, triton.next_power_of_2((BYTES + 127) // 128))[None, :] * 128
+    lines = (table + row * stride).to(tl.pointer_type(tl.uint8)) + tl.minimum(within, BYTES - 1)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.jit

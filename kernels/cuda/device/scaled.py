@@ -6,7 +6,7 @@ x has `scale_rows` rows of scales: one, or M. An operand that is scaled BY_STEP 
 import triton
 import triton.language as tl
 
-from pt2e_quant.kernels.cuda.device.epilogue import finish, tile_of_program
+from pt2e_quant.kernels.cuda.device.epilogue import add_bias_and_residual, finish, tile_of_program
 from pt2e_quant.kernels.cuda.device.overlap import prefetch, wait_for_inputs
 
 
@@ -16,10 +16,10 @@ def scales_of_step(scales, row, step, K, BY_STEP: tl.constexpr):
 
 
 @triton.jit
-def scale_sums(total, x_scale, x_zero, weight_scale, weight_sums, scale_row, output, scale_output):
-    if x_zero is not None:
-        total -= tl.load(x_zero + scale_row) * tl.load(weight_sums + output)
-    return total.to(tl.float32) * tl.load(x_scale + scale_row) * tl.load(weight_scale + scale_output)
+def after_sums(x_scale, x_zero, weight_scale, weight_sums, scale_row, output, scale_output, BY_STEP: tl.constexpr):
+    # Returns what the input's zero point adds to the sums, and their scales.
+    zeros = 0 if x_zero is None else tl.load(x_zero + scale_row) * tl.load(weight_sums + output)
+    return zeros, 1.0 if BY_STEP else tl.load(x_scale + scale_row) * tl.load(weight_scale + scale_output)
 
 
 @triton.jit
@@ -28,7 +28,8 @@ def scaled_sliced_kernel(
     N: tl.constexpr, K: tl.constexpr, FP8: tl.constexpr,
     OUTPUTS_PER_SCALE: tl.constexpr, X_BY_STEP: tl.constexpr, WEIGHT_BY_STEP: tl.constexpr,
     ACTIVATION: tl.constexpr, SLOPE: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLICES: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLICES: tl.constexpr, STAGES: tl.constexpr,
+    AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # For a few rows. Each warp sums a slice of the steps, so narrow tiles fill the card, and int8 sums stay exact.
     tile_m, tile_n = tile_of_program(M, N, BLOCK_M, BLOCK_N)
@@ -36,13 +37,18 @@ def scaled_sliced_kernel(
     n = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     row, output = tl.minimum(m, M - 1), tl.minimum(n, N - 1)
     scale_row, scale_output = tl.minimum(row, scale_rows - 1), output // OUTPUTS_PER_SCALE
-    weight += output.to(tl.int64) * K
     if AHEAD:
-        prefetch(weight + tl.minimum(tl.arange(0, AHEAD)[None, :] * 128, K - 1), True)
+        prefetch(weight, tile_n * BLOCK_N, N, K, BLOCK_N, min(AHEAD * 128, K))
     wait_for_inputs(OVERLAP)
+    weight += output.to(tl.int64) * K
+    # After the loop, nothing would hide the wait for these.
+    zeros, factors = after_sums(
+        x_scale, x_zero, weight_scale, weight_sums, scale_row, output, scale_output, X_BY_STEP or WEIGHT_BY_STEP
+    )
+    addends = add_bias_and_residual(tl.zeros((BLOCK_N, BLOCK_M), tl.float32), m, n, m < M, n < N, bias, residual, N)
 
     total = tl.zeros((SLICES, BLOCK_N, BLOCK_M), tl.float32 if FP8 else tl.int32)
-    for done in range(0, (K + 127) // 128, SLICES):
+    for done in tl.range(0, (K + 127) // 128, SLICES, num_stages=STAGES):
         step = done + tl.arange(0, SLICES)[:, None, None]
         along, down = step * 128 + tl.arange(0, 128)[None, None, :], step * 128 + tl.arange(0, 128)[None, :, None]
         a = tl.load(weight[None, :, :] + along, along < K, 0.0)
@@ -57,10 +63,8 @@ def scaled_sliced_kernel(
         else:
             total = tl.dot(a, b, total, out_dtype=tl.int32)
 
-    y = tl.sum(total, 0)
-    if not (X_BY_STEP or WEIGHT_BY_STEP):
-        y = scale_sums(y, x_scale, x_zero, weight_scale, weight_sums, scale_row, output, scale_output)
-    finish(y, m, n, m < M, n < N, out, bias, residual, requantize, N, ACTIVATION, SLOPE, LOW, HIGH)
+    y = (tl.sum(total, 0) - zeros).to(tl.float32) * factors + addends
+    finish(y, m, n, m < M, n < N, out, None, None, requantize, N, ACTIVATION, SLOPE, LOW, HIGH)
 
 
 @triton.jit
@@ -104,7 +108,8 @@ def scaled_matrix_kernel(
         x_tile += BLOCK_K
         weight_tile += BLOCK_K
 
-    y = total
-    if not (X_BY_STEP or WEIGHT_BY_STEP):
-        y = scale_sums(total, x_scale, x_zero, weight_scale, weight_sums, scale_row, output, scale_output)
+    zeros, factors = after_sums(
+        x_scale, x_zero, weight_scale, weight_sums, scale_row, output, scale_output, X_BY_STEP or WEIGHT_BY_STEP
+    )
+    y = (total - zeros).to(tl.float32) * factors
     finish(y, m, n, m < M, n < N, out, bias, residual, requantize, N, ACTIVATION, SLOPE, LOW, HIGH)

@@ -37,7 +37,8 @@ def inputs_of(x: Tensor, prologue: Prologue) -> Inputs:
     is_vector = name in ("rms_norm", "scale")
     if [example(size) for size in factor.shape] != [example(size) for size in x.shape[-1 if is_vector else 0 :]]:
         raise QuantizationError(f"A factor of {list(factor.shape)} does not fit {name!r} on {list(x.shape)}.")
-    return Inputs(*_rows(x), *((factor.contiguous(), 0) if is_vector else _rows(factor)), name, epsilon)
+    factor, stride = (factor.contiguous(), 0) if is_vector else _rows(factor)
+    return Inputs(*_rows(x), factor, stride, name, epsilon)
 
 
 def apply_prologue(inputs: Inputs, band: Band, card: Card) -> Inputs:

@@ -60,8 +60,8 @@ def scaled_linear(
             "M": band.rows, "BLOCK_M": t.rows, "BLOCK_N": t.outputs, "num_warps": t.warps, "num_stages": t.stages,
         }  # fmt: skip
         if t.slices > 1:
-            ahead = t.ahead if options["OVERLAP"] else 0
-            wrap_triton(scaled_sliced_kernel)[grid](*tensors, **options, K=int(depth), SLICES=t.slices, AHEAD=ahead)
+            options |= {"SLICES": t.slices, "STAGES": t.stages, "AHEAD": t.ahead if options["OVERLAP"] else 0}
+            wrap_triton(scaled_sliced_kernel)[grid](*tensors, **options, K=int(depth))
         else:
             whole = isinstance(depth, int) and depth % t.depth == 0
             wrap_triton(scaled_matrix_kernel)[grid](*tensors, **options, K=depth, BLOCK_K=t.depth, WHOLE_STEPS=whole)
