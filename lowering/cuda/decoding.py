@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from pt2e_quant.decoding import islands, rotary
 from pt2e_quant.decoding.cache import KVCache, with_cache
+from pt2e_quant.errors import QuantizationError
 from pt2e_quant.kernels.cuda import NAMESPACE
 
 _MOST_STEPS = 8  # batch sizes that keep their graph
@@ -71,6 +72,8 @@ class Step:
             buffer.copy_(given)
         self._position.fill_(cache.length)
         if (addresses := self._kernels.addresses_of(cache.unpadded, cache.tensors)) != self._loaded:
+            if any(each.shape[::2] != cache.unpadded.shape for each in cache.tensors):  # the kernel checks no bounds
+                raise QuantizationError("An earlier error left this cache half resized. Start a new cache.")
             self._addresses.copy_(torch.tensor(addresses))
             self._loaded = addresses
 
