@@ -35,7 +35,8 @@ class Steps:
     def __call__(self, cache: KVCache, *inputs: Tensor) -> list[Tensor]:
         batch = len(cache.unpadded)
         with _lock:
-            step = self.by_batch[batch] = self.by_batch.pop(batch, None) or Step(self._cached, cache, inputs)
+            step = self.by_batch.pop(batch) if batch in self.by_batch else Step(self._cached, cache, inputs)
+            self.by_batch[batch] = step
             if len(self.by_batch) > _MOST_STEPS:
                 del self.by_batch[next(iter(self.by_batch))]
             step.load(cache, inputs)

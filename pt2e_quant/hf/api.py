@@ -53,7 +53,7 @@ def _load(name: str, on_gpu: bool) -> PreTrainedModel:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         tracing.require_no_encoder(config)
         dtype = "auto" if device.type == "cuda" else torch.float32
-        model, found = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
     except QuantizationError:
@@ -63,9 +63,9 @@ def _load(name: str, on_gpu: bool) -> PreTrainedModel:
             f"Cannot load '{name}' as a causal language model: {str(error).splitlines()[0]} Check the name, or load "
             "the model yourself and pass it."
         ) from error
+    model, found = loaded
     if missing := sorted(found["missing_keys"]):
         raise QuantizationError(
             f"'{name}' has no weights for {missing[0]}, which would be random. Pass a causal language model."
         )
-    loaded: PreTrainedModel = model.to(device)
-    return loaded
+    return model.to(device)

@@ -116,7 +116,8 @@ class QuantizedModel(PreTrainedModel, GenerationMixin):
             with cache.appending(input_ids, attention_mask):
                 (logits,) = (self._steps if is_step and self._steps else self._run)(cache, *flat)
         loss = None if labels is None else self.loss_function(logits, labels, vocab_size=logits.shape[-1])
-        output = CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE: cache if returns_cache else None})
+        fields: dict[str, Any] = {"loss": loss, "logits": logits, CACHE: cache if returns_cache else None}
+        output = CausalLMOutputWithPast(**fields)
         return output.to_tuple() if return_dict is False else output
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
@@ -155,7 +156,7 @@ class QuantizedModel(PreTrainedModel, GenerationMixin):
         if positions is not None and positions.shape not in (tokens.shape, (1, tokens.shape[1])):
             raise QuantizationError(f"position_ids must have the shape of input_ids, {list(tokens.shape)}.")
 
-    def _prepare_cache_for_generation(
+    def _prepare_cache_for_generation(  # type: ignore[override]
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> None:
         kind = generation_config.cache_implementation or ""

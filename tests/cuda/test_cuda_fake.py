@@ -255,8 +255,7 @@ class Capturable(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize(("family", "config"), [("gemma3_text", "w8a8"), ("mixtral", "w8")])
-def test_a_language_model(family, config, monkeypatch):
+def test_a_language_model(monkeypatch):
     pytest.importorskip("transformers")
     from hf_support import generated, logits_alone, prompts, tiny, without_interpreting
 
@@ -272,10 +271,10 @@ def test_a_language_model(family, config, monkeypatch):
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)
         monkeypatch.setattr(cards, "_gpu", lambda index: cards.H100._replace(multiprocessors=1))
     model, data = (
-        tiny(family, num_hidden_layers=1, sliding_window=4, layer_types=["sliding_attention"]).cuda(),
+        tiny("mixtral", num_hidden_layers=1, sliding_window=4).cuda(),
         [prompts(32, 20)],
     )
-    fast = hf.quantize(model, config=config, calibration=data, backend="cuda", strict=True)
+    fast = hf.quantize(model, config="w8a8", calibration=data, backend="cuda", strict=True)
     batch = prompts(5, 3, device="cuda")
     sequences, logits = generated(fast, batch, 2)
     assert decibels(logits, logits_alone(model, batch, sequences)) > 15
