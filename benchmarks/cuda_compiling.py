@@ -38,7 +38,7 @@ def compiling_for(card: cards.Card) -> Iterator[list[Launch]]:
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(cards, "_describe", lambda device: card),
+        mock.patch.object(cards, "_describe", return_value=card),
         mock.patch.object(triton.JITFunction, "run", compile_only),
     ):
         yield launches

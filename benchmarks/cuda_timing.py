@@ -1,6 +1,7 @@
 """Times GPU work under a CUDA graph, with none of its operands in the cache."""
 
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,16 @@ def limits_of(name: str) -> Limits | None:
     return next((limits for part, limits in LIMITS.items() if part in name), None)
 
 
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("This needs an NVIDIA GPU, and torch finds none.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. The targets are for an H100.")
+
+
+def compiled(function: Any) -> Any:
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
 def seconds(function: Callable[..., Any], arguments: Sequence[Any]) -> float:
     """Return the median time of a call. Calls go through copies of the arguments, which evict each other."""
     size = sum(each.nbytes for each in arguments if isinstance(each, Tensor))
@@ -57,13 +68,30 @@ def seconds_in_graph(work: Callable[[], Any]) -> float:
     torch.cuda.synchronize()
     with torch.cuda.graph(graph, stream=stream):
         work()
+    return seconds_of_replay(graph.replay)
+
+
+def seconds_of_replay(replay: Callable[[], Any]) -> float:
     times = []
     for _ in range(_REPLAYS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()  # keeps the GPU busy while the timed replay is launched
+        replay()  # keeps the GPU busy while the timed replay is launched
         start.record()
-        graph.replay()
+        replay()
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) / 1000)
     return statistics.median(times)
+
+
+def share(seconds: float, moved: int, operations: float, limits: Limits | None) -> str:
+    if limits is None:
+        return f"{moved / seconds / 1e9:6.0f} GB/s"
+    shares = {"memory": moved / limits.bytes_per_second, "tensor cores": operations / limits.half_operations_per_second}
+    bound = max(shares, key=shares.__getitem__)
+    return f"{shares[bound] / seconds:4.0%} of {bound:<12}"
+
+
+def beside(name: str, theirs: float, ours: float, target: float | None) -> str:
+    verdict = "" if target is None else f" ({'meets' if theirs / ours >= target else 'MISSES'} {target}x)"
+    return f" | {name} {theirs * 1e6:.1f} us, {theirs / ours:.2f}x{verdict}"

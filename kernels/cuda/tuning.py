@@ -22,18 +22,21 @@ def choose(choices: list[Tiles], run: Callable[[Tiles], None], problem: tuple[ob
     """Return the tiles to run. Nothing can be timed while it is traced or captured, but an earlier winner is used."""
     if os.environ.get("PT2E_QUANT_AUTOTUNE") != "1" or len(choices) == 1:
         return choices[0]
-    key = repr((triton.__version__, problem, sorted(choices)))
+    key = _key(choices, problem)
     if key not in _winners:
-        file = files.cache_folder() / "cuda_tiles" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
-        if (winner := _read(file, choices)) is None:
+        if (winner := _read(_file(key), choices)) is None:
             if traced or (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()):
                 return choices[0]
-            winner = min(choices, key=lambda tiles: milliseconds(partial(run, tiles)))
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with files.writing(file, ".json") as temporary:
-                temporary.write_text(json.dumps(winner))
+            keep(winner := min(choices, key=lambda tiles: milliseconds(partial(run, tiles))), choices, problem)
         _winners[key] = winner
     return _winners[key]
+
+
+def keep(winner: Tiles, choices: list[Tiles], problem: tuple[object, ...]) -> None:
+    file = _file(_key(choices, problem))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with files.writing(file, ".json") as temporary:
+        temporary.write_text(json.dumps(winner))
 
 
 def milliseconds(run: Callable[[], None]) -> float:
@@ -41,6 +44,14 @@ def milliseconds(run: Callable[[], None]) -> float:
         return float(triton.testing.do_bench(run, return_mode="median"))
     except OutOfResources:
         return float("inf")
+
+
+def _key(choices: list[Tiles], problem: tuple[object, ...]) -> str:
+    return repr((triton.__version__, problem, sorted(choices)))
+
+
+def _file(key: str) -> Path:
+    return files.cache_folder() / "cuda_tiles" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 
 def _read(file: Path, choices: list[Tiles]) -> Tiles | None:

@@ -1,44 +1,66 @@
-"""The benchmark on a tiny model. Without a GPU, a fixed time stands in for the CUDA graph's."""
+"""The benchmarks on a tiny model. Without a GPU, a fixed time stands in for the CUDA graph's."""
 
-import importlib
+import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
-from cuda_support import DEVICE, INTERPRETED, needs_fp8, runs_kernels
+from cuda_support import DEVICE, INTERPRETED, benchmark, needs_fp8, runs_kernels
 
 from pt2e_quant.qtensor import gpu
 
 pytestmark = runs_kernels
+TINY = benchmark("cuda_decoder").Shape(128, 128, heads=2, cached_heads=1, layers=1, vocabulary=64, context=8)
 
 
-@pytest.fixture
-def benchmark_module(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    module = importlib.import_module("cuda_kernels")
-    monkeypatch.setattr(module, "ROWS", {"int4": (1,), "int8": (32,), "fp8": (32,)})
-    monkeypatch.setattr(module.cuda_timing, "_MOST_COPIES", 1)
+@pytest.fixture(autouse=True)
+def timing(monkeypatch):
+    module = benchmark("cuda_timing")
+    rows = {"int4": (1,), "int8": (32,), "fp8": (32,), "nvfp4": (1,), "mxfp4": (1,)}
+    monkeypatch.setattr(benchmark("cuda_kernels"), "ROWS", rows)
+    monkeypatch.setattr(module, "_MOST_COPIES", 1)
     if INTERPRETED:
-        monkeypatch.setattr(module.cuda_timing, "seconds_in_graph", lambda work: [work(), 1e-6][1])
-        monkeypatch.setattr(module, "_compiled", partial(torch.compile, fullgraph=True, backend="aot_eager"))
+        for name in ("seconds_in_graph", "seconds_of_replay"):
+            monkeypatch.setattr(module, name, lambda work: [work(), 1e-6][1])
+        monkeypatch.setattr(module, "compiled", partial(torch.compile, fullgraph=True, backend="aot_eager"))
         monkeypatch.setattr(gpu, "serves", lambda device: True)
     return module
 
 
-def tiny(module):
-    return module.Shape(width=128, hidden=128, heads=2, cached_heads=1, layers=1, vocabulary=64, context=8)
-
-
-@pytest.mark.parametrize(("kind", "peers"), [("int4", 2), ("int8", 2), pytest.param("fp8", 1, marks=needs_fp8)])
-def test_each_kernel_agrees_with_its_peers_and_is_printed_beside_them(benchmark_module, kind, peers):
-    limits = benchmark_module.cuda_timing.limits_of("NVIDIA H100 80GB HBM3")
-    lines = list(benchmark_module.kernel_lines(kind, tiny(benchmark_module), DEVICE, limits))
+@pytest.mark.parametrize(
+    ("kind", "peers"), [("int4", 2), ("int8", 2), pytest.param("fp8", 1, marks=needs_fp8), ("nvfp4", 1), ("mxfp4", 1)]
+)
+def test_each_kernel_agrees_with_its_peers_and_is_printed_beside_them(timing, kind, peers):
+    lines = list(benchmark("cuda_kernels").kernel_lines(kind, TINY, DEVICE, timing.limits_of("NVIDIA H100 80GB HBM3")))
     assert [(line.count(" | "), "% of memory" in line) for line in lines] == [(peers, True)] * 4
 
 
-def test_decoding(benchmark_module):
+def test_decoding():
+    pytest.importorskip("transformers")
     dtype = torch.float16 if INTERPRETED else torch.bfloat16
-    line = benchmark_module.decode_line(tiny(benchmark_module), DEVICE, dtype, None)
-    assert "tokens/s" in line
-    assert "GB/s | compiled bf16" in line
+    lines = list(benchmark("cuda_decoding").decoding_lines(TINY, DEVICE, dtype, None))
+    assert [line.split()[0] for line in lines] == ["hf.quantize", "quantize_weights"]
+    assert all("tokens/s" in line and "GB/s | compiled bf16" in line for line in lines)
+
+
+def test_tuning_keeps_its_winners_for_autotuning(monkeypatch, tmp_path):
+    monkeypatch.setenv("PT2E_QUANT_CACHE", str(tmp_path))
+    lines = list(benchmark("cuda_tiles").tuning_lines("int4", TINY, DEVICE))
+    assert len(lines) == 4
+    assert len(list((tmp_path / "cuda_tiles").glob("*.json"))) == len(set(TINY.matrices.values()))
+
+
+def test_the_first_run_keeps_each_result_and_goes_on_after_a_failure(tmp_path):
+    first_run = benchmark("cuda_first_run")
+    steps = {
+        name: first_run.Step([sys.executable, "-c", code], seconds)
+        for name, code, seconds in [
+            ("hangs", "import time; print('one'); time.sleep(60)", 3),
+            ("fails", "print('two'); exit(1)", 60),
+            ("passes", "print('three')", 60),
+        ]
+    }
+    assert not first_run.run(steps, tmp_path)
+    assert [(tmp_path / f"{name}.txt").read_text().split()[0] for name in steps] == ["one", "two", "three"]
+    summary = (tmp_path / "summary.txt").read_text().splitlines()
+    assert [line.split()[1] for line in summary] == ["stopped", "failed", "passed"]

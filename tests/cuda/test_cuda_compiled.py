@@ -13,7 +13,7 @@ from pt2e_quant.kernels.cuda import Epilogue, Prologue, cards, load, packing
 from pt2e_quant.training import fp8
 
 triton = pytest.importorskip("triton")
-pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+pytestmark = [pytest.mark.offline, pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")]
 compiling = benchmark("cuda_compiling")
 
 FP8, BF16, FP16, FP32, INT8 = torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32, torch.int8

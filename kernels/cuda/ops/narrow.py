@@ -27,11 +27,11 @@ _WEIGHTS_SCHEMA = (
 
 
 class _Routes(NamedTuple):
-    """Which rows go to which of `count` experts, as device/routing.py describes."""
+    """Which rows go to which of the `stacked` experts, as device/routing.py describes."""
 
     experts: Tensor | None = None
     order: Tensor | None = None
-    count: int = 0
+    stacked: int = 0
 
 
 def narrow_linear(x: Tensor, inputs: int, *rest: Any) -> Tensor:
@@ -104,13 +104,13 @@ def _launch(
     if t.splits > 1:
         parts = out.new_empty(t.splits * band.most * outputs, dtype=torch.float32)
         first = launching.epilogue_arguments(parts, Epilogue())
-    part_tiles = 0 if routes.order is None else routes.count * torch.sym_min(band.rows, 1)
+    part_tiles = 0 if routes.order is None else routes.stacked * torch.sym_min(band.rows, 1)
     grid = (((band.rows + t.rows - 1) // t.rows + part_tiles) * cdiv(outputs, t.outputs), t.splits)
     common = {
-        **_weight_arguments(packed), **first, **overlap, "experts": routes.experts, "EXPERTS": routes.count,
+        **_weight_arguments(packed), **first, **overlap, "experts": routes.experts, "EXPERTS": routes.stacked,
         "M": band.rows, "N": outputs, "K": int(rows.x.shape[1]),
         "BLOCK_M": t.rows, "BLOCK_N": t.outputs, "SPLITS": t.splits, "num_warps": t.warps, "num_stages": t.stages,
-        "AHEAD": t.ahead if overlap["OVERLAP"] and not routes.count else 0,
+        "AHEAD": t.ahead if overlap["OVERLAP"] and not routes.stacked else 0,
     }  # fmt: skip
     if t.slices > 1:
         wrap_triton(narrow_sliced_kernel)[grid](**rows._asdict(), **common, SLICES=t.slices, STAGES=t.stages)
