@@ -49,4 +49,5 @@ def dump(kernel: Any, what: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "kernel.cubin"
         file.write_bytes(kernel.asm["cubin"])
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, what, file], text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, what, file]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -11,6 +11,7 @@ Where groups of 16 or 32 small floats have scales that e4m3 can hold, as in NVFP
 bytes, along a third axis, and each stands for 1/256 of its value. Zeros are int32, or float32 if they are offsets.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,13 @@ _SCALE_BITS = {torch.float32: 32, torch.int32: 16, torch.uint8: 8}
 _CODES_AT_ONCE = 2**24
 
 
+class Line(NamedTuple):
+    """What a kernel loads for one output and one step."""
+
+    bits: int  # of a code
+    table_bytes: int  # of scales and zeros
+
+
 class NarrowWeights(NamedTuple):
     """narrow_linear's arguments for a matrix. A weight is (code - zero) × group scale × channel scale."""
 
@@ -47,6 +55,12 @@ class NarrowWeights(NamedTuple):
     @property
     def scale_bits(self) -> int:
         return 32 if self.group_scales is None else _SCALE_BITS[self.group_scales.dtype]
+
+    @property
+    def line(self) -> Line:
+        spans = [(self.group_scales, self.group_size * 32 // self.scale_bits), (self.group_zeros, self.group_size)]
+        words = sum(STEP // math.gcd(span, STEP) for table, span in spans if table is not None)
+        return Line(int(self.weight.shape[2]) // 16, 4 * words)
 
 
 def can_pack(format: Format, block: tuple[int, ...], inputs: int) -> bool:

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from pt2e_quant.kernels.cuda.cards import Card
-from pt2e_quant.kernels.cuda.packing import FP8_BLOCK, STEP
+from pt2e_quant.kernels.cuda.packing import FP8_BLOCK, STEP, Line
 
-MOST_ROWS_TO_SLICE = 16
+_MOST_ROWS_TO_SLICE = 16
 _MOST_ROWS_TO_SPLIT = 64
 _MOST_SPLITS = 16
-_LINES_AHEAD = 512  # of one output and one step, for each program
+_BYTES_AHEAD = 2**23  # for a kernel. The next few may be prefetching too, and all of it has to stay in the L2 cache.
 
 
 class Tiles(NamedTuple):
@@ -22,12 +22,12 @@ class Tiles(NamedTuple):
     ahead: int = 0  # steps of weights to prefetch while the kernel before still runs
 
 
-def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, light: bool, card: Card) -> list[Tiles]:
+def for_narrow(rows: int, outputs: int, inputs: int, line: Line, itemsize: int, light: bool, card: Card) -> list[Tiles]:
     """Return the table's choice, and then what else is worth timing.
 
     The largest tiles leave registers only for a `light` epilogue.
     """
-    if rows <= MOST_ROWS_TO_SLICE:
+    if rows <= _MOST_ROWS_TO_SLICE:
         choices = _sliced_narrow(rows, outputs, inputs, itemsize, card)
     elif rows <= _MOST_ROWS_TO_SPLIT:
         # Memory is the limit, so sums are split until each multiprocessor has several programs' loads in flight.
@@ -44,23 +44,24 @@ def for_narrow(rows: int, outputs: int, inputs: int, bits: int, itemsize: int, l
         choices = [Tiles(128, 128, STEP, 8, 4), Tiles(128, 64, STEP, 4, 3), Tiles(64, 64, STEP, 4, 4)]
         if card.capability[0] == 9 and itemsize == 2 and light:
             choices.insert(0, Tiles(256, 128, STEP, 8, 3))
-        crowded = itemsize == 4 or (bits in (6, 7) and card.capability[0] == 8)  # larger tiles would spill
+        crowded = itemsize == 4 or (line.bits in (6, 7) and card.capability[0] == 8)  # larger tiles would spill
         choices = _filling_first(choices[2:] if crowded else choices, rows, outputs, card)
-    return [_fitted_narrow(t, bits, itemsize, card) for t in dict.fromkeys(choices)]
+    fitted = [_fitted_narrow(t, line, itemsize, card) for t in dict.fromkeys(choices)]
+    return _prefetching(fitted, rows, outputs * 16 * line.bits, inputs)
 
 
-def for_experts(rows: int, experts: int, outputs: int, inputs: int, bits: int, itemsize: int, card: Card) -> Tiles:
+def for_experts(rows: int, experts: int, outputs: int, inputs: int, line: Line, itemsize: int, card: Card) -> Tiles:
     """Rows that seldom share an expert get a tile each, and need no sorting."""
-    if rows <= max(experts, MOST_ROWS_TO_SLICE):
+    if rows <= max(experts, _MOST_ROWS_TO_SLICE):
         chosen = _sliced_narrow(1, rows * outputs, inputs, itemsize, card)[0]
     else:
         chosen = Tiles(_power_of_two(_ceil(rows, experts), 16, 128 if itemsize == 2 else 64), 64, STEP, 4, 3)
-    return _fitted_narrow(chosen, bits, itemsize, card)
+    return _fitted_narrow(chosen, line, itemsize, card)
 
 
 def for_bytes(rows: int, outputs: int, inputs: int, fp8: bool, light: bool, card: Card) -> list[Tiles]:
     """The same for int8 and fp8 products. fp8 has a second accumulator, and no room for the widest tile."""
-    if rows <= MOST_ROWS_TO_SLICE:
+    if rows <= _MOST_ROWS_TO_SLICE:
         choices = _sliced(rows, _filling_width(outputs, 16, card), inputs, 4)
     elif rows <= 64:
         choices = [Tiles(64, 32, FP8_BLOCK, 4, 6), Tiles(64, 64, FP8_BLOCK, 4, 5)]
@@ -69,7 +70,8 @@ def for_bytes(rows: int, outputs: int, inputs: int, fp8: bool, light: bool, card
         if card.capability[0] == 9 and light and not fp8:
             choices.insert(0, Tiles(128, 256, FP8_BLOCK, 8, 4))
         choices = _filling_first(choices, rows, outputs, card)
-    return [_fitted(t, (t.rows + t.outputs) * (t.depth + 4), card) for t in choices]
+    fitted = [_fitted(t, (t.rows + t.outputs) * (t.depth + 4), card) for t in choices]
+    return _prefetching(fitted, rows, outputs * STEP, inputs)
 
 
 def for_convolution(pixels: int, outputs: int, channels: int, card: Card) -> list[Tiles]:
@@ -96,10 +98,10 @@ def _sliced_narrow(rows: int, outputs: int, inputs: int, itemsize: int, card: Ca
 
 
 def _sliced(rows: int, width: int, inputs: int, slices: int) -> list[Tiles]:
-    height, most = _power_of_two(rows, 1, MOST_ROWS_TO_SLICE), _power_of_two(_ceil(inputs, STEP), 2, 8)
+    height, most = _power_of_two(rows, 1, _MOST_ROWS_TO_SLICE), _power_of_two(_ceil(inputs, STEP), 2, 8)
     other = 2 * width if width < 32 else width // 2
     shapes = dict.fromkeys((w, min(s, most)) for w in (width, other) for s in (slices, 4, 8))
-    return [Tiles(height, w, STEP, s, 4, slices=s, ahead=_LINES_AHEAD // w) for w, s in shapes]
+    return [Tiles(height, w, STEP, s, 4, slices=s) for w, s in shapes]
 
 
 def _filling_width(outputs: int, most: int, card: Card) -> int:
@@ -123,9 +125,15 @@ def _splits(tiles: int, inputs: int, programs: int, slices: int = 1) -> int:
     return _ceil(steps, _ceil(steps, wanted))  # so that none is empty
 
 
-def _fitted_narrow(tiles: Tiles, bits: int, itemsize: int, card: Card) -> Tiles:
-    # Each output's line also brings scales and offsets.
-    return _fitted(tiles, tiles.rows * STEP * itemsize + tiles.outputs * (16 * bits + 64), card)
+def _prefetching(choices: list[Tiles], rows: int, step_bytes: int, inputs: int) -> list[Tiles]:
+    if rows > _MOST_ROWS_TO_SPLIT:  # memory is not the limit
+        return choices
+    steps = min(_BYTES_AHEAD // step_bytes, _ceil(inputs, STEP), 64)
+    return [t._replace(ahead=_power_of_two(steps // (2 * t.splits) + 1, 1, 64)) for t in choices]
+
+
+def _fitted_narrow(tiles: Tiles, line: Line, itemsize: int, card: Card) -> Tiles:
+    return _fitted(tiles, tiles.rows * STEP * itemsize + tiles.outputs * (16 * line.bits + line.table_bytes), card)
 
 
 def _fitted(tiles: Tiles, stage_bytes: int, card: Card) -> Tiles:

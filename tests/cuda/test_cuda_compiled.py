@@ -84,6 +84,7 @@ def scaled_arguments(rows, dtype, outputs=4096, inputs=4096, blocks=False, epilo
         (16, FP32, {"inputs": 14336}),
         (4, BF16, {"group": 16, "mantissa": 1}),
         (2048, BF16, {"group": 16, "mantissa": 1}),
+        (2048, FP16, {"group": 48, "zeros": FP32}),
     ],
     ids=str,
 )

@@ -295,7 +295,9 @@ def test_any_tiles_are_right_for_any_number_of_rows(ops, monkeypatch):
     """A package with dynamic shapes keeps its example's tiles, and autotuning may take any of the choices."""
     card = cards.card_for(DEVICE)
     packed, weight = narrow_weights(randn(20, 1100), "int4", (1, 128), symmetric=True)
-    for choice in {t for rows in (1, 9, 40, 4096) for t in tiles.for_narrow(rows, 20, 1100, 4, 2, True, card)}:
+    for choice in {
+        t for rows in (1, 9, 40, 4096) for t in tiles.for_narrow(rows, 20, 1100, packing.Line(4, 4), 2, True, card)
+    }:
         monkeypatch.setattr(tiles, "for_narrow", lambda *_, choice=choice: [choice])
         x = randn(choice.rows + 1, 1100, dtype=torch.float16)
         assert decibels(ops.narrow_linear(x, *packed, *PLAIN), x.double() @ weight.T) > 58, choice

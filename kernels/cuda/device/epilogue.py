@@ -17,18 +17,25 @@ def to_int8(x, rounding):
 
 
 @triton.jit
+def sigmoid(x):
+    # A third of the instructions of tl.sigmoid, whose exponential and division both look after subnormal numbers.
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def activate(y, ACTIVATION: tl.constexpr, SLOPE: tl.constexpr):
     if ACTIVATION == "gelu":
         y = 0.5 * y * (1 + tl.erf(y * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":
-        y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+        y = y * sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
     elif ACTIVATION == "silu":
-        y = y * tl.sigmoid(y)
+        y = y * sigmoid(y)
     elif ACTIVATION == "sigmoid":
-        y = tl.sigmoid(y)
+        y = sigmoid(y)
     elif ACTIVATION == "tanh":
         # Near zero the difference would cancel, and the series is exact enough.
-        y = tl.where(tl.abs(y) < 0.04, y - y * y * y * (1 / 3), 2 * tl.sigmoid(2 * y) - 1)
+        y = tl.where(tl.abs(y) < 0.04, y - y * y * y * (1 / 3), 2 * sigmoid(2 * y) - 1)
     elif ACTIVATION == "hardswish":
         y = y * clamp(y * (1 / 6) + 0.5, 0.0, 1.0)
     elif ACTIVATION == "hardsigmoid":

@@ -52,9 +52,8 @@ def prefetch_weights(
 def lines_of(n, expert, N: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_N: tl.constexpr):
     # Returns where outputs lie in the stack. Only its end is padded, and a row may name an expert that is not there.
     if EXPERTS:
-        n = tl.minimum(tl.maximum(expert, 0), EXPERTS - 1).to(tl.int32) * N + (
-            n if N % BLOCK_N == 0 else tl.minimum(n, N - 1)
-        )
+        n = n if N % BLOCK_N == 0 else tl.minimum(n, N - 1)
+        n += tl.minimum(tl.maximum(expert, 0), EXPERTS - 1).to(tl.int32) * N
     return n
 
 

@@ -45,7 +45,7 @@ def narrow_linear(x: Tensor, inputs: int, *rest: Any) -> Tensor:
     with launching.running_on(x, *rest) as card:
         for band in bands_of(launching.rows_of(x)) if out.shape[-1] else ():
             shape = (band.typical, int(out.shape[-1]), inputs)
-            choices = tiles.for_narrow(*shape, _bits(packed), x.element_size(), epilogue.is_light, card)
+            choices = tiles.for_narrow(*shape, packed.line, x.element_size(), epilogue.is_light, card)
             launching.run_tuned(partial(run, band), choices, card, x, packed.weight)
     return out
 
@@ -56,27 +56,11 @@ def narrow_experts(x: Tensor, experts: Tensor, count: int, inputs: int, *rest: A
     The other arguments are the fields of NarrowWeights, for `count` matrices on top of each other, and of Prologue.
     """
     packed, rows = NarrowWeights(*rest[:_WEIGHTS]), _checked_inputs(x, inputs, rest[_WEIGHTS:])
-    if (
-        x.dim() != 2
-        or experts.dim() != 1
-        or example(experts.shape[0]) != example(x.shape[0])
-        or experts.is_floating_point()
-    ):
-        raise QuantizationError(
-            f"Experts take rows and an integer for each, but got {list(x.shape)} and {list(experts.shape)} of "
-            f"{experts.dtype}."
-        )
+    _check_routes(x, experts, count, packed)
     out = _experts_result(x, experts, count, inputs, *rest)
     with launching.running_on(x, experts, *rest) as card:
-        plans = [
-            (
-                band,
-                tiles.for_experts(
-                    band.typical, count, int(out.shape[1]), inputs, _bits(packed), x.element_size(), card
-                ),
-            )
-            for band in bands_of(x.shape[0])
-        ]
+        shape = (count, int(out.shape[1]), inputs, packed.line, x.element_size())
+        plans = [(band, tiles.for_experts(band.typical, *shape, card)) for band in bands_of(x.shape[0])]
         one_by_one = grouped = _Routes(experts.contiguous(), None, count)
         if any(t.rows > 1 for _, t in plans):
             ascending, order = experts.long().sort()
@@ -110,7 +94,7 @@ def _launch(
         **_weight_arguments(packed), **first, **overlap, "experts": routes.experts, "EXPERTS": routes.stacked,
         "M": band.rows, "N": outputs, "K": int(rows.x.shape[1]),
         "BLOCK_M": t.rows, "BLOCK_N": t.outputs, "SPLITS": t.splits, "num_warps": t.warps, "num_stages": t.stages,
-        "AHEAD": t.ahead if overlap["OVERLAP"] and not routes.stacked else 0,
+        "AHEAD": t.ahead if overlap["OVERLAP"] else 0,
     }  # fmt: skip
     if t.slices > 1:
         wrap_triton(narrow_sliced_kernel)[grid](**rows._asdict(), **common, SLICES=t.slices, STAGES=t.stages)
@@ -130,15 +114,11 @@ def _weight_arguments(packed: NarrowWeights) -> dict[str, Any]:
         "PADDED_N": int(packed.weight.shape[1]),
         "GROUP": packed.group_size,
         "SCALE_BITS": packed.scale_bits,
-        "BITS": _bits(packed),
+        "BITS": packed.line.bits,
         "MANTISSA": packed.mantissa_bits,
         "ZERO": int(packed.zero),
         "FRACTION": packed.zero % 1,
     }
-
-
-def _bits(packed: NarrowWeights) -> int:
-    return int(packed.weight.shape[2]) // 16
 
 
 def _checked_inputs(x: Tensor, inputs: int, prologue: tuple[Any, ...]) -> Inputs:
@@ -147,6 +127,17 @@ def _checked_inputs(x: Tensor, inputs: int, prologue: tuple[Any, ...]) -> Inputs
             f"The weight takes {inputs} inputs of float16, bfloat16 or float32, but got {x.shape[-1]} of {x.dtype}."
         )
     return inputs_of(x, Prologue(*prologue))
+
+
+def _check_routes(x: Tensor, experts: Tensor, count: int, packed: NarrowWeights) -> None:
+    has_one_each = x.dim() == 2 and [example(size) for size in experts.shape] == [example(x.shape[0])]
+    if not has_one_each or experts.is_floating_point():
+        raise QuantizationError(
+            f"Experts take rows and an integer for each, but got {list(x.shape)} and {list(experts.shape)} of "
+            f"{experts.dtype}."
+        )
+    if count < 1 or len(packed.channel_scales) % count:
+        raise QuantizationError(f"A stack of {len(packed.channel_scales)} outputs does not hold {count} experts.")
 
 
 def _linear_result(x: Tensor, inputs: int, weight: Tensor, channel_scales: Tensor, *rest: Any) -> Tensor:
