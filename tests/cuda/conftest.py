@@ -3,9 +3,19 @@
 import pytest
 import torch
 
+from pt2e_quant.kernels.cuda import cards
+
 
 @pytest.fixture(autouse=True)
 def _seeded_inference():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _bfloat16_in_the_interpreter(monkeypatch):
+    if cards.interpreted():
+        import interpreted_bfloat16
+
+        interpreted_bfloat16.teach(monkeypatch)

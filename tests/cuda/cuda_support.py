@@ -20,7 +20,7 @@ runs_kernels = pytest.mark.skipif(not (ON_GPU or INTERPRETED), reason="no GPU: t
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="the GPU has no fp8")
 
-BF16 = pytest.param(torch.bfloat16, marks=needs_gpu)  # the interpreter's bf16 arithmetic is wrong
+BF16 = torch.bfloat16
 # The least SQNR that rounding to each dtype explains. Tensor cores round float32 to 11 bits.
 DECIBELS = {torch.float32: 55 if ON_GPU else 100, torch.float16: 58, torch.bfloat16: 40}
 
