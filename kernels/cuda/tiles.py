@@ -8,6 +8,7 @@ from pt2e_quant.kernels.cuda.packing import FP8_BLOCK, STEP, Line
 _MOST_ROWS_TO_SLICE = 16
 _MOST_ROWS_TO_SPLIT = 64
 _MOST_SPLITS = 16
+_FEWEST_WEIGHTS = 2**14  # to a program. With fewer, it would only wait for its first loads.
 _BYTES_AHEAD = 2**23  # for a kernel. The next few may be prefetching too, and all of it has to stay in the L2 cache.
 
 
@@ -62,7 +63,7 @@ def for_experts(rows: int, experts: int, outputs: int, inputs: int, line: Line, 
 def for_bytes(rows: int, outputs: int, inputs: int, fp8: bool, light: bool, card: Card) -> list[Tiles]:
     """The same for int8 and fp8 products. fp8 has a second accumulator, and no room for the widest tile."""
     if rows <= _MOST_ROWS_TO_SLICE:
-        choices = _sliced(rows, _filling_width(outputs, 16, card), inputs, 4)
+        choices = _sliced(rows, _filling_width(outputs, inputs, 16, card), inputs, 4)
     elif rows <= 64:
         choices = [Tiles(64, 32, FP8_BLOCK, 4, 6), Tiles(64, 64, FP8_BLOCK, 4, 5)]
     else:
@@ -83,9 +84,9 @@ def for_convolution(pixels: int, outputs: int, channels: int, card: Card) -> lis
 
 def _sliced_narrow(rows: int, outputs: int, inputs: int, itemsize: int, card: Card) -> list[Tiles]:
     if itemsize == 4:  # float32 weights may pass through shared memory
-        return _sliced(rows, _filling_width(outputs, 16, card), inputs, 2)[:1]
+        return _sliced(rows, _filling_width(outputs, inputs, 16, card), inputs, 2)[:1]
     if rows <= 4:
-        width = _filling_width(outputs, 32, card)
+        width = _filling_width(outputs, inputs, 32, card)
         is_deep = inputs >= 64 * STEP and outputs < 2 * width * card.multiprocessors  # few tiles, of long sums
         return _sliced(rows, width, inputs, 8 if is_deep else 4)
     # Every tile reads all of the input. In narrow ones, that would be more bytes than the weights are.
@@ -104,9 +105,9 @@ def _sliced(rows: int, width: int, inputs: int, slices: int) -> list[Tiles]:
     return [Tiles(height, w, STEP, s, 4, slices=s) for w, s in shapes]
 
 
-def _filling_width(outputs: int, most: int, card: Card) -> int:
-    """Return the widest tile that leaves no multiprocessor without one."""
-    return _power_of_two(outputs // (2 * card.multiprocessors) + 1, 4, most)
+def _filling_width(outputs: int, inputs: int, most: int, card: Card) -> int:
+    """Return the widest tile that leaves no multiprocessor without one, if the layer is large enough to share."""
+    return _power_of_two(max(outputs // (2 * card.multiprocessors) + 1, _FEWEST_WEIGHTS // (inputs or 1)), 4, most)
 
 
 def _filling_first(choices: list[Tiles], rows: int, outputs: int, card: Card) -> list[Tiles]:
