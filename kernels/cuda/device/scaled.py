@@ -16,10 +16,14 @@ def scales_of_step(scales, row, step, K, BY_STEP: tl.constexpr):
 
 
 @triton.jit
-def after_sums(x_scale, x_zero, weight_scale, weight_sums, scale_row, output, scale_output, BY_STEP: tl.constexpr):
-    # Returns what the input's zero point adds to the sums, and their scales.
-    zeros = 0 if x_zero is None else tl.load(x_zero + scale_row) * tl.load(weight_sums + output)
-    return zeros, 1.0 if BY_STEP else tl.load(x_scale + scale_row) * tl.load(weight_scale + scale_output)
+def sums_of_zeros(x_zero, weight_sums, scale_row, output):
+    # What the input's zero point adds to the sums.
+    return 0 if x_zero is None else tl.load(x_zero + scale_row) * tl.load(weight_sums + output)
+
+
+@triton.jit
+def scale_sums(y, x_scale, weight_scale, scale_row, scale_output, BY_STEP: tl.constexpr):
+    return y if BY_STEP else y * tl.load(x_scale + scale_row) * tl.load(weight_scale + scale_output)
 
 
 @triton.jit
@@ -42,9 +46,8 @@ def scaled_sliced_kernel(
     wait_for_inputs(OVERLAP)
     weight += output.to(tl.int64) * K
     # After the loop, nothing would hide the wait for these.
-    zeros, factors = after_sums(
-        x_scale, x_zero, weight_scale, weight_sums, scale_row, output, scale_output, X_BY_STEP or WEIGHT_BY_STEP
-    )
+    zeros = sums_of_zeros(x_zero, weight_sums, scale_row, output)
+    factors = scale_sums(1.0, x_scale, weight_scale, scale_row, scale_output, X_BY_STEP or WEIGHT_BY_STEP)
     addends = add_bias_and_residual(tl.zeros((BLOCK_N, BLOCK_M), tl.float32), m, n, m < M, n < N, bias, residual, N)
 
     total = tl.zeros((SLICES, BLOCK_N, BLOCK_M), tl.float32 if FP8 else tl.int32)
@@ -108,8 +111,6 @@ def scaled_matrix_kernel(
         x_tile += BLOCK_K
         weight_tile += BLOCK_K
 
-    zeros, factors = after_sums(
-        x_scale, x_zero, weight_scale, weight_sums, scale_row, output, scale_output, X_BY_STEP or WEIGHT_BY_STEP
-    )
-    y = (total - zeros).to(tl.float32) * factors
+    y = (total - sums_of_zeros(x_zero, weight_sums, scale_row, output)).to(tl.float32)
+    y = scale_sums(y, x_scale, weight_scale, scale_row, scale_output, X_BY_STEP or WEIGHT_BY_STEP)
     finish(y, m, n, m < M, n < N, out, bias, residual, requantize, N, ACTIVATION, SLOPE, LOW, HIGH)
