@@ -1,5 +1,6 @@
 """The steps that pick a quantizer or a backend, and the one call that does them all."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,13 +21,20 @@ from pt2e_quant.files import PathLike
 from pt2e_quant.graph.modules import Program, editable_copy, opened
 from pt2e_quant.lowering import cuda, x86
 from pt2e_quant.prepare import needs_calibration, prepare
+from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import XNNPACKQuantizer
 from pt2e_quant.quantizers.torchao_adapter import adapt
 from pt2e_quant.recipe import Recipe, configure
 from pt2e_quant.training.qat.prepare import is_prepared, prepare_qat
 
 BACKENDS = {"x86": x86.BACKEND, "cuda": cuda.BACKEND, "xnnpack": Backend(XNNPACKQuantizer)}
-_DEFAULT_CONFIG = "w8a8"
+
+
+class _Unstated(str):
+    """A default that the caller did not ask for, and that so yields to the config of a backend's own quantizer."""
+
+
+DEFAULT_CONFIG = _Unstated("w8a8")
 
 
 def prepare_pt2e(program: Program, quantizer: Any) -> GraphModule:
@@ -43,6 +51,8 @@ def prepare_qat_pt2e(program: Program, quantizer: Any = None, *, learn_scales: b
     `program` may also be a calibrated result of `prepare_pt2e`, which keeps the specs that it has. With
     `learn_scales`, each static scale gets a parameter.
     """
+    if is_prepared(program) and quantizer is not None:
+        warnings.warn("A prepared model keeps its specs, so the quantizer is not used. Leave it out.", stacklevel=2)
     return prepare_qat(program, [] if is_prepared(program) else parts_of(quantizer, adapt), learn_scales=learn_scales)
 
 
@@ -65,7 +75,7 @@ def quantize(
     calibration: Iterable[Batch] | None = None,
     *,
     backend: str | Backend = "x86",
-    config: Any = _DEFAULT_CONFIG,
+    config: Any = DEFAULT_CONFIG,
     dynamic_shapes: Any = None,
     algorithms: Algorithms = None,
     strict: bool = False,
@@ -75,7 +85,8 @@ def quantize(
 
     `config` is a preset's name, a QuantizationConfig, a configured quantizer or a Recipe. A backend without lowering
     rules, such as "xnnpack", gives the converted model. `algorithms` and `checkpoint` are as for `calibrate`.
-    `calibration` is read only if the config or the algorithms need it.
+    `calibration` is read only if the config or the algorithms need it. `dynamic_shapes` is what torch.export takes, or
+    True for the batch and all other sizes that the model allows.
     """
     chosen = backend_named(backend)
     quantizer = quantizer_for(chosen, config)
@@ -112,10 +123,13 @@ def backend_named(backend: str | Backend) -> Backend:
 
 
 def quantizer_for(backend: Backend, config: Any) -> Any:
-    if isinstance(config, Recipe):
-        quantizer = backend.new_quantizer()
-        return configure(quantizer if config.config == _DEFAULT_CONFIG else quantizer.set_global(config.config), config)
-    if hasattr(config, "annotate") or not isinstance(config, str | QuantizationConfig):
+    if hasattr(config, "annotate") or not isinstance(config, str | QuantizationConfig | Recipe):
         return adapt(config)
-    quantizer = backend.new_quantizer()
-    return quantizer if config == _DEFAULT_CONFIG else quantizer.set_global(config)
+    quantizer, everywhere = backend.new_quantizer(), config.config if isinstance(config, Recipe) else config
+    if everywhere is not DEFAULT_CONFIG:
+        if not isinstance(quantizer, Quantizer):
+            raise QuantizationError(
+                f"A {type(quantizer).__name__} takes none of our configs. Configure it, and leave `config` out."
+            )
+        quantizer.set_global(everywhere)
+    return configure(quantizer, config) if isinstance(config, Recipe) else quantizer

@@ -1,9 +1,14 @@
 """Feeding batches to a model."""
 
+import copy
 import inspect
+import itertools
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 from tqdm.auto import tqdm
@@ -26,6 +31,10 @@ class Call(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch) -> "Call":
+        return batch if isinstance(batch, cls) else cls(*_with_plain_dicts(tuple(cls.as_given(batch))))
+
+    @classmethod
+    def as_given(cls, batch: Batch) -> "Call":
         if isinstance(batch, cls):
             return batch
         if isinstance(batch, Mapping):
@@ -40,20 +49,65 @@ class Call(NamedTuple):
         return model(*self.args, **self.kwargs)
 
 
+def _with_plain_dicts(values: Any) -> Any:
+    """torch cannot see the tensors in a UserDict, such as a tokenizer returns."""
+    return pytree.tree_map_only(UserDict, lambda mapping: _with_plain_dicts(dict(mapping)), values)
+
+
+@contextmanager
+def given_as(model: Any, batch: Batch) -> Iterator[None]:
+    """While a model is called with a `Call`, let it get the UserDicts back that the batch had."""
+
+    def like(given: Any, plain: Any) -> Any:
+        if isinstance(given, UserDict):
+            (given := copy.copy(given)).data = plain
+            return given
+        return plain
+
+    def restore(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return pytree.tree_map(like, original, (args, kwargs))
+
+    original = tuple(Call.as_given(batch))
+    is_users = isinstance(model, nn.Module) and not isinstance(model, GraphModule)
+    needs_hook = is_users and pytree.tree_any_only(UserDict, lambda _: True, original)
+    with model.register_forward_pre_hook(restore, with_kwargs=True) if needs_hook else nullcontext():
+        yield
+
+
+@torch.no_grad()
+def run_without_trace(model: nn.Module, call: Call) -> Any:
+    """Call a model, and leave its buffers, its arguments and the random generator as they were."""
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    with torch.random.fork_rng(devices=[]):
+        return torch.func.functional_call(model, buffers, *copied(tuple(call)))
+
+
 def calls(batches: Iterable[Batch], activity: str, *, may_be_empty: bool = False) -> Iterator[Call]:
     """Go through batches once."""
-    if isinstance(batches, Tensor | Mapping) or (
-        not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__")
-    ):
-        raise QuantizationError(
-            f"Expected an iterable of batches, but got a {type(batches).__name__}. Put a single batch in a list."
-        )
+    _require_batches(batches)
     empty = True
     for batch in progress(batches, activity, "batch"):
         empty = False
         yield Call.of(batch)
     if empty and not may_be_empty:
         raise QuantizationError(_EMPTY)
+
+
+def peek(batches: Iterable[Batch]) -> tuple[Batch, Iterable[Batch]]:
+    """Return the first batch, and all of them."""
+    _require_batches(batches)
+    for first in (rest := iter(batches)):
+        return first, itertools.chain([first], rest)
+    raise QuantizationError(_EMPTY)
+
+
+def _require_batches(batches: Any) -> None:
+    if isinstance(batches, Tensor | Mapping) or (
+        not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__")
+    ):
+        raise QuantizationError(
+            f"Expected an iterable of batches, but got a {type(batches).__name__}. Put a single batch in a list."
+        )
 
 
 def feed(model: nn.Module, batches: Iterable[Batch], activity: str, consume: Callable[[Call], Any]) -> None:

@@ -33,6 +33,7 @@ class QuantizationConfig:
 
 ConfigLike = QuantizationConfig | str | None
 
+FLOAT = "float"  # the same as None
 _PER_CHANNEL = (1, -1)
 _PER_TOKEN = (1, -1)
 INT8_WEIGHTS = QuantizationSpec("int8", _PER_CHANNEL, symmetric=True, quant_min=-127)
@@ -103,7 +104,7 @@ def for_convolutions(weights: QuantizationSpec) -> QuantizationSpec:
 
 def as_config(config: ConfigLike) -> QuantizationConfig | None:
     if isinstance(config, str):
-        return preset(config)
+        return None if config == FLOAT else preset(config)
     if config is None or isinstance(config, QuantizationConfig):
         return config
     raise QuantizationError(

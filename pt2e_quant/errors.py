@@ -9,5 +9,9 @@ class KernelBuildError(QuantizationError, RuntimeError):
     """The kernels could not be compiled on this machine."""
 
 
+class ExportError(QuantizationError, RuntimeError):
+    """torch.export cannot trace a model. Its own errors are RuntimeErrors, and callers may catch those."""
+
+
 class NothingAnnotatedError(QuantizationError):
     """A quantizer found nothing to quantize."""

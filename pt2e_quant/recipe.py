@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from pt2e_quant import files
 from pt2e_quant.algorithms.recovery import Algorithms, methods_of
-from pt2e_quant.config import PRESETS, ConfigLike, QuantizationConfig, as_config, preset
+from pt2e_quant.config import FLOAT, PRESETS, ConfigLike, QuantizationConfig, as_config, preset
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.nodes import layer_name
 from pt2e_quant.numerics.blocks import group_size
@@ -21,13 +21,12 @@ from pt2e_quant.selection import Choice, Selection
 
 FORMAT = "pt2e_quant recipe"
 VERSION = 1
-_FLOAT = "float"
 _KEYS = ("format", "version", "config", "algorithms", "layers")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Pass it to `quantize` as `config`. Each config is a preset's name, a QuantizationConfig, or None for float.
+    """Pass it to `quantize` as `config`. Each config is a preset's name, a QuantizationConfig, or "float" or None.
 
     `layers` maps a layer's name, as a report shows it, or a glob, to the config that it has in place of `config`.
     """
@@ -39,8 +38,8 @@ class Recipe:
     def __post_init__(self) -> None:
         if not (isinstance(self.layers, Mapping) and all(isinstance(name, str) for name in self.layers)):
             raise QuantizationError(f"A recipe's layers map names to configs, but are {self.layers!r}.")
-        for config in (self.config, *self.layers.values()):
-            as_config(config)
+        object.__setattr__(self, "config", _decode(self.config))
+        object.__setattr__(self, "layers", {name: _decode(entry) for name, entry in self.layers.items()})
         methods_of(self.algorithms)
 
     def save(self, path: files.PathLike) -> None:
@@ -58,10 +57,7 @@ class Recipe:
         try:
             entries = json.loads(files.existing(path).read_bytes(), object_pairs_hook=_without_repeats)
             _check_heading(entries)
-            layers = entries.get("layers", {})
-            if isinstance(layers, dict):
-                layers = {name: _decode(entry) for name, entry in layers.items()}
-            return cls(_decode(entries["config"]), layers, entries.get("algorithms") or None)
+            return cls(entries["config"], entries.get("layers", {}), entries.get("algorithms") or None)
         except QuantizationError as error:
             raise QuantizationError(f"Cannot load the recipe '{path}'. {error}") from None
         except (ValueError, RecursionError) as error:
@@ -119,7 +115,7 @@ def _preset_options(config: QuantizationConfig) -> dict[str, int]:
 
 def _encode(choice: ConfigLike) -> Any:
     if choice is None or isinstance(choice, str):
-        return choice or _FLOAT
+        return choice or FLOAT
     options = _preset_options(choice)
     if choice.name not in PRESETS or preset(choice.name, **options) != choice:
         raise QuantizationError(f"A saved recipe holds only presets, but {choice} is none. Keep this one in code.")
@@ -127,13 +123,13 @@ def _encode(choice: ConfigLike) -> Any:
 
 
 def _decode(entry: Any) -> ConfigLike:
-    if entry is None or isinstance(entry, str):
-        return None if entry == _FLOAT else entry
+    if entry is None or isinstance(entry, str | QuantizationConfig):
+        return None if as_config(entry) is None else entry
     if not (isinstance(entry, dict) and "preset" in entry and set(entry) <= {"preset", *(preset.__kwdefaults__ or ())}):
         raise QuantizationError(
-            f'{json.dumps(entry)} is no config. Write "float", "w4" or {{"preset": "w4", "group_size": 64}}, say.'
+            f'{entry!r} is no config. Write "float", "w4" or {{"preset": "w4", "group_size": 64}}, say.'
         )
-    return preset(entry.pop("preset"), **entry)
+    return preset(entry["preset"], **{name: option for name, option in entry.items() if name != "preset"})
 
 
 def _check_heading(entries: Any) -> None:

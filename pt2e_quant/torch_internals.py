@@ -82,6 +82,13 @@ def size_range(size: torch.SymInt) -> tuple[int, int, int | None]:
     return int(node.hint if node.hint is not None else max(low or 0, 2)), low or 0, high
 
 
+def least_size(size: torch.SymInt) -> int:
+    """Return a size's lower bound, without export's assumption that each of its symbols is at least 2."""
+    node: Any = size.node
+    lows = {symbol: node.shape_env.var_to_range[symbol].lower for symbol in node.expr.free_symbols}
+    return int(node.expr.subs({symbol: low if low > 2 else 1 for symbol, low in lows.items()}))
+
+
 def call_signature(graph: Graph) -> tuple[list[str], pytree.TreeSpec, pytree.TreeSpec] | None:
     """Return the argument names and the input and output structures of an exported graph."""
     if not isinstance(graph._codegen, _PyTreeCodeGen):
@@ -93,6 +100,16 @@ def call_signature(graph: Graph) -> tuple[list[str], pytree.TreeSpec, pytree.Tre
 
 def set_call_signature(graph: Graph, names: list[str], inputs: pytree.TreeSpec, outputs: pytree.TreeSpec) -> None:
     graph.set_codegen(_PyTreeCodeGen(_PyTreeInfo(names, inputs, outputs)))
+
+
+def map_arguments(function: Callable[..., Any], model: nn.Module, args: Any, kwargs: Any, *shapes: Any) -> Any:
+    """Map a call's leaves, each with its entry in `shapes`, to the structure that export's dynamic_shapes has."""
+    from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+
+    by_name: Any = _combine_args(model, args, kwargs)
+    if shapes and isinstance(shapes[0], tuple | list):
+        by_name = type(shapes[0])(by_name.values())
+    return _tree_map_with_path(lambda _, *leaves: function(*leaves), by_name, *shapes, tree_name="inputs")
 
 
 def has_child(module: nn.Module, name: str) -> bool:

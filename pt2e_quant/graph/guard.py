@@ -12,7 +12,15 @@ from torch.fx import GraphModule, Node
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import devices
 from pt2e_quant.graph.nodes import is_tensor, value
-from pt2e_quant.torch_internals import call_signature, keep_call, pytree, recurrent_layers_of_any_length, size_range
+from pt2e_quant.torch_internals import (
+    TORCH_GUARD,
+    call_signature,
+    keep_call,
+    least_size,
+    pytree,
+    recurrent_layers_of_any_length,
+    size_range,
+)
 
 GUARD = "input_guard"
 
@@ -32,6 +40,9 @@ class DynamicSize:
     def allows(self, size: int) -> bool:
         # Export assumes that sizes are at least 2 only to avoid specializing on 0 and 1.
         return (self.low <= 2 or size >= self.low) and (self.high is None or size <= self.high)
+
+    def dim(self) -> Any:
+        return torch.export.Dim.AUTO(min=self.low if self.low > 2 else None, max=self.high)
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,7 @@ class Input:
         return torch.zeros(sizes, dtype=getattr(torch, self.dtype), device=device)
 
     def dynamic_shape(self) -> Any:
-        axes = {axis: torch.export.Dim.AUTO for axis, size in enumerate(self.shape) if isinstance(size, DynamicSize)}
+        axes = {axis: size.dim() for axis, size in enumerate(self.shape) if isinstance(size, DynamicSize)}
         return (axes or None) if self.dtype else axes.get(0)
 
     def accepts(self, given: Any, symbols: dict[str, int], any_float: bool = False) -> bool:
@@ -101,6 +112,12 @@ class InputGuard(nn.Module):
         user = torch.export.graph_signature.InputKind.USER_INPUT
         return cls([Input.of(node) for node, spec in pairs if spec.kind == user])
 
+    def allows(self, *given: Any) -> bool:
+        symbols: dict[str, int] = {}
+        return all(
+            each.accepts(actual, symbols, self.any_float) for each, actual in zip(self.inputs, given, strict=True)
+        )
+
     def forward(self, *given: Any) -> None:
         if not self.checks_export and torch.compiler.is_exporting():
             return
@@ -123,6 +140,17 @@ class InputGuard(nn.Module):
         inputs = json.loads(text)
         shapes = [tuple(DynamicSize(**s) if isinstance(s, dict) else s for s in each["shape"]) for each in inputs]
         return cls([Input(**each | {"shape": shape}) for each, shape in zip(inputs, shapes, strict=True)])
+
+
+def guard_of(module: GraphModule) -> InputGuard | None:
+    """Return what an exported module accepts, whether or not it has been through our hands."""
+    if call_signature(module.graph) is None:
+        return None
+    if hasattr(module, GUARD):
+        own: InputGuard = getattr(module, GUARD)
+        return own
+    inputs = [Input.of(node) for node in module.graph.find_nodes(op="placeholder")]
+    return InputGuard(inputs, checks_export=hasattr(module, TORCH_GUARD))
 
 
 def add_guard(module: GraphModule, *, checks_export: bool) -> None:
@@ -151,4 +179,4 @@ def _size_of(size: int | torch.SymInt) -> int | DynamicSize:
     if isinstance(size, int):
         return size
     example, low, high = size_range(size)
-    return example if low == high else DynamicSize(str(size), example, low, high)
+    return example if low == high else DynamicSize(str(size), example, min(low, max(least_size(size), 2)), high)

@@ -14,9 +14,10 @@ from torch.export import Dim, ExportedProgram
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from pt2e_quant.batches import Call
 from pt2e_quant.decoding.attention import CAUSAL_ATTENTION
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.export.tracing import trace
+from pt2e_quant.export import tracing
 from pt2e_quant.hf.inputs import Inputs
 
 # transformers has renamed this argument and output.
@@ -93,7 +94,7 @@ def export(model: PreTrainedModel) -> ExportedProgram:
     masks: list[_Mask] = []
     token = _masks.set(masks)
     try:
-        program = trace(_twin(model), tuple(example), (sizes, sizes, {0: Dim.DYNAMIC}, None))
+        program = tracing.export(_twin(model), Call.of(example), (sizes, sizes, {0: Dim.DYNAMIC}, None))
     except (QuantizationError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.batches import Batch, Call, calls
+from pt2e_quant.batches import Batch, Call, calls, given_as, peek
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.guard import export_like
@@ -129,9 +129,10 @@ def measure_errors(
 
         return visit
 
-    floats = normalize(
-        reference if isinstance(reference, torch.export.ExportedProgram) else export_like(reference, model)
-    )
+    first, batches = peek(batches)
+    with given_as(reference, first):
+        program = reference if isinstance(reference, torch.export.ExportedProgram) else export_like(reference, model)
+    floats = normalize(program)
     if missing := set(origins) - {None} - {notes(node).get("origin") for node in all_nodes(floats)}:
         raise QuantizationError(
             f"The reference has no {min(map(str, missing))}. Pass the float model that was quantized."

@@ -12,12 +12,13 @@ from torch.export import ExportedProgram
 
 from pt2e_quant.algorithms.engine.store import Store
 from pt2e_quant.algorithms.recovery import Algorithms
-from pt2e_quant.api import backend_named
+from pt2e_quant.api import DEFAULT_CONFIG, backend_named
 from pt2e_quant.backend import Backend
 from pt2e_quant.batches import Batch, calls, copied
-from pt2e_quant.config import QuantizationConfig
+from pt2e_quant.config import QuantizationConfig, preset
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.tracing import trace
+from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.ranks import this_rank_only
 from pt2e_quant.recipe import Recipe
 from pt2e_quant.reporting.table import render_columns
@@ -59,7 +60,7 @@ def tune(
     evaluate: Callable[[nn.Module], Any],
     max_drop: float,
     backend: str | Backend = "x86",
-    config: str | QuantizationConfig | Recipe = "w8a8",
+    config: str | QuantizationConfig | Recipe = DEFAULT_CONFIG,
     dynamic_shapes: Any = None,
     algorithms: Algorithms = "best",
 ) -> Tuned:
@@ -74,6 +75,8 @@ def tune(
         raise QuantizationError(f"max_drop must be a number in the units of evaluate, but is {max_drop!r}.")
     if not isinstance(config, str | QuantizationConfig | Recipe) or getattr(config, "config", config) is None:
         raise QuantizationError("tune needs a config to start from, such as 'w8a8'. To fix some layers, pass a Recipe.")
+    if config is DEFAULT_CONFIG and isinstance(own := backend_named(backend).new_quantizer(), Quantizer):
+        config = config if own.selection.everywhere == preset(config) else own.selection.everywhere or config
     start = config if isinstance(config, Recipe) else Recipe(config)
     recovering = replace(start, algorithms=start.algorithms or algorithms)
     with closing(Store(share=0.25)) as batches:
