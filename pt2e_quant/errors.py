@@ -15,3 +15,7 @@ class ExportError(QuantizationError, RuntimeError):
 
 class NothingAnnotatedError(QuantizationError):
     """A quantizer found nothing to quantize."""
+
+
+class UnsupportedWriteError(QuantizationError, NotImplementedError):
+    """An op would change the values of a QTensor."""

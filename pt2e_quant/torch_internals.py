@@ -3,6 +3,7 @@
 import functools
 import inspect
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -138,6 +139,12 @@ def all_gather(tensor: torch.Tensor, *group: Any) -> torch.Tensor:
     ops = torch.ops._c10d_functional
     result: torch.Tensor = ops.wait_tensor(ops.all_gather_into_tensor(tensor, *group))
     return result
+
+
+def called_by_fsdp() -> bool:
+    """FSDP2 makes a parameter's shard with ops that a model calls too, and nothing but the caller tells them apart."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(name.startswith("torch.distributed.fsdp._fully_shard._fsdp_param") for name in callers)
 
 
 def compile_package(program: torch.export.ExportedProgram, path: str, options: dict[str, Any]) -> None:

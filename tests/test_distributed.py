@@ -232,6 +232,21 @@ def frozen_weights_stay_packed_under_fsdp(rank, folder):
             assert torch.equal(other(*data[0]), model(*data[0]))
 
 
+@check
+def adapters_train_on_frozen_weights_under_ddp(rank, folder):
+    def adapted():
+        torch.manual_seed(0)
+        base = pq.quantize_weights(nn.Linear(32, 8, bias=False), "w4")
+        return Net(lambda m, x: m.base(m.adapter(x)), base=base, adapter=nn.Linear(32, 32))
+
+    data = batches(8, 32, count=2)
+    reference = train(adapted(), data)
+    yield
+    model = train(nn.parallel.DistributedDataParallel(adapted()), [(x.chunk(2)[rank],) for (x,) in data]).module
+    assert sqnr(model.adapter.weight.detach(), reference.adapter.weight.detach()) > 100
+    assert torch.equal(model.base.weight.dequantize(), reference.base.weight.dequantize())
+
+
 if __name__ == "__main__":
     own_rank = int(os.environ["RANK"])
     runs = {

@@ -52,12 +52,108 @@ def test_cutting_and_joining_change_no_value(block, format, part, axis):
         assert torch.equal(result.dequantize(), operation(quantized.dequantize(), other.dequantize()))
 
 
-def test_an_op_without_an_implementation_names_itself_and_can_be_added():
+def test_an_op_can_be_given_an_implementation():
     quantized = pq.quantize_tensor(torch.randn(4, 8), "int4")
-    with pytest.raises(NotImplementedError, match=r"aten\.cumsum"):
-        quantized.cumsum(0)
-    pq.implements(torch.ops.aten.cumsum)(lambda x, dim: x.dequantize().cumsum(dim))
-    assert torch.equal(quantized.cumsum(0), quantized.dequantize().cumsum(0))
+    pq.implements(torch.ops.aten.cummax)(lambda x, dim: x.int_repr().cummax(dim))
+    assert torch.equal(quantized.cummax(0)[0], quantized.int_repr().cummax(0)[0])
+
+
+def weights():
+    """One for each layout that the CPU has."""
+    layer = nn.Linear(64, 24)
+    flat = pq.quantize_tensor(layer.weight.data, "uint3", (4, 8))
+    return [flat, *(pq.quantize_weights(layer, config).weight for config in ("w4", "w8a8-dynamic", "nvfp4"))]
+
+
+READS = (
+    lambda w: w[torch.tensor([[3, -1]])],
+    lambda w: w[torch.arange(24) % 2 == 0],
+    lambda w: w[:, torch.tensor([1, 5])],
+    lambda w: w.index_select(0, torch.tensor([7])),
+    lambda w: w.T.index_select(0, torch.tensor([7])),
+    lambda w: w[None, 2:5] + 1,
+    lambda w: w[3, 5].item(),
+    lambda w: w.expand(2, -1, -1) @ torch.ones(2, 64, 3),
+    lambda w: w.view(-1)[5:9].tolist(),
+    lambda w: w.T.reshape(8, -1),
+    lambda w: w.T.unflatten(0, (8, 8)).contiguous().view(-1),
+    lambda w: w.view(torch.int32),
+    lambda w: w.unbind(1)[2] * w[:, 0],
+    lambda w: w @ w.T,
+    lambda w: F.linear(torch.ones(2, 59), w[:, 5:]),
+    lambda w: F.linear(w, torch.ones(3, 64), w[0, :3]),
+    lambda w: F.linear(torch.ones(2, 64), w[0]),
+    lambda w: F.conv1d(torch.ones(1, 64, 3), w[..., None]),
+    lambda w: F.embedding_bag(torch.tensor([[1, 2]]), w),
+    lambda w: F.normalize(w),
+    lambda w: torch.cat([w, torch.ones(1, 64)]),
+    lambda w: torch.stack([w, w]).sum(),
+    lambda w: torch.zeros(24, 64).copy_(w),
+    lambda w: torch.ones(24, 64).mul_(w),
+    lambda w: w.new_zeros(5, 64).add_(1),
+    lambda w: torch.ones_like(w),
+    lambda w: (w * 99).long() + w.long(),
+    lambda w: w.detach().numpy(),
+    lambda w: w.data.clamp_(-9, 9) * 2,
+)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_any_op_reads_its_values(mode):
+    for weight in weights():
+        values = weight.dequantize()
+        with mode():
+            for read in READS:
+                found = read(weight)
+                torch.testing.assert_close(found + 0 if torch.is_tensor(found) else found, read(values))
+    with pytest.raises(IndexError):
+        weights()[1][torch.tensor([24])]
+
+
+WRITES = (
+    lambda w: w.zero_(),
+    lambda w: w.data.add_(1e-4),
+    lambda w: w.copy_(torch.ones(24, 64)),
+    lambda w: w.__setitem__(0, 1.0),
+    lambda w: w.__setitem__(slice(2), w[2:4]),
+    lambda w: w.__setitem__((None, 3), 1.0),
+    lambda w: w.__setitem__(torch.tensor([3]), 1.0),
+    lambda w: w.chunk(2)[0].data.mul_(2),
+    lambda w: w.view(-1)[:9].fill_(1),
+    lambda w: w.T[0].neg_(),
+    lambda w: torch.add(w, 1, out=w),
+    lambda w: torch._foreach_add_([w], 1),
+    lambda w: setattr(w, "data", torch.ones(24, 64)),
+)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_that_would_be_lost_is_refused(mode):
+    for weight in weights():
+        before = weight.dequantize()
+        for write in WRITES:
+            with mode(), pytest.raises(pq.QuantizationError, match="would change the values of a QTensor"):
+                write(weight)
+        assert torch.equal(weight.dequantize(), before)
+
+
+def test_scaling_and_assigning_take_effect():
+    x = torch.randn(3, 64)
+    for weight, other in zip(weights(), weights(), strict=True):
+        before = F.linear(x, weight)
+        weight.div_(4).data.mul_(2)
+        torch.testing.assert_close(F.linear(x, weight), before / 2)
+        weight.data = other
+        assert torch.equal(F.linear(x, weight), F.linear(x, other))
+
+
+def test_ordinary_code_compiles():
+    def forward(m, ids):
+        return m.head(m.table.weight[ids] + m.table.weight[:9]) @ m.head.weight.view(2, 25, 64)[0].repeat(2, 1)
+
+    model = pq.quantize_weights(Net(forward, table=nn.Embedding(50, 64), head=nn.Linear(64, 50)), "w4")
+    ids = torch.randint(50, (2, 9))
+    assert sqnr(torch.compile(model, fullgraph=True, backend="aot_eager")(ids), model(ids)) > 90
 
 
 @given(

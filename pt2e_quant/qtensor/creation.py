@@ -1,6 +1,7 @@
 """Making QTensors: from one tensor, or from all the weights of an eager model."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +70,8 @@ def quantize_tensor(
 def quantize_weights(model: nn.Module, config: ConfigLike) -> nn.Module:
     """Return a copy of an eager model in which the weights of nn.Linear and nn.Embedding are QTensors.
 
-    The config must need no calibration. Other parameters share their memory with the model's.
+    The config must need no calibration. Other parameters share their memory with the model's, and a warning names
+    the matrices among them.
     """
     chosen = as_config(config)
     if chosen is None or chosen.weight is None or chosen.is_static:
@@ -79,15 +81,45 @@ def quantize_weights(model: nn.Module, config: ConfigLike) -> nn.Module:
         )
     activations = chosen.input_activation.format.name if chosen.input_activation else None
     copies: dict[int, Any] = {}
+    taken = {id(layer.weight) for layer in model.modules() if writes_to_its_table(layer)}
     # Tables come first, so that a tied output head shares the table and its format.
     for kind, spec in ((nn.Embedding, chosen.embedding), (nn.Linear, chosen.weight)):
         for name, layer in model.named_modules():
             weight = dict(layer.named_parameters(recurse=False)).get("weight") if isinstance(layer, kind) else None
-            if spec is not None and weight is not None and id(weight) not in copies and not isinstance(weight, QTensor):
+            if spec is not None and weight is not None and id(weight) not in taken and not isinstance(weight, QTensor):
+                taken.add(id(weight))
                 copies[id(weight)] = nn.Parameter(_quantized(weight, spec, activations, name), requires_grad=False)
     if not copies:
         raise QuantizationError("The model has no float nn.Linear or nn.Embedding. For other layers, call quantize.")
-    return _copy_sharing_parameters(model, copies)
+    _warn_of_floats(model, copies)
+    return copy_sharing_parameters(model, copies)
+
+
+def named_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Return a model's QTensors, and the float tensors of its state that have two axes or more, under all names."""
+    saved = model.state_dict(keep_vars=True)
+    buffers = {name: x for name, x in model.named_buffers(remove_duplicate=False) if name in saved}
+    tensors = dict(model.named_parameters(remove_duplicate=False)) | buffers
+    floats = {name: x for name, x in tensors.items() if x.is_floating_point() or x.is_complex()}
+    return {name: x for name, x in floats.items() if x.dim() > 1 or isinstance(x, QTensor)}
+
+
+def writes_to_its_table(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
+
+
+def _warn_of_floats(model: nn.Module, quantized: dict[int, Any]) -> None:
+    weights = named_weights(model)
+    left = {name: x for name, x in weights.items() if id(x) not in quantized and not isinstance(x, QTensor)}
+    if left:
+        size, total = (sum(x.nbytes for x in set(some.values())) for some in (left, weights))
+        names = sorted(left, key=lambda name: -left[name].nbytes)
+        warnings.warn(
+            f"quantize_weights leaves {size / max(total, 1):.1%} of the weights' bytes in float ({size:,} of "
+            f"{total:,}). It takes nn.Linear and nn.Embedding; for convolutions, recurrent layers and experts, call "
+            f"quantize. In float, largest first: {', '.join(names)}.",
+            stacklevel=4,  # past no_grad's wrapper
+        )
 
 
 def with_kernel_layouts(model: nn.Module) -> nn.Module:
@@ -100,10 +132,10 @@ def with_kernel_layouts(model: nn.Module) -> nn.Module:
                 weight.int_repr(), QParams(weight.q_scale(), weight.q_zero_point()), description
             )
             copies[id(weight)] = nn.Parameter(QTensor(*laid_out, weight.dtype), requires_grad=False)
-    return _copy_sharing_parameters(model, copies) if copies else model
+    return copy_sharing_parameters(model, copies) if copies else model
 
 
-def _copy_sharing_parameters(model: nn.Module, replaced: dict[int, Any]) -> nn.Module:
+def copy_sharing_parameters(model: nn.Module, replaced: dict[int, Any]) -> nn.Module:
     shared = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters() if id(p) not in replaced}
     return copy.deepcopy(model, shared | replaced)
 

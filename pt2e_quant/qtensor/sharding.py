@@ -14,15 +14,17 @@ from torch import Tensor
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.numerics import blocks
 from pt2e_quant.qtensor import layouts
-from pt2e_quant.qtensor.tensor import QTensor, axes_of, implements, stored
-from pt2e_quant.torch_internals import AFTER_GATHERING, ALL_GATHER, all_gather
+from pt2e_quant.qtensor.tensor import QTensor, alias_of, axes_of, implements, stored
+from pt2e_quant.torch_internals import AFTER_GATHERING, ALL_GATHER, all_gather, called_by_fsdp
 
 aten = torch.ops.aten
 
 
 @implements(aten.new_zeros)
-def _new_shard(x: QTensor, size: Sequence[int], **_: Any) -> QTensor:
+def _new_shard(x: QTensor, size: Sequence[int], **_: Any) -> Any:
     """The parts' dtypes come from the whole matrix, so that they are the same on every rank."""
+    if not called_by_fsdp():
+        return NotImplemented
     if len(size) != 2 or axes_of(x) != (0, 1) or size[1] != x.shape[1]:
         raise QuantizationError(
             f"A QTensor can be sharded only as a matrix, by rows, but {x!r} is to become {list(size)}. "
@@ -39,31 +41,20 @@ def _new_shard(x: QTensor, size: Sequence[int], **_: Any) -> QTensor:
     return QTensor({name: part.new_zeros(size[0], part.shape[1]) for name, part in parts.items()}, description, x.dtype)
 
 
-@implements(aten.new_empty)
-def _no_rows(x: QTensor, size: Sequence[int], **_: Any) -> Tensor:
-    """A rank that gets no rows."""
-    if 0 not in size:
-        raise NotImplementedError("QTensor implements aten.new_empty only without elements. Call .dequantize() first.")
-    return torch.empty(size, dtype=x.dtype, device=x.device)
-
-
-@implements(aten.view)
-def _view(x: QTensor, size: Sequence[int]) -> Tensor:
+@implements(aten.view.default)
+def _view(x: QTensor, size: Sequence[int]) -> Any:
     """FSDP2 keeps a flat view of each shard, but never reads it if the shard gathers itself."""
     if tuple(size) == x.shape:
-        return QTensor(*stored(x), x.dtype, axes_of(x))
-    if stored(x)[1].layout != layouts.ROWS or list(size) != [-1]:
-        raise NotImplementedError("QTensor does not implement aten.view. Call .dequantize() first.")
-    return torch.empty(x.numel(), dtype=x.dtype, device="meta")
+        return alias_of(x)
+    if stored(x)[1].layout == layouts.ROWS and list(size) == [-1] and called_by_fsdp():
+        return torch.empty(x.numel(), dtype=x.dtype, device="meta")
+    return NotImplemented
 
 
 @implements(aten.as_strided)
-def _without_padding(
-    x: QTensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
-) -> Tensor:
-    if storage_offset or tuple(stride) != x.stride() or tuple(size[1:]) != x.shape[1:]:
-        raise NotImplementedError("QTensor implements aten.as_strided only for its first rows. Slice it instead.")
-    return x[: size[0]]
+def _without_padding(x: QTensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Any:
+    is_first_rows = not storage_offset and tuple(stride) == x.stride() and tuple(size[1:]) == x.shape[1:]
+    return x[: size[0]] if is_first_rows and size and size[0] <= len(x) else NotImplemented
 
 
 @implements(aten.is_pinned)
@@ -94,27 +85,27 @@ def copy_into_shard(target: QTensor, source: QTensor) -> None:
 
 
 @implements(aten.constant_pad_nd)
-def _with_more_rows(x: QTensor, pad: Sequence[int], value: float = 0) -> QTensor:
+def _with_more_rows(x: QTensor, pad: Sequence[int], value: float = 0) -> Any:
     """DTensor pads a short shard before gathering it, and cuts the padding off afterwards."""
-    if len(pad) != 4 or any(pad[:3]):
-        raise NotImplementedError("QTensor does not implement aten.constant_pad_nd. Call .dequantize() first.")
+    if len(pad) != 4 or any(pad[:3]) or value:
+        return NotImplemented
     return _by_part(x, lambda part: F.pad(part, list(pad)))
 
 
 @implements(ALL_GATHER)
-def _gathered(x: QTensor, *group: Any) -> QTensor:
+def _gathered(x: QTensor, *group: Any) -> Any:
     """For DTensor's `full_tensor`."""
     return _by_part(x, lambda part: all_gather(part.view(torch.uint8), *group).view(part.dtype))
 
 
 @implements(*AFTER_GATHERING)
 def _already_there(x: QTensor) -> QTensor:
-    return QTensor(*stored(x), x.dtype, axes_of(x))
+    return alias_of(x)
 
 
-def _by_part(x: QTensor, change_rows: Callable[[Tensor], Tensor]) -> QTensor:
+def _by_part(x: QTensor, change_rows: Callable[[Tensor], Tensor]) -> Any:
     parts, description = stored(x)
     if description.layout != layouts.ROWS or axes_of(x) != (0, 1):
-        raise NotImplementedError("Only a QTensor that FSDP2 has sharded can be padded or gathered. Dequantize it.")
+        return NotImplemented
     changed = {name: change_rows(part) for name, part in parts.items()}
     return QTensor(changed, description._replace(shape=(len(changed["packed"]), x.shape[1])), x.dtype)

@@ -1,7 +1,6 @@
 """The tensor subclass, and its table of ops."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -12,18 +11,22 @@ from pt2e_quant.numerics import affine
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.blocks import Sizes
 from pt2e_quant.numerics.formats import Format
-from pt2e_quant.qtensor import layouts
+from pt2e_quant.qtensor import fallback, layouts
 from pt2e_quant.qtensor.layouts import Description, Parts
-from pt2e_quant.torch_internals import make_wrapper_tensor, without_torch_function
+from pt2e_quant.torch_internals import make_wrapper_tensor, pytree, without_torch_function
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 _handlers: dict[Any, Callable[..., Any]] = {}
+
+ALIAS = "alias"  # shares another QTensor's parts, but not its description
+CUT = "cut"  # passes for a view of another, but has parts of its own
 
 
 def implements(*ops: Any) -> Callable[[Handler], Handler]:
     """Decorate a function that computes an op on QTensors. It is called with the op's own arguments.
 
     An op is a function such as `torch.sum`, or an ATen op such as `torch.ops.aten.sum`, with or without its overload.
+    If the function returns `NotImplemented`, the op runs on dequantized values, as one without a function does.
     """
 
     def register(handler: Handler) -> Handler:
@@ -36,13 +39,14 @@ def implements(*ops: Any) -> Callable[[Handler], Handler]:
 class QTensor(Tensor):
     """A quantized tensor whose codes are stored at their true bit width. Make one with `quantize_tensor`.
 
-    Its `dtype` is that of the values it stands for. An op that it does not implement raises.
+    Its `dtype` is that of the values it stands for. An op that has no quantized form runs on those values.
     """
 
     # Only plain values, so that torch.load(weights_only=True) can restore them.
     _part_names: tuple[str, ...]
     _description: tuple[Any, ...]
     _axes: tuple[int, ...]  # a transpose only reorders these
+    _derived: str | None = None  # ALIAS or CUT
 
     @staticmethod
     def __new__(
@@ -88,8 +92,11 @@ class QTensor(Tensor):
 
     def dequantize(self) -> Tensor:
         """Return (codes - zero point) × scale, as a plain tensor."""
-        qparams = QParams(self.q_scale(), self.q_zero_point())
-        return affine.dequantize(self.int_repr(), qparams, self.format, self.block).to(self.dtype)
+        parts, description = stored(self)
+        codes, qparams = layouts.codes_of(parts, description), layouts.qparams_of(parts, description)
+        values = affine.dequantize(codes, qparams, description.format, description.block)
+        # With this tensor's strides, since torch chooses between a view and a copy by those.
+        return values.to(self.dtype).contiguous().permute(self._axes)
 
     def __repr__(self) -> str:  # type: ignore[override]
         layout = f"shape={tuple(self.shape)}, block={self.block}"
@@ -119,24 +126,50 @@ class QTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _handlers and not hasattr(func, "overloadpacket"):
-            return _handlers[func](*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        handler = None if hasattr(func, "overloadpacket") else _handlers.get(func)
+        if handler and (result := handler(*args, **kwargs)) is not NotImplemented:
+            return result
+        if func in fallback.ESCAPES:
+            return func(args[0].dequantize(), *args[1:], **kwargs)
         with without_torch_function():
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
         if handler := _handlers.get(func) or _handlers.get(func.overloadpacket) or _handlers.get(func.name()):
-            # A view has to be an inference tensor exactly if its base is.
-            switch = func.is_view and args[0].is_inference() != torch.is_inference_mode_enabled()
-            with torch.inference_mode(args[0].is_inference()) if switch else nullcontext():
-                return handler(*args, **(kwargs or {}))
+            with fallback.in_mode_of_base(func, args):
+                if (result := handler(*args, **kwargs)) is not NotImplemented:
+                    return result
         # In inference mode, composite ops such as chunk arrive whole.
-        if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        raise NotImplementedError(
-            f"QTensor does not implement {func}. Call .dequantize() first, or add the op with pt2e_quant.implements."
-        )
+        name = func.overloadpacket.__name__
+        # A collective writes to its first argument at some later time, though its schema does not say so.
+        if func.namespace == "c10d" and name.endswith("_") and pytree.tree_any(lambda x: isinstance(x, cls), args[0]):
+            raise fallback.refused_write(func)
+        is_factory = func.namespace == "aten" and (name.startswith("new_") or name.endswith("_like"))
+        with fallback.in_mode_of_base(func, args):
+            return fallback.run_on_values(func, args, kwargs, cls, _blank if is_factory else cls.dequantize)
+
+
+def _blank(x: QTensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+
+def derivation(x: QTensor) -> str | None:
+    """A parameter stands for itself, however it was made."""
+    return None if isinstance(x, torch.nn.Parameter) else x._derived
+
+
+def marked(x: QTensor, how: str) -> QTensor:
+    x._derived = how
+    return x
+
+
+def alias_of(x: QTensor, axes: tuple[int, ...] | None = None) -> QTensor:
+    return marked(QTensor(*stored(x), x.dtype, axes_of(x) if axes is None else axes), derivation(x) or ALIAS)
 
 
 def stored(tensor: QTensor) -> tuple[Parts, Description]:
