@@ -8,7 +8,6 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from pt2e_quant import layers
 from pt2e_quant.algorithms.recovery import Algorithms
 from pt2e_quant.annotation import parts_of
 from pt2e_quant.backend import Backend, lower_with
@@ -25,6 +24,7 @@ from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import XNNPACKQuantizer
 from pt2e_quant.quantizers.torchao_adapter import adapt
 from pt2e_quant.recipe import Recipe, configure
+from pt2e_quant.records import describe_layers, require_none_in_float
 from pt2e_quant.training.qat.prepare import is_prepared, prepare_qat
 
 BACKENDS = {"x86": x86.BACKEND, "cuda": cuda.BACKEND, "xnnpack": Backend(XNNPACKQuantizer)}
@@ -59,7 +59,7 @@ def prepare_qat_pt2e(program: Program, quantizer: Any = None, *, learn_scales: b
 def lower(converted: Program, backend: str | Backend, *, strict: bool = False) -> GraphModule:
     """Return a copy of a converted model that calls a backend's kernels.
 
-    With `strict`, a linear, convolution or recurrent layer that stays in float is an error.
+    With `strict`, weights that stay in float are an error, whatever op reads them.
     """
     chosen = backend_named(backend)
     if not chosen.rules:
@@ -108,9 +108,7 @@ def quantize(
         return lower_with(convert_opened(prepared), chosen, strict=strict)
     converted = convert_pt2e(prepared)
     if strict:
-        layers.require_none_in_float(
-            [op for op in layers.compute_ops(opened(converted)) if not layers.is_quantized(op)]
-        )
+        require_none_in_float(describe_layers(opened(converted)))
     return converted
 
 

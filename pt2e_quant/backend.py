@@ -17,7 +17,7 @@ from pt2e_quant.patterns import Match, Pattern
 from pt2e_quant.prepare import observer_nodes
 from pt2e_quant.qdq.read import dequantized
 from pt2e_quant.quantizer import Quantizer
-from pt2e_quant.records import LOWERED, Recorder
+from pt2e_quant.records import LOWERED, Recorder, require_none_in_float
 
 Pass = Callable[[GraphModule], None]
 
@@ -56,20 +56,22 @@ def lower_with(model: GraphModule, backend: Backend, *, strict: bool) -> GraphMo
     """Lower an opened copy of a converted model, which is used up."""
     if LOWERED in model.meta or any(map(observer_nodes, graphs(model))) or not any(map(dequantized, all_nodes(model))):
         raise QuantizationError("lower takes a quantize/dequantize graph. Pass it the result of convert_pt2e.")
-    recorder = Recorder()
-    for inner in list(graphs(model)):
+    opened = list(graphs(model))
+    for inner in opened:
         spelling.respell(inner)  # the graph may have been converted elsewhere
         aliasing.mark_written(inner.graph)
         for run in backend.before:
             run(inner)
         aliasing.mark_written(inner.graph)
+    recorder = Recorder(model)
+    for inner in opened:
         _apply_rules(inner, backend.rules, recorder)
         for run in backend.after:
             drop_unused(inner)
             run(inner)
+    model.meta[LOWERED] = recorder.records(model)
     if strict:
-        layers.require_none_in_float(layers.compute_ops(model))
-    model.meta[LOWERED] = recorder.records
+        require_none_in_float(model.meta[LOWERED])
     branches.hoist_constants(model)
     return finish(model)
 

@@ -3,12 +3,13 @@
 import math
 from enum import Enum
 
+import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.constants import find_constants
-from pt2e_quant.graph.nodes import arguments, describe, graphs, note, notes, op_of, value
+from pt2e_quant.graph.nodes import arguments, graphs, is_tensor, note, notes, op_of, value
+from pt2e_quant.graph.normalize.contractions import read_contraction
 from pt2e_quant.qdq.read import dequantized
 from pt2e_quant.torch_internals import size_range
 
@@ -21,6 +22,12 @@ class Reason(Enum):
     UNSUPPORTED = "the backend cannot quantize it"
     ROUTER = "it chooses the experts, and a small error would choose others"
     NOT_LOWERED = "no kernel takes it"
+    NOT_A_LAYER = "the op that reads it is no layer"
+    CHANGES = "the model writes to it, or mixes an input into it"
+    ROUNDED_LATE = "it is stored in float, and rounded on every call"
+    NEEDS_EXPORT = "quantize_weights takes only nn.Linear and nn.Embedding"
+    BIAS = "it holds the biases of experts"
+    SCALE = "it is a norm's scale, a mask or a fixed table that scales each value once"
 
 
 def leave_in_float(node: Node, reason: Reason, detail: str = "") -> None:
@@ -45,38 +52,43 @@ def is_quantized(node: Node) -> bool:
     return all(map(dequantized, ops.weights_of(node) or node.args[:2]))
 
 
-def require_none_in_float(in_float: list[Node]) -> None:
-    in_float = [node for node in in_float if reason_for(node) != Reason.ROUTER.value]
-    if in_float:
-        lines = [f"  {describe(node)}: {reason_for(node)}" for node in in_float[:20]]
-        lines += [f"  and {len(in_float) - 20} more"] * (len(in_float) > 20)
-        raise QuantizationError(
-            "strict=True, but these layers stay in float. Give them a config that the backend runs, or pass "
-            "strict=False.\n" + "\n".join(lines)
-        )
-
-
 def multiply_adds(node: Node) -> int:
     """Count a product's multiply-adds at the sizes of the example input. Other ops have none."""
     op = op_of(node)
     if op in ops.LINEAR | ops.CONVOLUTION | ops.EXPERTS:
-        return elements(node) * math.prod(_shape(ops.weights_of(node)[0])[1:])
+        return elements(node) * math.prod(shape(ops.weights_of(node)[0])[1:])
     if op in ops.TRANSPOSED_CONVOLUTION:
-        return elements(node.args[0]) * math.prod(_shape(ops.weights_of(node)[0])[1:])
+        return elements(node.args[0]) * math.prod(shape(ops.weights_of(node)[0])[1:])
     if op in ops.RECURRENT:
-        return math.prod(_shape(node.args[0])[:-1]) * sum(map(elements, ops.weights_of(node)))
+        return math.prod(shape(node.args[0])[:-1]) * sum(map(elements, ops.weights_of(node)))
     if op in ops.MATMUL:
-        return elements(node) * _shape(node.args[0])[-1]
+        return elements(node) * shape(node.args[0])[-1]
     if op in ops.ATTENTION:
-        query, key, values = (_shape(arguments(node)[name]) for name in ("query", "key", "value"))
+        query, key, values = (shape(arguments(node)[name]) for name in ("query", "key", "value"))
         return math.prod(query[:-1]) * key[-2] * (key[-1] + values[-1])
     return 0
 
 
-def _shape(node: object) -> list[int]:
+def multiply_adds_with(node: Node, weight: Node, inputs: list[Node]) -> int:
+    """Count the multiply-adds of any op with one operand. An unknown op is taken for a linear layer."""
+    if is_tensor(node) and torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        return elements(node)
+    if op_of(node) is torch.ops.aten.bilinear:
+        return elements(node) * math.prod(shape(weight)[1:])
+    if contraction := read_contraction(node):
+        sizes: dict[object, int] = {}
+        for factor, labels in contraction.factors:
+            sizes |= {label: max(size, sizes.get(label, 0)) for label, size in zip(labels, shape(factor), strict=False)}
+        return math.prod(sizes.values())
+    *batch, width = max(map(shape, filter(is_tensor, inputs)), key=math.prod, default=None) or [1]
+    is_stack = len(shape(weight)) > 2 and width in shape(weight)[-2:]
+    return math.prod(batch) * (math.prod(shape(weight)[-2:]) if is_stack else elements(weight))
+
+
+def shape(node: object) -> list[int]:
     assert isinstance(node, Node)
     return [size if isinstance(size, int) else size_range(size)[0] for size in value(node).shape]
 
 
 def elements(node: object) -> int:
-    return math.prod(_shape(node))
+    return math.prod(shape(node))

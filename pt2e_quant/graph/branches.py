@@ -44,6 +44,7 @@ def hoist_constants(module: GraphModule) -> None:
             for inner in body.graph.find_nodes(op="get_attr"):
                 if isinstance(tensor := attribute(inner), Tensor):
                     outer = Builder(call).constant(tensor, str(inner.target))
+                    note(outer, source=notes(inner).get("source"))
                     call.args = (*call.args[:-1], (*_shared_operands(call), outer))
                     placeholders = {other: _append_placeholder(other, outer) for other in bodies}
                     replace(inner, placeholders[body])

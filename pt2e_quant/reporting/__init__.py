@@ -1,16 +1,18 @@
 """What was quantized, what was not and why, and what it costs in accuracy."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+
+from torch import nn
 
 from pt2e_quant import files
 from pt2e_quant.batches import Batch
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.modules import Program, opened
-from pt2e_quant.graph.nodes import all_nodes, graphs
+from pt2e_quant.graph.nodes import graphs
 from pt2e_quant.prepare import observer_nodes
-from pt2e_quant.records import LOWERED, Layer, describe_layer, describe_unlowered, is_layer
-from pt2e_quant.reporting import page, table
+from pt2e_quant.records import LOWERED, Layer, describe_layers, one_for_each_weight
+from pt2e_quant.reporting import eager, page, table
 from pt2e_quant.reporting.errors import measure_errors
 from pt2e_quant.reporting.histograms import Histogram
 from pt2e_quant.reporting.layer_times import layer_seconds
@@ -43,25 +45,42 @@ class Report:
 
 
 def report(model: Program, reference: Program | None = None, batches: Iterable[Batch] | None = None) -> Report:
-    """Describe each layer of a converted or lowered model. Given the float model and batches, measure its error too."""
+    """Describe each layer of a converted or lowered model, or of the result of `quantize_weights`.
+
+    Given the float model and batches, measure its error too.
+    """
     if (reference is None) != (batches is None):
         raise QuantizationError("Measuring errors needs both the float model and batches. Pass both, or neither.")
     if graphs_to_report := getattr(model, "graphs_to_report", None):  # the result of hf.quantize holds a graph
         model, reference, batches = graphs_to_report(reference, batches)
+    if eager.has_quantized_weights(model):
+        assert isinstance(model, nn.Module)
+        return Report(*eager.describe(model, reference, batches))
     module = opened(model)
     if any(map(observer_nodes, graphs(module))):
         raise QuantizationError(
             "report takes a converted or lowered model, but this one has observers. Call convert_pt2e first."
         )
-    describe = describe_unlowered if LOWERED in module.meta else describe_layer
-    layers = [*module.meta.get(LOWERED, ()), *(describe(node) for node in all_nodes(module) if is_layer(node))]
-    layers.sort(key=lambda layer: layer.position)
+    calls = module.meta[LOWERED] if LOWERED in module.meta else describe_layers(module)
     if reference is None or batches is None:
-        return Report(tuple(layers))
-    errors = measure_errors(module, reference, batches, layers)
-    measured = (
+        return Report(_rows(calls, {})[0])
+    errors = measure_errors(module, reference, batches, calls)
+    measured = [
         replace(each, own_sqnr=errors.own.get(each.origin), accumulated_sqnr=errors.accumulated.get(each.origin))
-        for each in layers
-    )
-    seconds = layer_seconds(module, errors.last_call) if LOWERED in module.meta else {}
-    return Report(tuple(measured), errors.overall, seconds, errors.inputs)
+        for each in calls
+    ]
+    rows, seconds = _rows(measured, layer_seconds(module, errors.last_call) if LOWERED in module.meta else {})
+    return Report(rows, errors.overall, seconds, errors.inputs)
+
+
+def _rows(calls: Sequence[Layer], seconds: Mapping[str, float]) -> tuple[tuple[Layer, ...], dict[str, float]]:
+    """A layer that is called several times has one row, with the work of all calls and the errors of the worst."""
+    rows: list[Layer] = []
+    totals: dict[str, float] = {}
+    for group in one_for_each_weight(sorted(calls, key=lambda call: call.position)):
+        worst = min(group, key=lambda call: (not call.multiply_adds, call.own_sqnr is None, call.own_sqnr or 0))
+        size, work = sum(call.bytes for call in group), sum(call.multiply_adds for call in group)
+        rows.append(replace(worst, bytes=size, multiply_adds=work))
+        if worst.origin and worst.origin in seconds:
+            totals[worst.origin] = sum(seconds.get(call.origin or "", 0.0) for call in group)
+    return tuple(rows), totals

@@ -38,6 +38,11 @@ class Noise:
             self.signal += float(expected[counted].double().square().sum())
             self.error += float((actual[counted].double() - expected[counted].double()).square().sum())
 
+    def add_outputs(self, actual: Any, expected: Any) -> None:
+        for found, exact in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+            if isinstance(exact, Tensor) and exact.is_floating_point():
+                self.add(found, exact)
+
     @property
     def sqnr(self) -> float:
         if self.error == 0:
@@ -149,9 +154,7 @@ def measure_errors(
         for quantized in (restarting, running):
             seen.clear()
             outputs = call.on(quantized)
-        for actual, exact in zip(pytree.tree_leaves(outputs), pytree.tree_leaves(wanted), strict=True):
-            if isinstance(exact, Tensor) and exact.is_floating_point():
-                overall.add(actual, exact)
+        overall.add_outputs(outputs, wanted)
     return Measurements(
         {k: noise.sqnr for k, noise in own.items()},
         {k: noise.sqnr for k, noise in accumulated.items()},

@@ -128,7 +128,7 @@ class Ranking:
 
     def _seconds(self, model: GraphModule) -> dict[str, float]:
         names = {notes(node).get("origin"): layer_name(node) for node in all_nodes(model) if is_layer(node)}
-        names |= {layer.origin: layer.name for layer in model.meta.get(LOWERED, ())}
+        names |= {layer.origin: layer.name for layer in model.meta.get(LOWERED, ()) if layer.kernel}
         costs: dict[str, float] = defaultdict(float)
         for origin, seconds in layer_seconds(model, Call.of(self._workload.example_args)).items():
             costs[names.get(origin, origin)] += seconds

@@ -199,6 +199,7 @@ def test_the_inputs_of_experts_are_rounded_in_float(config):
         None: 1,
         "pt2e_quant_cuda.narrow_experts": 1,
     }
+    assert pq.report(lowered).integer_share == 0
     assert decibels(lowered(x), reference(x)) > 50
 
 
