@@ -10,10 +10,11 @@ from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.constants import evaluate
 from pt2e_quant.graph.modules import editable_copy, finish, set_tensor
 from pt2e_quant.graph.nodes import graphs, notes, operand, value
+from pt2e_quant.graph.state import INITIAL_STATE
 from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.observers import Observer
-from pt2e_quant.prepare import INITIAL_STATE, observer_nodes
+from pt2e_quant.prepare import observer_nodes
 from pt2e_quant.qdq.write import Codec, dynamic_codec, static_codec
 from pt2e_quant.scales import settle_scales
 from pt2e_quant.training.qat.blueprint import as_calibrated, trained_part

@@ -13,6 +13,10 @@ class ExportError(QuantizationError, RuntimeError):
     """torch.export cannot trace a model. Its own errors are RuntimeErrors, and callers may catch those."""
 
 
+class StateError(QuantizationError, RuntimeError):
+    """A state_dict does not fit a model. torch raises a RuntimeError for that."""
+
+
 class NothingAnnotatedError(QuantizationError):
     """A quantizer found nothing to quantize."""
 

@@ -12,14 +12,13 @@ from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.modules import Program, finish, written_buffers
 from pt2e_quant.graph.nodes import all_nodes, attribute, graphs, layer_name, note, op_of
 from pt2e_quant.graph.normalize import normalize
+from pt2e_quant.graph.state import INITIAL_STATE
 from pt2e_quant.observers import MinMaxObserver, Observer
 from pt2e_quant.observers.given import DerivedObserver, ForeignObserver, GivenObserver
 from pt2e_quant.plan import Group, make_plan, producer
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.records import is_layer
 from pt2e_quant.specs import ANNOTATION, DerivedQuantizationSpec, FixedQParamsQuantizationSpec, QuantizationSpec
-
-INITIAL_STATE = "pt2e_quant_initial_state"  # in a prepared module's meta: the buffers as they were before calibration
 
 
 def prepare(program: Program, parts: list[list[Quantizer]]) -> GraphModule:

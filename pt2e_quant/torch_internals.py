@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 __all__ = ["OpOverload", "is_fake", "pytree"]
 
 TORCH_GUARD = "_guards_fn"  # the submodule with which ExportedProgram.module() checks its inputs
+EXTRA_STATE = "_extra_state"  # the key of `get_extra_state` in a state_dict
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 # The ops with which DTensor gathers shards. They are named, because they exist only once it has been imported.
 ALL_GATHER = "_c10d_functional::all_gather_into_tensor"

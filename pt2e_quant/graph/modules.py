@@ -10,7 +10,8 @@ from torch.fx import Graph, GraphModule
 
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph import aliasing, branches, devices, guard
-from pt2e_quant.graph.nodes import attribute, is_tensor
+from pt2e_quant.graph.nodes import all_nodes, attribute, is_tensor
+from pt2e_quant.graph.state import Model
 from pt2e_quant.torch_internals import TORCH_GUARD, call_signature, set_call_signature
 
 Program = ExportedProgram | nn.Module
@@ -27,7 +28,9 @@ def editable_copy(program: Program) -> GraphModule:
     result = _copy(module, {})
     devices.follow_tensors(result)
     if hasattr(module, guard.GUARD) and not any(is_tensor(node) for node in module.graph.nodes):
+        _require_traceable(module)
         module = guard.export_like(result, result).module()  # a loaded model has no shapes until it is traced
+        module.meta.update(result.meta)
         result = _copy(module, {})
     if not hasattr(result, guard.GUARD):
         # Whoever unlifts without torch's guard, as ExecuTorch does, may export again with other shapes.
@@ -83,6 +86,14 @@ def set_tensor(module: nn.Module, path: str, tensor: Tensor) -> None:
     )
 
 
+def _require_traceable(module: GraphModule) -> None:
+    if any(node.target != guard.GUARD for node in all_nodes(module) if node.op == "call_module"):
+        raise QuantizationError(
+            "This prepared model was pickled, which loses its shapes. Prepare the float model again, and load this "
+            "one's state_dict into that."
+        )
+
+
 def _copy(module: GraphModule, copies: dict[int, Any]) -> GraphModule:
     graph, copied = Graph(), {}  # type: ignore[var-annotated]
     for node in sorted(module.graph.nodes, key=lambda node: node.op != "placeholder"):
@@ -111,6 +122,6 @@ def _copy_child(child: Any, copies: dict[int, Any], *, written: bool) -> Any:
 
 
 def _assemble(children: dict[Any, Any], graph: Graph, meta: dict[str, Any]) -> GraphModule:
-    module = GraphModule(children, graph)
+    module = (Model if call_signature(graph) else GraphModule)(children, graph)
     module.meta.update({key: value for key, value in meta.items() if key.startswith("pt2e_quant")})
     return module.eval()

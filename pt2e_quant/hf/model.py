@@ -64,8 +64,12 @@ class QuantizedModel(PreTrainedModel, GenerationMixin):
         self.graph, self.context_limit = graph, limit
         self._like = torch.empty(0, dtype=original.dtype, device=original.device)
         self._identity = uuid.uuid4()
-        self._run = with_cache(graph).forward  # not a submodule, since its tensors are the graph's
-        self._steps = decoding.Steps(graph) if decoding.can_capture(graph) else None
+        self._follow_graph()
+        self.register_load_state_dict_post_hook(QuantizedModel._follow_graph)  # loading gives the graph new tensors
+
+    def _follow_graph(self, *_: Any) -> None:
+        self._run = with_cache(self.graph).forward  # not a submodule, since its tensors are the graph's
+        self._steps = decoding.Steps(self.graph) if decoding.can_capture(self.graph) else None
 
     @property
     def device(self) -> torch.device:

@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.guard import GUARD, InputGuard
 from pt2e_quant.graph.nodes import attribute, note, notes
+from pt2e_quant.graph.state import Model
 from pt2e_quant.storage.allowed_ops import name_of, op_named
 from pt2e_quant.storage.values import decode_structure, decode_value, encode_structure, encode_value
 from pt2e_quant.torch_internals import TORCH_GUARD, call_signature, set_call_signature
@@ -65,7 +66,7 @@ def decode_module(encoded: dict[str, Any], read_tensor: Callable[[int], Tensor])
         set_call_signature(
             graph, list(map(_identifier, signature["names"])), inputs, decode_structure(signature["outputs"])
         )
-    return GraphModule(children, graph).eval()
+    return (Model if signature else GraphModule)(children, graph).eval()
 
 
 def _encode_node(node: Node, index_of: Callable[[Node], int], add_tensor: Callable[[Tensor], int]) -> dict[str, Any]:

@@ -19,17 +19,20 @@ from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.graph.modules import Program, editable_copy
 from pt2e_quant.graph.nodes import arguments, attribute, describe, graphs, op_name, operand, value
 from pt2e_quant.graph.normalize import in_place, inference, inlined, leave_notes, products, recurrent, spelling
+from pt2e_quant.graph.state import INITIAL_STATE
 from pt2e_quant.numerics import blocks
 from pt2e_quant.observers.given import DerivedObserver, GivenObserver
-from pt2e_quant.prepare import INITIAL_STATE, observer_nodes, with_observers
+from pt2e_quant.prepare import observer_nodes, with_observers
 from pt2e_quant.qdq.read import dequantized
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.scales import require_finite_weight
+from pt2e_quant.torch_internals import EXTRA_STATE
 from pt2e_quant.training.qat import batch_norm, bypass, modes
 from pt2e_quant.training.qat import fake_quantizers as fake
-from pt2e_quant.training.qat.blueprint import BLUEPRINT, Blueprint, after_loading, trained_part
+from pt2e_quant.training.qat.blueprint import BLUEPRINT, Blueprint, trained_part
 from pt2e_quant.training.qat.folding import FOLD, fold_into_formulas
 from pt2e_quant.training.qat.formulas import Formulas
+from pt2e_quant.training.qat.state import Trainable
 
 
 def is_prepared(program: Program) -> bool:
@@ -42,6 +45,7 @@ def prepare_qat(program: Program, parts: list[list[Quantizer]], *, learn_scales:
         raise QuantizationError("This model is already prepared for training. Train it, or convert it.")
     model = editable_copy(source)
     state = source.state_dict(keep_vars=True)
+    state.pop(EXTRA_STATE, None)
     _require_trainable(model)
     if is_prepared(source):
         formulas, state = Formulas(model), _with_trainable_weights(model, state)
@@ -190,7 +194,7 @@ def _restore_training(model: GraphModule, formulas: Formulas) -> None:
 
 def _assembled(model: GraphModule, state: dict[str, Tensor], blueprint: Blueprint) -> GraphModule:
     """Give the graph a module that has copies of all the user's tensors, with their names and in their order."""
-    result, copies = GraphModule(nn.Module(), Graph()), {}
+    result, copies = Trainable(nn.Module(), Graph()), {}
     for name, tensor in state.items():
         if (key := identity(tensor) if tensor.numel() else id(tensor)) not in copies:
             copies[key] = tensor.detach().clone()
@@ -207,7 +211,6 @@ def _assembled(model: GraphModule, state: dict[str, Tensor], blueprint: Blueprin
     devices.follow_buffer(model.graph, f"{modes.MODE}.frozen", getattr(result, modes.MODE).frozen.device)
     result.graph = model.graph
     result.meta.update(model.meta | {BLUEPRINT: blueprint})
-    result.register_load_state_dict_post_hook(after_loading)
     return result.train()
 
 
