@@ -99,6 +99,32 @@ def test_best_resumes_and_refuses_a_checkpoint_that_is_not_its_own(tmp_path):
         run()
 
 
+def test_a_checkpoint_is_refused_after_any_change_that_affects_the_results(tmp_path):
+    class Shrink(Algorithm):
+        def __init__(self, function, factors):
+            self.function, self.factors = function, factors
+
+        def fit(self, layer):
+            layer.weight = self.function(layer.weight) * self.factors[1000]
+
+    model, data = mlp(), batches(16, 32, count=2)
+
+    def run(percentile=99.0, between=nn.ReLU, bound=1.0, factor=1.0):
+        inputs = pq.QuantizationSpec("int8", observer=pq.PercentileObserver.with_args(percentile=percentile))
+        weights = pq.QuantizationSpec("int8", (1, -1), symmetric=True)
+        net = nn.Sequential(model[0], between(), model[2]).eval()
+        method = Shrink(
+            lambda weight: weight.clamp(max=bound), torch.ones(2000).index_fill(0, torch.tensor(1000), factor)
+        )
+        ready = prepared(net, data, pq.QuantizationConfig(inputs, weight=weights))
+        return pq.convert_pt2e(pq.calibrate(ready, data, algorithms=[method], checkpoint=tmp_path))(*data[0])
+
+    assert torch.equal(run(), run())
+    for change in ({"percentile": 80.0}, {"between": nn.Tanh}, {"bound": 0.1}, {"factor": 0.5}):
+        with pytest.raises(pq.QuantizationError, match="of another model, config"):
+            run(**change)
+
+
 def run_on_fixed_values(checkpoint):
     model = mlp(8, 8, 4)
     for parameter in model.parameters():

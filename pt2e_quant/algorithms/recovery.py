@@ -53,7 +53,7 @@ def recover(
     methods = methods_of(algorithms)
     _require_usable(prepared, methods, has_batches=batches is not None)
     with torch.inference_mode(False), torch.no_grad(), stored(prepared, batches) as data:  # some steps take gradients
-        checkpoint = Checkpoint(folder, prepared, data, BEST if methods is None else str([*map(_described, methods)]))
+        checkpoint = Checkpoint(folder, prepared, data, methods)
         if methods is None:
             model = best_of(prepared, data, checkpoint)
         else:
@@ -99,10 +99,6 @@ def _method(choice: object) -> Algorithm:
         f'There is no recovery method {choice!r}.{near} Pass "best", or a list of instances of Algorithm and of '
         f"these names: {', '.join(_BY_NAME)}."
     )
-
-
-def _described(method: Algorithm) -> str:
-    return f"{type(method).__name__} {sorted(vars(method).items())}"
 
 
 def _require_usable(prepared: GraphModule, methods: list[Algorithm] | None, *, has_batches: bool) -> None:

@@ -115,7 +115,7 @@ class Ranking:
             data, methods = all_data.at_most(_BATCHES), methods_of(recipe.algorithms)
             if len(work.store):
                 methods = [rescaling_for(model)] if methods is None else methods
-                stages.rescale(model, methods, data, Checkpoint(None, model, data, ""))
+                stages.rescale(model, methods, data, Checkpoint(None, model, data, None))
             stages.observe(model, data)
             noise = sensitivities(model, data)
         if not work.backend.rules:
