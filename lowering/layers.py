@@ -1,5 +1,7 @@
 """Reads any linear layer or convolution as weights and, for a convolution, a window."""
 
+from functools import partial
+
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import layer_name, op_of
 from pt2e_quant.lowering.transposed import Phases
@@ -31,8 +33,7 @@ def read_layer(match: Match) -> tuple[Weights, Window | None]:
     if op_of(match.node) in ops.CONVOLUTION:
         return weights, Window(list(weights.codes.shape[2:]), given["stride"], given["padding"] * 2, given["dilation"])
     phases = Phases(match)
-    split = weights._replace(
-        codes=phases.split(weights.codes, weights.groups),
+    split = weights.moved(partial(phases.split, groups=weights.groups))._replace(
         qparams=QParams(*map(phases.repeat, weights.qparams)),
         bias=phases.repeat(weights.bias),
         packed_forms={},  # they depend on the stride

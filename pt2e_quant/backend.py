@@ -18,6 +18,7 @@ from pt2e_quant.prepare import observer_nodes
 from pt2e_quant.qdq.read import dequantized
 from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.records import LOWERED, Recorder, require_none_in_float
+from pt2e_quant.unlowering import Ledger
 
 Pass = Callable[[GraphModule], None]
 
@@ -56,7 +57,7 @@ def lower_with(model: GraphModule, backend: Backend, *, strict: bool) -> GraphMo
     """Lower an opened copy of a converted model, which is used up."""
     if LOWERED in model.meta or any(map(observer_nodes, graphs(model))) or not any(map(dequantized, all_nodes(model))):
         raise QuantizationError("lower takes a quantize/dequantize graph. Pass it the result of convert_pt2e.")
-    opened = list(graphs(model))
+    ledger, opened = Ledger(model), list(graphs(model))
     for inner in opened:
         spelling.respell(inner)  # the graph may have been converted elsewhere
         aliasing.mark_written(inner.graph)
@@ -73,7 +74,9 @@ def lower_with(model: GraphModule, backend: Backend, *, strict: bool) -> GraphMo
     if strict:
         require_none_in_float(model.meta[LOWERED])
     branches.hoist_constants(model)
-    return finish(model)
+    lowered = finish(model)
+    ledger.close(lowered)
+    return lowered
 
 
 def _apply_rules(model: GraphModule, rules: Sequence[Rule], recorder: Recorder) -> None:

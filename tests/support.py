@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections import Counter
 
+import safetensors
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -161,6 +162,38 @@ def float_layers(model):
 
 def tensor_bytes(model):
     return sum(tensor.nbytes for tensor in {t.data_ptr(): t for t in model.state_dict().values()}.values())
+
+
+def assert_saves_as(lowered, original, folder):
+    """A lowered model's file holds, bit for bit, the graph and the tensors of the converted one's."""
+    contents = []
+    for model in (lowered, original):
+        pq.save(model, folder / "model")
+        with safetensors.safe_open(folder / "model", "pt") as opened:
+            contents.append(opened.metadata())  # its checksum covers the tensors
+    assert contents[0] == contents[1]
+
+
+def every_kind_of_weight():
+    """Linear layers that merge, a tied table, and convolutions that are depthwise, grouped and transposed."""
+
+    def forward(m, tokens):
+        x = m.table(tokens)
+        x = m.query(x) * m.key(x) + m.value(x)
+        return m.head(x), m.up(m.grouped(m.depthwise(x.mT)))
+
+    linears = {name: nn.Linear(64, 64, name != "key") for name in ("query", "key", "value")}
+    model = Net(
+        forward,
+        **linears,
+        table=nn.Embedding(40, 64),
+        head=nn.Linear(64, 40, bias=False),
+        depthwise=nn.Conv1d(64, 64, 3, groups=64),
+        grouped=nn.Conv1d(64, 32, 2, groups=8),
+        up=nn.ConvTranspose1d(32, 6, 3, stride=2, dilation=3),
+    )
+    model.head.weight = model.table.weight
+    return model, [(torch.randint(40, (2, 6)),)]
 
 
 def run_python(code, *arguments, **options):

@@ -165,7 +165,7 @@ def test_training_reaches_the_stacks():
 def test_save_and_load(tmp_path):
     model, x = mixture(), torch.randn(16, 32)
     reference = converted(model, [(x,)], "w4", ANY_ROWS)
-    pq.save(reference, tmp_path / "model.safetensors")
+    pq.save(pq.lower(reference, "x86"), tmp_path / "model.safetensors")
     loaded = pq.load(tmp_path / "model.safetensors")
     assert torch.equal(loaded(x[:5]), reference(x[:5]))
     assert sqnr(pq.lower(loaded, "x86", strict=True)(x), reference(x)) > 90

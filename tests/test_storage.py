@@ -1,5 +1,9 @@
+import errno
 import hashlib
 import json
+import os
+import resource
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
@@ -8,7 +12,7 @@ import torch
 from torch import nn
 
 import pt2e_quant as pq
-from support import Net, batches, converted, mlp, run_python, sqnr, tensor_bytes
+from support import Net, batches, converted, mlp, prepared, run_python, sqnr, tensor_bytes
 from test_model_kinds import KINDS, run
 
 
@@ -141,7 +145,72 @@ def test_a_bad_file_is_refused(file, damage, message):
 
 def test_a_failed_save_leaves_the_old_file(file):
     before, data = file.read_bytes(), batches(2, 32)
-    with pytest.raises(pq.QuantizationError, match="result of convert_pt2e"):
-        pq.save(pq.quantize(mlp(), data[0], data), file)
+    with pytest.raises(pq.QuantizationError, match="still has observers"):
+        pq.save(prepared(mlp(), data), file)
     assert file.read_bytes() == before
     assert list(file.parent.iterdir()) == [file]
+
+
+def with_buffers(forward, **buffers):
+    return converted(Net(lambda m, x: forward(m, m.layer(x)), layer=nn.Linear(32, 8), **buffers), batches(2, 32), "w8")
+
+
+def test_unusual_tensors_and_numbers_come_back(tmp_path):
+    buffers = {
+        "zeros": torch.zeros(10**6, dtype=torch.int32),
+        "empty": torch.zeros(0, 8),
+        "transposed": torch.randn(8, 2).T,
+        "strided": torch.randn(4, 3)[:1, 1],
+        "conjugate": torch.randn(8, dtype=torch.complex64).conj(),
+        "flags": torch.arange(8) % 2 == 0,
+        "special": torch.tensor([[torch.nan, -0.0, torch.inf, 0.0]]),
+    }
+
+    def forward(m, y):
+        index = y.argmax(-1)
+        masked = y.masked_fill(m.flags, -torch.inf).clamp(max=torch.inf), y.masked_fill(m.flags, torch.nan)
+        viewed = (m.transposed + y).T.view(-1)
+        return (
+            m.zeros[index],
+            torch.cat([y, m.empty]),
+            viewed,
+            y * m.strided * m.conjugate,
+            m.special[index * 0],
+            masked,
+        )
+
+    saved, x = with_buffers(forward, **buffers), torch.randn(2, 32)
+    pq.save(saved, tmp_path / "model")
+    torch.testing.assert_close(pq.load(tmp_path / "model")(x), saved(x), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda m, y: y * m.wide, "complex128"),
+        (lambda m, y: {(1, 2): y}, "keys are strings or numbers"),
+        (lambda m, y: namedtuple("Result", ["class"], rename=True)(y), "would not load"),
+    ],
+)
+def test_what_would_not_load_is_not_written(forward, message, tmp_path):
+    with pytest.raises(pq.QuantizationError, match=message):
+        pq.save(with_buffers(forward, wide=torch.ones(8, dtype=torch.complex128)), tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_follows_the_umask_and_a_full_disk_names_it(file):
+    model, before, limits = pq.load(file), file.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    umask = os.umask(0o027)
+    try:
+        pq.save(model, other := file.with_name("other"))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20, limits[1]))
+        for write in (lambda path: pq.save(model, path), pq.Recipe("w8a8").save):
+            with pytest.raises(OSError, match="wanted.json") as raised:
+                write(file.with_name("wanted.json"))
+            assert raised.value.errno == errno.EFBIG
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        os.umask(umask)
+    assert other.stat().st_mode & 0o777 == 0o640
+    assert sorted(file.parent.iterdir()) == [file, other]
+    assert file.read_bytes() == before

@@ -12,7 +12,7 @@ bytes, along a third axis, and each stands for 1/256 of its value. Zeros are int
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -128,6 +128,19 @@ def gather(packed: NarrowWeights, indices: Tensor, inputs: int, format: Format) 
     qparams = gather_qparams(packed, rows, inputs, format)
     codes = gather_codes(packed.weight, rows, inputs, format)
     return affine.dequantize(codes, qparams, format, (1, packed.group_size or -1)).reshape(*indices.shape, inputs)
+
+
+def unpack_codes(weight: Tensor, shape: torch.Size, format: Format) -> Tensor:
+    """Return all codes of narrow weights, in the given shape."""
+    inputs = shape[1:].numel()
+    parts = torch.arange(shape[0], device=weight.device).split(max(1, _CODES_AT_ONCE // inputs))
+    return torch.cat([gather_codes(weight, rows, inputs, format) for rows in parts]).view(shape)
+
+
+def unpack_qparams(*fields: Any, inputs: int, format: Format) -> QParams:
+    """Return all parameters of narrow weights, given their fields."""
+    packed = NarrowWeights(*fields)
+    return gather_qparams(packed, torch.arange(len(packed.channel_scales), device=packed.weight.device), inputs, format)
 
 
 def weight_sums(codes: Tensor) -> Tensor:

@@ -58,6 +58,13 @@ def pack(codes: Tensor, groups: int = 1) -> PackedWeights:
     return PackedWeights(weight, limits, sums.flatten())
 
 
+def unpack(weight: Tensor, shape: torch.Size) -> Tensor:
+    """Undo `pack`, for codes of the given shape."""
+    groups, panels = weight.shape[:2]
+    rows = weight.reshape(groups, panels, -1, PANEL, 4).transpose(2, 3).reshape(groups, panels * PANEL, -1)
+    return rows[:, : shape[0] // groups, : shape[1:].numel()].reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+
+
 def in_parts(outputs: int, inputs: int) -> Iterator[tuple[slice, slice]]:
     """Cut a matrix into a few panels at a time, so that packing needs little memory. Yields (panels, rows)."""
     count = max(1, ELEMENTS_AT_ONCE // (inputs * PANEL))
@@ -78,6 +85,13 @@ def pack_depthwise(codes: Tensor) -> tuple[Tensor, Tensor]:
     # [half, pair, tap, tile, 16 channels, 8 channels, channel]
     cut = halves.view(2, halves.shape[1] // 2, 2, -1, _DEPTHWISE_CHANNELS // 16, 2, 8)
     return cut.permute(3, 1, 5, 0, 4, 6, 2).flatten(2).contiguous(), taps.sum(0, dtype=torch.int32)
+
+
+def unpack_depthwise(weight: Tensor, shape: torch.Size) -> Tensor:
+    """Undo `pack_depthwise`, for codes of the given shape."""
+    cut = weight.unflatten(2, (2, 2, _DEPTHWISE_CHANNELS // 16, 8, 2)).permute(3, 1, 6, 0, 4, 2, 5)
+    high, low = cut.flatten(3).flatten(1, 2).short()
+    return (16 * high + low)[: shape[1:].numel(), : shape[0]].T.char().reshape(shape)
 
 
 def pad_depthwise_channels(values: Tensor) -> Tensor:

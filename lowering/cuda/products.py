@@ -1,5 +1,7 @@
 """Calls the kernel that multiplies a layer's input and weights."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -9,7 +11,7 @@ from pt2e_quant.graph.nodes import value
 from pt2e_quant.kernels.cuda import Epilogue, cards, load, packing
 from pt2e_quant.kernels.cuda.packing import FP8_BLOCK, NarrowWeights
 from pt2e_quant.lowering.cuda.activations import as_bytes, bytes_for
-from pt2e_quant.lowering.weights import Weights, stored_once
+from pt2e_quant.lowering.weights import Weights, note_packed_qparams, stored_once
 from pt2e_quant.lowering.windows import Window, patches
 from pt2e_quant.numerics import blocks
 
@@ -57,7 +59,10 @@ def narrow_matrix(build: Builder, weights: Weights) -> NarrowWeights:
     def pack() -> NarrowWeights:
         return packing.pack_narrow(weights.codes.flatten(1), weights.qparams, weights.format, weights.block)
 
-    return NarrowWeights(*stored_once(build, weights, "narrow", pack))
+    shape, format = weights.codes.shape, weights.format
+    packed = stored_once(build, weights, "narrow", pack, partial(packing.unpack_codes, shape=shape, format=format))
+    note_packed_qparams(build, weights, partial(packing.unpack_qparams, inputs=shape[1], format=format), *packed)
+    return NarrowWeights(*packed)
 
 
 def byte_matrix(build: Builder, weights: Weights) -> list[Node]:
@@ -70,4 +75,8 @@ def byte_matrix(build: Builder, weights: Weights) -> list[Node]:
         sums = packing.weight_sums(codes) if weights.format.is_integer else None
         return codes.movedim(1, -1).contiguous(), scale.contiguous(), sums
 
-    return stored_once(build, weights, "bytes", pack)
+    return stored_once(build, weights, "bytes", pack, _with_inputs_second)
+
+
+def _with_inputs_second(codes: Tensor) -> Tensor:
+    return codes.movedim(-1, 1)

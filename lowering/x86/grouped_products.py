@@ -1,5 +1,6 @@
 """Calls the kernel for narrow or grouped weights, which takes float activations."""
 
+from functools import partial
 from typing import Any
 
 from torch.fx import Node
@@ -9,7 +10,7 @@ from pt2e_quant.graph.nodes import attribute, operand
 from pt2e_quant.kernels.x86 import grouped
 from pt2e_quant.kernels.x86.grouped import GroupedWeights
 from pt2e_quant.kernels.x86.ops import x86
-from pt2e_quant.lowering.weights import Weights, stored_once
+from pt2e_quant.lowering.weights import Weights, note_packed_qparams, stored_once
 from pt2e_quant.lowering.windows import Window, patches
 from pt2e_quant.lowering.x86.epilogue import Epilogue
 from pt2e_quant.lowering.x86.operands import is_dynamic_int8, to_kernel
@@ -43,7 +44,10 @@ def packed_matrix(build: Builder, weights: Weights) -> GroupedWeights:
     def pack() -> GroupedWeights:
         return grouped.pack(weights.codes.flatten(1), weights.qparams, weights.format, weights.block)
 
-    packed: Any = GroupedWeights(*stored_once(build, weights, "grouped", pack))
+    unpack = partial(grouped.unpack_codes, shape=weights.codes.shape, format=weights.format)
+    packed: Any = GroupedWeights(*stored_once(build, weights, "grouped", pack, unpack))
+    qparams = packed.group_scales, packed.group_zeros, packed.zero, packed.outputs, weights.format
+    note_packed_qparams(build, weights, grouped.unpack_qparams, *qparams)
     if not weights.bias.any():
         return packed
     channels = grouped.with_bias(attribute(packed.channels), weights.bias)

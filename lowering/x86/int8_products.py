@@ -65,7 +65,12 @@ def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, e
 
 
 def packed_matrix(build: Builder, weights: Weights) -> list[Node]:
-    return stored_once(build, weights, "int8", lambda: packing.pack(weights.codes))
+    unpack = partial(packing.unpack, shape=weights.codes.shape)
+    return stored_once(build, weights, "int8", lambda: packing.pack(weights.codes), unpack)
+
+
+def _with_merged_groups(codes: Tensor, groups: int) -> Tensor:
+    return packing.merge_groups(codes, groups)[0]
 
 
 def _kernel(build: Builder, weights: Weights, window: Window | None) -> _Kernel:
@@ -76,12 +81,15 @@ def _kernel(build: Builder, weights: Weights, window: Window | None) -> _Kernel:
         op, sizes, packed = x86.int8_linear, [inputs, outputs], packed_matrix(build, weights)
     elif inputs == outputs == weights.groups > 1:
         op, sizes, pad = x86.int8_depthwise_conv, [inputs], packing.pad_depthwise_channels
-        packed = stored_once(build, weights, "depthwise", lambda: packing.pack_depthwise(weights.codes))
+        unpack = partial(packing.unpack_depthwise, shape=weights.codes.shape)
+        packed = stored_once(build, weights, "depthwise", lambda: packing.pack_depthwise(weights.codes), unpack)
     else:
-        codes, groups = packing.merge_groups(weights.codes, weights.groups)
+        merged = weights.moved(partial(_with_merged_groups, groups=weights.groups)) if weights.groups > 1 else weights
+        codes, groups = merged.codes, inputs // merged.codes.shape[1]
         op, sizes, pad = x86.int8_conv, [inputs, outputs], partial(packing.pad_channels, groups=groups)
-        packed = stored_once(build, weights, f"{groups} groups", lambda: packing.pack(codes, groups))
-        key = stored_once(build, weights, "winograd", lambda: [packing.winograd_key(codes)])
+        unpack = partial(packing.unpack, shape=codes.shape)
+        packed = stored_once(build, merged, f"{groups} groups", lambda: packing.pack(codes, groups), unpack)
+        key = stored_once(build, weights, "winograd", lambda: [packing.winograd_key(codes)], None)
 
     def call(x: Node, zero_point: int, scale: float, with_bias: bool, epilogue: Epilogue) -> Node:
         scales = build.constant(pad(weights.qparams.scale.flatten() * scale), f"{weights.name}_scales")

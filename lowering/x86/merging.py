@@ -10,6 +10,7 @@ from pt2e_quant.graph.nodes import arguments, attribute, is_written, op_of, oper
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.kernels.x86.packing import PANEL
 from pt2e_quant.lowering.merging import merge_siblings
+from pt2e_quant.unlowering import Ledger
 
 aten = torch.ops.aten
 
@@ -49,11 +50,12 @@ def _source(x: Node) -> Node:
 
 def _join(build: Builder, nodes: list[Node]) -> dict[str, Any]:
     (count, axes), each = _OUTPUTS[nodes[0].target], [arguments(node) for node in nodes]
-    joined = {
-        name: build.constant(
-            torch.cat([attribute(given[name]) for given in each], axis), f"{each[0][name].target}_merged"
-        )
-        for name, axis in axes.items()
-        if each[0][name] is not None
-    }
+    joined = {name: _cat(build, [given[name] for given in each], axis) for name, axis in axes.items() if each[0][name]}
     return joined | {count: sum(given[count] for given in each)}
+
+
+def _cat(build: Builder, constants: list[Node], axis: int) -> Node:
+    parts = [attribute(node) for node in constants]
+    whole = torch.cat(parts, axis)
+    Ledger.of(build).joined(parts, whole, axis)
+    return build.constant(whole, f"{constants[0].target}_merged")

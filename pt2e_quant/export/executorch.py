@@ -14,12 +14,13 @@ from pt2e_quant import files
 from pt2e_quant.calibration import Batch
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export import xnnpack_limits
-from pt2e_quant.export.tracing import require, require_not_lowered, trace
+from pt2e_quant.export.tracing import require, trace
 from pt2e_quant.graph import branches
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.modules import finish, opened
 from pt2e_quant.graph.nodes import all_nodes, graphs, layer_name, value
 from pt2e_quant.qdq.read import dequantized
+from pt2e_quant.unlowering import calls_our_kernels, unlowered
 
 _LAYERS = ("linear", "convolution", "addmm", "mm")
 
@@ -43,8 +44,8 @@ def export_executorch(
 
     partitioners = [XnnpackPartitioner()] if partitioners is None else list(partitioners)
     with files.writing(path) as temporary:
+        model = unlowered(model) if calls_our_kernels(model) else model  # other backends' ops may have a delegate
         editable = opened(trace(model, example_args, dynamic_shapes))
-        require_not_lowered(editable, "ExecuTorch")
         for_xnnpack = [isinstance(partitioner, XnnpackPartitioner) for partitioner in partitioners]
         if any(for_xnnpack):
             xnnpack_limits.check(editable)

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant import files
 from pt2e_quant.calibration import Batch
-from pt2e_quant.export.tracing import require, require_not_lowered, trace
+from pt2e_quant.export.tracing import require, trace
 from pt2e_quant.graph import branches
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.modules import finish, opened
@@ -21,6 +21,7 @@ from pt2e_quant.qdq.ops import own, standard
 from pt2e_quant.qdq.plain import DECOMPOSITIONS
 from pt2e_quant.qdq.read import Quantized, dequantized
 from pt2e_quant.qdq.write import static_codec
+from pt2e_quant.unlowering import unlowered
 
 aten = torch.ops.aten
 
@@ -43,8 +44,7 @@ def export_onnx(model: nn.Module, example_args: Batch, path: files.PathLike, *, 
     from pt2e_quant.export import onnx_blocks
 
     with files.writing(path, ".onnx") as temporary:
-        editable = opened(trace(model, example_args, dynamic_shapes))
-        require_not_lowered(editable, "ONNX")
+        editable = opened(trace(unlowered(model), example_args, dynamic_shapes))
         for inner in graphs(editable):
             _rewrite(inner)
         branches.hoist_constants(editable)

@@ -16,7 +16,6 @@ from pt2e_quant.errors import ExportError, QuantizationError
 from pt2e_quant.export import failures, shapes
 from pt2e_quant.graph import guard
 from pt2e_quant.graph.modules import editable_copy
-from pt2e_quant.graph.nodes import all_nodes
 from pt2e_quant.observers import Observer
 from pt2e_quant.torch_internals import pytree, recurrent_layers_of_any_length
 
@@ -125,11 +124,3 @@ def require(module: str, extra: str) -> ModuleType:
         raise ImportError(
             f"This needs {module.partition('.')[0]}. Install it with: pip install 'pt2e_quant[{extra}]'"
         ) from error
-
-
-def require_not_lowered(model: GraphModule, destination: str) -> None:
-    if any(getattr(node.target, "namespace", "").startswith("pt2e_quant_") for node in all_nodes(model)):
-        raise QuantizationError(
-            f"A lowered model calls kernels that {destination} cannot hold. Pass the result of convert_pt2e, "
-            "or ship the lowered model with export_aoti."
-        )

@@ -2,7 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -12,22 +16,35 @@ from torch.fx import GraphModule
 
 from pt2e_quant import files
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.export.tracing import require_not_lowered
 from pt2e_quant.graph import devices
+from pt2e_quant.graph.fingerprints import bytes_of, checksum
 from pt2e_quant.graph.modules import Program, editable_copy
 from pt2e_quant.graph.nodes import graphs
 from pt2e_quant.prepare import observer_nodes
 from pt2e_quant.storage.modules import decode_module, encode_module
 from pt2e_quant.storage.tensors import TensorReader, TensorWriter
+from pt2e_quant.unlowering import unlowered
 
 FORMAT = "pt2e_quant"
 VERSION = 2
 
+_MALFORMED = (
+    safetensors.SafetensorError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    RuntimeError,
+    SyntaxError,
+)
+
 
 def save(converted: Program, path: files.PathLike) -> None:
-    """Write a converted model to one file, with its weights at their true bit width."""
-    model = editable_copy(converted)
-    require_not_lowered(model, "a saved file")
+    """Write a converted model to one file, with its weights at their true bit width.
+
+    A lowered model is saved as the converted one that it came from. The file is read back before it is put in place.
+    """
+    model = editable_copy(unlowered(converted))
     if any(map(observer_nodes, graphs(model))):
         raise QuantizationError(
             "save takes a converted model, but this one still has observers. Call convert_pt2e first."
@@ -38,6 +55,8 @@ def save(converted: Program, path: files.PathLike) -> None:
     with files.writing(path) as temporary:
         metadata = {"format": FORMAT, "version": str(VERSION), "model": description, "sha256": digest}
         safetensors.torch.save_file(tensors.stored, temporary, metadata)
+        tensors.stored.clear()
+        _read_back(temporary, tensors.originals)
 
 
 def load(path: files.PathLike, *, device: torch.device | str = "cpu") -> GraphModule:
@@ -51,35 +70,41 @@ def load(path: files.PathLike, *, device: torch.device | str = "cpu") -> GraphMo
         raise QuantizationError(f"Cannot load onto the device {device!r} ({error}). Name another.") from None
     file = files.existing(path)
     try:
-        with safetensors.safe_open(file, "pt") as opened:
-            metadata = opened.metadata() or {}
-            _check_version(metadata)
-            if (
-                _checksum(metadata["version"], metadata["model"], opened.keys(), opened.get_tensor)
-                != metadata["sha256"]
-            ):
-                raise QuantizationError(
-                    "its checksum does not match, so it was altered or damaged. Save or copy it again"
-                )
-            description = json.loads(metadata["model"])
-            tensors = TensorReader(description["tensors"], opened.get_tensor, file.stat().st_size, target)
-            model = decode_module(description["graph"], tensors.read)
-            devices.retarget(model, target)
-            return model
+        with _opened(file) as (graph, tensors):
+            model = decode_module(graph, cache(lambda index: tensors.read(index).to(target)))
+        devices.retarget(model, target)
+        return model
     except QuantizationError as error:
         raise QuantizationError(f"Cannot load '{file}': {str(error).rstrip('.')}.") from None
-    except (
-        safetensors.SafetensorError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RuntimeError,
-        SyntaxError,
-    ) as error:
+    except _MALFORMED as error:
         raise QuantizationError(
             f"Cannot load '{file}': it is truncated, damaged, or not a file that pt2e_quant.save wrote ({error!r}). "
             "Save or copy it again."
+        ) from error
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[tuple[dict[str, Any], TensorReader]]:
+    with safetensors.safe_open(file, "pt") as opened:
+        metadata = opened.metadata() or {}
+        _check_version(metadata)
+        if _checksum(metadata["version"], metadata["model"], opened.keys(), opened.get_tensor) != metadata["sha256"]:
+            raise QuantizationError("its checksum does not match, so it was altered or damaged. Save or copy it again")
+        description = json.loads(metadata["model"])
+        yield description["graph"], TensorReader(description["tensors"], opened.get_tensor, file.stat().st_size)
+
+
+def _read_back(file: Path, originals: list[Tensor]) -> None:
+    """Do all that `load` does, but hold only one of the file's tensors at a time."""
+    try:
+        with _opened(file) as (graph, tensors):
+            for index, original in enumerate(originals):
+                if checksum(tensors.read(index)) != checksum(original):
+                    raise QuantizationError(f"a tensor of {original.dtype} {list(original.shape)} comes back changed")
+            decode_module(graph, originals.__getitem__)
+    except _MALFORMED as error:
+        raise QuantizationError(
+            f"This model's file would not load, so none was written ({error}). Use export_aoti or torch.export.save."
         ) from error
 
 
@@ -98,5 +123,5 @@ def _checksum(version: str, description: str, names: Iterable[str], tensor_named
     for name in sorted(names):
         tensor = tensor_named(name)
         digest.update(f"\n{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(bytes_of(tensor).numpy().data)
     return digest.hexdigest()

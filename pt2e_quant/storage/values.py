@@ -1,8 +1,8 @@
 """The arguments of nodes, and the structures of a model's inputs and outputs, as JSON."""
 
-import json
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
 import torch
@@ -62,12 +62,17 @@ def encode_structure(spec: pytree.TreeSpec) -> Any:
     name = (
         spec.type.__name__ if spec.type in _CONTAINERS.values() else f"{spec.type.__module__}.{spec.type.__qualname__}"
     )
-    try:
-        return {"type": name, "context": json.loads(json.dumps(spec.context)), "children": children}
-    except TypeError:
+    if not _is_json(spec.context):
         raise QuantizationError(
-            f"The model takes or returns a {name}, which a file cannot hold. Use tuples or dicts."
-        ) from None
+            f"The model takes or returns a {name} of {spec.context}, which a file cannot hold. Use tuples, or dicts "
+            "whose keys are strings or numbers."
+        )
+    return {"type": name, "context": spec.context, "children": children}
+
+
+def _is_json(value: Any) -> bool:
+    """A tuple would come back as a list, and a member of an Enum as its value."""
+    return all(map(_is_json, value)) if isinstance(value, list) else type(value) in (bool, int, float, str, NoneType)
 
 
 def decode_structure(encoded: Any) -> pytree.TreeSpec:

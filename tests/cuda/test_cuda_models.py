@@ -14,7 +14,17 @@ import pt2e_quant as pq
 from pt2e_quant.kernels.cuda import cards
 from pt2e_quant.qtensor import gpu
 from pt2e_quant.quantizers import CUDAQuantizer, X86Quantizer
-from support import Net, float_layers, mlp, op_counts, small_resnet, tensor_bytes
+from support import (
+    Net,
+    assert_saves_as,
+    converted,
+    every_kind_of_weight,
+    float_layers,
+    mlp,
+    op_counts,
+    small_resnet,
+    tensor_bytes,
+)
 
 pytestmark = runs_kernels
 Spec = pq.QuantizationSpec
@@ -292,3 +302,10 @@ def test_sparse_training_on_the_semi_structured_kernels():
 
     model, x = nn.Linear(256, 128).half(), torch.randn(3, 21, 256).half()
     assert min(map(decibels, step(DEVICE, torch.float16), step("cpu", torch.float32))) > 50
+
+
+@pytest.mark.parametrize("config", ["w8a8", "w3", "nvfp4", "uint4", pytest.param("fp8 blocks", marks=needs_fp8)])
+def test_a_lowered_model_saves_as_the_converted_one(config, tmp_path):
+    model, [(tokens,)] = every_kind_of_weight()
+    original = converted(model.to(DEVICE), [(tokens.to(DEVICE),)], CUDAQuantizer(CONFIGS.get(config, config)))
+    assert_saves_as(pq.lower(original, "cuda"), original, tmp_path)
