@@ -37,7 +37,9 @@ _JOB_OPTIONS = (
     click.option("--algorithms", metavar="NAMES", help="Recovery methods, such as best, or smoothquant,gptq."),
     click.option("--recipe", type=_EXISTING, help="A saved recipe, in the place of --config."),
     click.option(
-        "--calibration", type=_EXISTING, help="A folder of pictures, a text file, or .npz, .safetensors or .pt tensors."
+        "--calibration",
+        type=_EXISTING,
+        help="A folder of pictures, a text file, or .npy, .npz, .safetensors or .pt tensors.",
     ),
     click.option(
         "--samples", type=click.IntRange(1), default=128, show_default=True, help="How many samples to draw from that."
