@@ -14,13 +14,11 @@ plugins:
             separate_signature: true
             show_signature_annotations: true
             show_source: false
-hooks: [docs/tools/home_page.py]
+hooks: [docs/tools/pages.py]
 exclude_docs: tools/
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-  - pymdownx.snippets:
-      check_paths: true
 validation:
   links:
     anchors: warn

@@ -204,7 +204,7 @@ def run_python(code, *arguments, **options):
     return result
 
 
-def save_tiny_language_model(folder):
+def save_tiny_language_model(folder, **options):
     """A Llama with random weights and a tokenizer of a few words, as transformers saves them."""
     import tokenizers
     import transformers as hf
@@ -215,7 +215,7 @@ def save_tiny_language_model(folder):
     template = "{{ messages[0].content }}"
     hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template).save_pretrained(folder)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
-    model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=len(words), **sizes))
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=len(words), **sizes, **options))
     model.lm_head.weight[:2] = 0  # so that it has something to say
     model.save_pretrained(folder)
     return folder

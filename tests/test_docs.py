@@ -1,7 +1,9 @@
-"""The manual's snippets, and its generated page. `make site` checks the links."""
+"""The manual's snippets, its generated page, and the site that is built from it."""
 
 import ast
+import html
 import inspect
+import pkgutil
 import re
 import subprocess
 import sys
@@ -13,10 +15,10 @@ from torch import nn
 
 import pt2e_quant as pq
 from pt2e_quant.quantizers import X86Quantizer
-from support import batches, mlp
+from support import batches, mlp, sqnr
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(path for path in ROOT.glob("docs/*.md") if path.stem != "tutorials")]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPET = re.compile(r"^(<!-- not run: .+ -->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
 
 
@@ -31,16 +33,37 @@ class Model(nn.Module):
 
 def what_snippets_assume():
     model, data = Model().eval(), batches(2, 4, 32)
-    names = {"pq": pq, "torch": torch, "X86Quantizer": X86Quantizer, "epochs": 4, "top1": lambda _: 0}
+
+    def top1(candidate):
+        """The percentage of the float model's answers that a model gives too."""
+        agrees = [candidate(x).argmax(-1) == model(x).argmax(-1) for (x,) in data]
+        return 100 * float(torch.cat(agrees).float().mean())
+
+    names = {"pq": pq, "torch": torch, "X86Quantizer": X86Quantizer, "epochs": 4, "top1": top1}
     names |= {"batches": data, "example_args": data[0], "x": data[0][0], "weight": torch.randn(8, 64)}
     return names | {"model": model, "fast": pq.quantize(model, data[0], data)}
 
 
-def check_calls(tree):
+def check_calls(code):
     """Each name of ours has to exist, and to take the arguments that it is given."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and re.fullmatch(r"pq(\.\w+)+", name := ast.unparse(node.func)):
-            inspect.signature(eval(name)).bind(*node.args, **{each.arg: None for each in node.keywords})
+    nodes, ours = list(ast.walk(ast.parse(code))), {"pq": "pt2e_quant"}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("pt2e_quant"):
+            ours |= {each.asname or each.name: f"{node.module}.{each.name}" for each in node.names}
+    for node in nodes:
+        called = isinstance(node, ast.Call) and re.fullmatch(r"(\w+)([.\w]*)", ast.unparse(node.func))
+        if called and called[1] in ours:
+            function = pkgutil.resolve_name(ours[called[1]] + called[2])
+            inspect.signature(function).bind(*node.args, **{each.arg: None for each in node.keywords})
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["pq.quantise(model, x)", "pq.quantize(model)", "from pt2e_quant import hf; hf.quantize(name, colour=1)"],
+)
+def test_a_wrong_call_is_noticed_without_running_it(code):
+    with pytest.raises((AttributeError, TypeError), match="quantise|example_args|colour"):
+        check_calls(code)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -49,11 +72,44 @@ def check_calls(tree):
 )
 def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = what_snippets_assume()
-    for excuse, code in SNIPPET.findall(page.read_text()):
-        check_calls(ast.parse(code, page.name))
+    names, snippets = what_snippets_assume(), SNIPPET.findall(page.read_text())
+    assert len(snippets) == page.read_text().count("```python")
+    model, x = names["model"], names["x"]
+    expected = model(x)
+    for excuse, code in snippets:
+        check_calls(code)
         if not excuse:
             exec(code, names)
+    for name in {"fast", "converted", "run", "small"} & names.keys():
+        assert 15 < sqnr(names[name](x), expected) < 70, f"`{name}` is not the model, quantized"
+    if "tuned" in names:
+        assert names["tuned"].met
+        assert names["top1"](names["tuned"].model) >= 99.5
+    if "KeepTheMean" in names:
+        layer, ones = nn.Linear(32, 16).eval(), torch.ones(1, 32)
+        corrected = pq.quantize(layer, ones, config="w2", algorithms=[names["KeepTheMean"]()])
+        assert sqnr(corrected(ones), layer(ones)) > 60
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_names_in_the_text_exist(page):
+    for name in re.findall(r"`(?:pq|pt2e_quant)((?:\.\w+)+)", page.read_text()):
+        if not hasattr(torch.ops.pt2e_quant, name[1:]):  # a report spells our ops so too
+            pkgutil.resolve_name(f"pt2e_quant{name}")
+
+
+def test_the_site_shows_every_lesson_and_every_public_name(tmp_path):
+    site = tmp_path / "site"
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", site], cwd=ROOT, check=True)
+    page = (site / "tutorials/index.html").read_text(encoding="utf-8")
+    blocks = [html.unescape(re.sub("<.*?>", "", code)) for code in re.findall("(?s)<pre>(.*?)</pre>", page)]
+    lessons = [path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("tutorials/[0-9]*.py"))]
+    assert len(lessons) >= 9
+    assert [block for block in blocks if block in lessons] == lessons
+    assert (ROOT / "tutorials/run_package.cpp").read_text() in blocks
+
+    anchors = re.findall(r'id="pt2e_quant\.(\w+)"', (site / "api/index.html").read_text(encoding="utf-8"))
+    assert set(pq.__all__) <= set(anchors)
 
 
 def test_the_support_table_is_what_the_rules_give():

@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import pt2e_quant as pq
 from support import save_tiny_language_model
 
 TUTORIALS = Path(__file__).parents[1] / "tutorials"
@@ -50,9 +52,15 @@ def test_backend(run):
 
 
 def test_language_model(run, tmp_path):
-    answer = run(5, "--model", str(save_tiny_language_model(tmp_path))).splitlines()[-1].split()
-    assert len(answer) > 100
-    assert re.fullmatch(r"(an|example|why|is|the|sky|blue|[.?])+", "".join(answer))
+    """Each word of the answer is the one that the eager model, without a cache, puts after those before it."""
+    folder, prompt = save_tiny_language_model(tmp_path, initializer_range=0.2), "why is the sky blue ?"
+    answer = run(5, prompt, "--model", str(folder)).splitlines()[-1]
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    tokens, start = tokenizer(f"{prompt} {answer}", return_tensors="pt").input_ids[0], len(prompt.split())
+    expected = pq.quantize_weights(model, "w4a8-dynamic")(tokens[None]).logits[0, start - 1 : -1].argmax(-1)
+    assert len(expected) > 100
+    assert expected.bincount().max() < 0.7 * len(expected), "one word over and over would pass"
+    assert (tokens[start:] == expected).float().mean() > 0.95
 
 
 @pytest.mark.filterwarnings("ignore:.*slower than float")
@@ -73,7 +81,7 @@ def test_affine_quantization(run):
     assert found["per tensor"] < found["per row"] < found["per group"]
     assert found["int5"] < found["fp5_e2m2"]
     assert re.search(r"zero point: \S+ 0\.000", text)
-    assert not re.search(r"offset: \S+ 0\.000", text)
+    assert "offset: -0.370 0.021 0.413 1.000" in text  # seven equal steps from the lowest value to the highest
 
 
 def test_from_torchao(run):
