@@ -1,16 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST ?= .venv-oldest
 BIN := $(VENV)/bin
+PYTEST := -m pytest -q --numprocesses 2 --dist worksteal
 export PATH := $(abspath $(BIN)):$(PATH)
+# pip compiles nothing below. If Python kept no bytecode either, each process of the tests would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint site
+.PHONY: demo test test-oldest lint site
 
 # make demo PHOTOS=folder uses your own pictures.
 demo: $(VENV)/installed
 	$(BIN)/python tutorials/demo.py $(if $(PHOTOS),--photos "$$PHOTOS")
 
 test: $(VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+# A few tests of each part on the oldest torch that is supported. The CUDA kernels need a process of their own.
+test-oldest: $(OLDEST)/installed
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python $(PYTEST) @tests/oldest.txt
+	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(OLDEST)/bin/python -m pytest -q tests/cuda/test_cuda_models.py::test_mlp
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -22,7 +31,9 @@ lint: $(VENV)/installed
 site: $(VENV)/installed
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-$(VENV)/installed: pyproject.toml requirements-dev.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --requirement requirements-dev.txt --editable .
+$(VENV)/installed: requirements-dev.txt
+$(OLDEST)/installed: requirements-oldest.txt
+$(VENV)/installed $(OLDEST)/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $(filter %.txt,$^) --editable .
 	touch $@

@@ -1,5 +1,6 @@
 """The package as users install it: away from the checkout, and without its extras."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from support import run_python
 
 ROOT = Path(__file__).parents[1]
+LINKED = [ROOT / name for name in ("kernels", "lowering", "quantizers")]
 MAIN_JOB = """
 import sys
 for extra in ("executorch", "onnx", "onnxruntime", "onnxscript", "timm", "torchao", "torchvision", "transformers"):
@@ -23,6 +25,19 @@ report.to_html("page.html")
 with pytest.raises(ImportError, match=r"pt2e_quant\\[onnx\\]"):
     pq.export_onnx(pq.quantize(model, x, [x], backend="xnnpack"), x, "model.onnx")
 """
+
+
+def test_every_module_imports():
+    """An environment may lack the exporters' extras, but neither Triton nor transformers."""
+    paths = [path for top in (ROOT / "pt2e_quant", *LINKED) for path in top.rglob("*.py")]
+    names = {".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("pt2e_quant.") for path in paths}
+    assert {"api", "kernels.cuda.launching", "lowering.cuda.layers", "hf.model"} <= names
+    for name in sorted(names):
+        try:
+            importlib.import_module(f"pt2e_quant.{name}".removesuffix(".__init__"))
+        except ModuleNotFoundError as error:
+            if not error.name.startswith(("executorch", "ml_dtypes", "onnx", "torchao")):
+                raise
 
 
 def python(*arguments):
