@@ -104,6 +104,7 @@ class _Walk:
         self._owners: dict[Node, Node] = {}  # of the memory that is written to
         self._writes: dict[Node, _Flow] = defaultdict(_Flow)  # by owner
         self._caches: set[Node] = set()  # buffers that inputs are stored in
+        self._joined: set[Node] = set()  # stored tensors that became a part of a larger one, as a prefix of keys does
 
     def run(self) -> _Flow:
         """Return the flow of the graph's results."""
@@ -169,6 +170,8 @@ class _Walk:
                 uses += [] if is_layer else self._meetings(node, operand, flow, inputs)
                 if name in _ADDS or name in _LOOKUPS:
                     result |= _Flow(holds=flow.holds | frozenset(filter(_is_matrix, flow.made_from)))
+                if name in _PLACES:
+                    self._joined |= flow.made_from
                 if operand in aliasing.written_by(node):
                     result |= flow
             else:
@@ -186,12 +189,21 @@ class _Walk:
             if stored in flow.made_from:
                 role = _role(node, operand, stored, inputs)
             else:
-                is_weight = operand in ops.weights_of(node) and _name(node) not in _LOOKUPS
-                is_cache = stored in self._caches and value(stored).dim() != 2  # a lone matrix is still a weight
-                is_factor = is_weight or (not is_cache and _multiplies_whole(node, operand, stored))
-                role = Role.FACTOR if is_factor else None
+                role = Role.FACTOR if self._multiplies_held(node, operand, stored) else None
             if role:
                 yield Use(stored, operand, inputs, role, flow.varies or stored in self._written)
+
+    def _multiplies_held(self, node: Node, operand: Node, stored: Node) -> bool:
+        """Tell a weight to which an input was added from an input to which a bias was."""
+        if _is_pointwise(node) or _name(node) in (*_LOOKUPS, *_NORMS):
+            return False
+        if operand in ops.weights_of(node):
+            return True
+        if stored in self._caches and value(stored).dim() != 2:  # a lone matrix is still a weight
+            return False
+        if op_of(node) in ops.ATTENTION:
+            return operand is not node.args[0]
+        return stored in self._joined or sorted(shape(operand)[-2:]) == sorted(shape(stored)[-2:])
 
 
 def _role(node: Node, operand: Node, stored: Node, inputs: list[Node]) -> Role | None:
@@ -211,14 +223,6 @@ def _role(node: Node, operand: Node, stored: Node, inputs: list[Node]) -> Role |
     results = [each for each in pytree.tree_leaves(node.meta.get("val")) if isinstance(each, Tensor)]
     by_channel = any(str(elements(operand)) == str(size) for result in results for size in result.shape)
     return None if by_channel and not _is_matrix(stored) and not _is_matrix(operand) else Role.FACTOR
-
-
-def _multiplies_whole(node: Node, operand: Node, stored: Node) -> bool:
-    """Tell a weight to which an input was added from an input to which a bias was."""
-    if op_of(node) in ops.ATTENTION:
-        return operand is not node.args[0]
-    is_product = not (_is_pointwise(node) or _name(node) in (*_LOOKUPS, *_NORMS))
-    return is_product and sorted(shape(operand)[-2:]) == sorted(shape(stored)[-2:])
 
 
 def _only_adds(node: Node, operand: Node) -> bool:

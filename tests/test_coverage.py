@@ -63,6 +63,7 @@ READERS = {
     "custom": (lambda x, w: project(x, w, torch.ones(8)), (8, 32), ROWS * 32 * 8),
     "custom_flat": (lambda x, w: project(x, w, torch.ones(8)), (256,), ROWS * 32 * 8),
     "keys": (lambda x, w: F.scaled_dot_product_attention(x, w, w), (4, 9, 32), 2 * ROWS * 9 * 32),
+    "prefix": (lambda x, w: x @ torch.cat([w, x], 1).mT, (4, 9, 32), ROWS * 32 * 15),
     "views": (lambda x, w: x @ (w.view(4, 8, 32).half().type_as(x) * 2).mT, (1024,), ROWS * 32 * 8),
     "twice": (lambda x, w: x @ w @ w.mT, (4, 32, 8), 2 * ROWS * 32 * 8),
     "as_an_image": (lambda x, w: F.conv1d(w, x), (1, 6, 40), 4 * 9 * 6 * 32),

@@ -72,7 +72,7 @@ READS = (
     lambda w: w.index_select(0, torch.tensor([7])),
     lambda w: w.T.index_select(0, torch.tensor([7])),
     lambda w: w[None, 2:5] + 1,
-    lambda w: w[3, 5].item(),
+    lambda w: w[3, 5].item() + float(f"{w[2, 1]:.9f}"),
     lambda w: w.expand(2, -1, -1) @ torch.ones(2, 64, 3),
     lambda w: w.view(-1)[5:9].tolist(),
     lambda w: w.T.reshape(8, -1),

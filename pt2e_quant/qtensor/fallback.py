@@ -12,8 +12,11 @@ from pt2e_quant.torch_internals import is_fake, make_wrapper_tensor, pytree, sch
 
 Wrapper = TypeVar("Wrapper", bound=Tensor)
 
-# These ask for a tensor's memory, and so never reach an op.
-ESCAPES = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+
+def reads_memory(func: Any, args: Any) -> bool:
+    """Say whether a method gives Python a tensor's values without calling an op."""
+    is_number = func is Tensor.__format__ and args[0].dim() == 0
+    return is_number or func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 
 
 def run_on_values(
@@ -72,7 +75,7 @@ class ReadOnlyView(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in ESCAPES:
+        if reads_memory(func, args):
             return func(args[0]._held, *args[1:], **(kwargs or {}))
         with without_torch_function():
             return func(*args, **(kwargs or {}))

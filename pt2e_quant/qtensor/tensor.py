@@ -130,7 +130,7 @@ class QTensor(Tensor):
         handler = None if hasattr(func, "overloadpacket") else _handlers.get(func)
         if handler and (result := handler(*args, **kwargs)) is not NotImplemented:
             return result
-        if func in fallback.ESCAPES:
+        if fallback.reads_memory(func, args):
             return func(args[0].dequantize(), *args[1:], **kwargs)
         with without_torch_function():
             return func(*args, **kwargs)
