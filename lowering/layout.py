@@ -3,14 +3,15 @@
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.graph import aliasing
+from pt2e_quant.graph import aliasing, strides
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.nodes import arguments, is_tensor, notes, op_of, operand, value
-from pt2e_quant.torch_internals import is_always_contiguous
+from pt2e_quant.torch_internals import OpOverload
 
 aten = torch.ops.aten
 
-_NEED_STRIDES = frozenset({aten.as_strided, aten.view_as_complex, aten.view_as, aten.view})
+_NEED_CONTIGUOUS = frozenset({aten.view_as_complex, aten.view_as, aten.view})
+_KNOWN_NAMESPACES = ("aten", "quantized_decomposed", "pt2e_quant")
 
 
 def with_channels_last(build: Builder, x: Node) -> Node:
@@ -30,16 +31,23 @@ def is_channels_last(x: Node) -> bool:
 
 def protect_strides(model: GraphModule) -> None:
     """Kernels change the strides of what follows them. Restore those that an op, a write or the caller relies on."""
-    written = aliasing.written(model.graph)
+    written, pinned = aliasing.written(model.graph), strides.pinned(model.graph)
     for node in list(model.graph.nodes):
-        if node.target is aten.view.default and node not in written:
+        if node in written or node in pinned:
+            if node in written and _is_computed(node) and not aliasing.viewed(node):
+                users = list(node.users)
+                restored = strides.as_recorded(Builder(node.next, node), node)
+                for user in users:
+                    user.replace_input_with(node, restored)
+        elif node.target is aten.view.default:
             node.target = aten.reshape.default
-        elif node.op == "output" or (op_of(node) in _NEED_STRIDES and node not in written):
-            for source in filter(_needs_contiguous, node.all_input_nodes):
-                node.replace_input_with(source, Builder(node, source).call(aten.contiguous.default, source))
-        if node in written and _needs_contiguous(node) and not aliasing.viewed(node):
-            restored = Builder(node.next, node).call(aten.contiguous.default, node)
-            node.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
+        elif op_of(node) in _NEED_CONTIGUOUS:
+            copy = Builder(node).call(aten.clone.default, operand(node), memory_format=torch.contiguous_format)
+            node.update_arg(0, copy)
+        elif node.op == "output" or _is_foreign(node):
+            for source in filter(_is_computed, node.all_input_nodes):
+                if strides.axis_order(value(source)) is not None:
+                    node.replace_input_with(source, strides.as_recorded(Builder(node, source), source))
 
 
 def cancel_permutes(model: GraphModule) -> None:
@@ -51,10 +59,13 @@ def cancel_permutes(model: GraphModule) -> None:
                 replace(node, operand(inner))
 
 
-def _needs_contiguous(node: Node) -> bool:
-    return (
-        node.op == "call_function" and is_tensor(node) and value(node).dim() > 1 and is_always_contiguous(value(node))
-    )
+def _is_computed(node: Node) -> bool:
+    return node.op == "call_function" and is_tensor(node) and value(node).dim() > 1
+
+
+def _is_foreign(node: Node) -> bool:
+    """Someone else's op may take for granted the strides that it has always been given."""
+    return isinstance(node.target, OpOverload) and not node.target.namespace.startswith(_KNOWN_NAMESPACES)
 
 
 def _channels_to_back(rank: int) -> list[int]:

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant import layers
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.graph import aliasing, branches, ops
+from pt2e_quant.graph import aliasing, branches, ops, strides
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.modules import drop_unused, finish
 from pt2e_quant.graph.nodes import all_nodes, describe, graphs, is_tensor, value
@@ -59,7 +59,8 @@ def lower_with(model: GraphModule, backend: Backend, *, strict: bool) -> GraphMo
         raise QuantizationError("lower takes a quantize/dequantize graph. Pass it the result of convert_pt2e.")
     ledger, opened = Ledger(model), list(graphs(model))
     for inner in opened:
-        spelling.respell(inner)  # the graph may have been converted elsewhere
+        strides.pin(inner)  # the graph may have been converted elsewhere
+        spelling.respell(inner)
         aliasing.mark_written(inner.graph)
         for run in backend.before:
             run(inner)

@@ -8,7 +8,7 @@ import networkx as nx
 from torch.fx import Graph, Node
 
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.graph import aliasing
+from pt2e_quant.graph import aliasing, strides
 from pt2e_quant.graph.nodes import describe, is_float, value
 from pt2e_quant.numerics import blocks
 from pt2e_quant.specs import (
@@ -41,8 +41,11 @@ class Plan(NamedTuple):
 def make_plan(graph: Graph) -> Plan:
     specs, written = dict(_annotated_sites(graph)), aliasing.written(graph)
     explicit = _explicit_groups(specs)
-    # Quantizing an output makes a copy, which would cut a tensor off from the views that are written to.
-    active = [site for site in specs if is_float(producer(site)) and site not in written]
+    # Quantizing an output makes a copy, which would cut a tensor off from the views that write or read its memory.
+    pinned = strides.pinned(graph)
+    uncopied = written | pinned | {(source, node) for node in pinned for source in node.all_input_nodes}
+    uncopied |= {source for node in pinned for source in node.all_input_nodes}
+    active = [site for site in specs if is_float(producer(site)) and site not in uncopied]
     sharing = nx.Graph()
     sharing.add_nodes_from(explicit[site] for site in active)
     sharing.add_edges_from(_implicit_pairs(active, explicit))

@@ -124,7 +124,7 @@ class Rounding(Simulation):
         format, block, symmetric, dynamic = observer.encoding
         sizes = blocks.resolve(block, x.dim(), weight=is_constant(node) and not dynamic)
         if dynamic:
-            qparams = affine.choose_qparams(*blocks.extremes(x, sizes), format, symmetric=symmetric)
+            qparams = affine.choose_dynamic_qparams(x, sizes, format, symmetric=symmetric)
         elif is_constant(node):
             qparams = qparams_for(observer, x)
         elif calibrated := self._calibrated(observer):

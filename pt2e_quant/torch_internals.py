@@ -181,12 +181,6 @@ def load_package(path: str) -> Any:
     return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
 
 
-def is_always_contiguous(tensor: torch.Tensor) -> bool:
-    from torch._prims_common import is_contiguous_or_false
-
-    return is_contiguous_or_false(tensor)
-
-
 def has_dispatcher_kernel(op: OpOverload) -> bool:
     """False for TorchScript's built-ins, which share the aten namespace."""
     return bool(torch._C._dispatch_has_kernel(op.name()))

@@ -15,6 +15,7 @@ from pt2e_quant.lowering.x86 import (
     prologue,
     recurrent,
 )
+from pt2e_quant.qdq.write import use_own_token_scales
 from pt2e_quant.quantizers import X86Quantizer
 
 BACKEND = Backend(
@@ -36,5 +37,6 @@ BACKEND = Backend(
         merging.merge_sibling_linears,
         prologue.PROLOGUES.fuse,
         prologue.lower_norms,
+        use_own_token_scales,
     ),
 )

@@ -10,6 +10,7 @@ from pt2e_quant.numerics.blocks import Sizes
 from pt2e_quant.numerics.formats import Format
 
 SMALLEST_SCALE = 2.0**-100  # its reciprocal, and its product with another scale, stay finite
+SMALLEST_DYNAMIC_SCALE = 2.0**-126  # the smallest normal number. Kernels multiply by such a scale last.
 ELEMENTS_AT_ONCE = 2**17  # of a weight: larger temporaries leave the cache, and fragment the heap
 
 
@@ -20,7 +21,15 @@ class QParams(NamedTuple):
     zero_point: Tensor
 
 
-def choose_qparams(low: Tensor, high: Tensor, format: Format, *, symmetric: bool, short_scale: bool = False) -> QParams:
+def choose_qparams(
+    low: Tensor,
+    high: Tensor,
+    format: Format,
+    *,
+    symmetric: bool,
+    short_scale: bool = False,
+    smallest: float = SMALLEST_SCALE,
+) -> QParams:
     """Map each range onto a format so that zero stays exact.
 
     With `short_scale`, scales are rounded up to bfloat16, as kernels and files store those of groups. A block-scaled
@@ -39,12 +48,17 @@ def choose_qparams(low: Tensor, high: Tensor, format: Format, *, symmetric: bool
         scale = torch.maximum(-low, high) / min(below, above)
     else:  # with few codes, the extra one below zero is worth using
         scale = torch.maximum(-low / below, high / max(above, 1))
-    scale = torch.where(scale == 0, 1.0, scale.clamp(min=SMALLEST_SCALE)).float()
+    scale = torch.where(scale == 0, 1.0, scale.clamp(min=smallest)).float()
     if short_scale:
         scale = ((scale.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
     if symmetric:
         return QParams(scale, torch.full_like(scale, middle, dtype=torch.int32))
     return QParams(scale, (format.min - (low / scale).round()).clamp(format.min, format.max).to(torch.int32))
+
+
+def choose_dynamic_qparams(x: Tensor, sizes: Sizes, format: Format, *, symmetric: bool) -> QParams:
+    """Span each block of an activation, however small or large its values are."""
+    return choose_qparams(*blocks.extremes(x, sizes), format, symmetric=symmetric, smallest=SMALLEST_DYNAMIC_SCALE)
 
 
 def choose_offset_qparams(low: Tensor, high: Tensor, format: Format) -> QParams:

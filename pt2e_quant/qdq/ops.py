@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pt2e_quant import torch_internals  # noqa: F401 - defines the standard ops
-from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics import affine
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import as_format
 
@@ -15,8 +15,8 @@ own = torch.ops.pt2e_quant
 def choose_qparams(
     x: Tensor, format: str, low: float, high: float, block: list[int], symmetric: bool
 ) -> tuple[Tensor, Tensor]:
-    scale, zero_point = affine.choose_qparams(
-        *blocks.extremes(x, tuple(block)), as_format(format).with_range(low, high), symmetric=symmetric
+    scale, zero_point = affine.choose_dynamic_qparams(
+        x, tuple(block), as_format(format).with_range(low, high), symmetric=symmetric
     )
     return scale, zero_point
 

@@ -41,8 +41,8 @@ def _dequantize(codes: Tensor, scale: Any, zero_point: Any, block: Block, out_dt
 
 
 def _choose(x: Tensor, block: Block, low: int, high: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    extremes = blocks.extremes(x, blocks.resolve(block, x.dim()))
-    scale, zero_point = affine.choose_qparams(*extremes, as_format(dtype).with_range(low, high), symmetric=False)
+    sizes, format = blocks.resolve(block, x.dim()), as_format(dtype).with_range(low, high)
+    scale, zero_point = affine.choose_dynamic_qparams(x, sizes, format, symmetric=False)
     shape = scale.shape if block else (1,)
     return scale.double().reshape(shape), zero_point.long().reshape(shape)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import value
-from pt2e_quant.numerics import blocks
+from pt2e_quant.graph.builder import Builder, replace
+from pt2e_quant.graph.nodes import operand, value
+from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import FORMATS, Format
 from pt2e_quant.qdq.ops import own, standard
@@ -79,12 +79,24 @@ def dynamic_codec(build: Builder, x: Node, encoding: Encoding) -> Codec:
         ops = standard.quantize_per_token.default, standard.dequantize_per_token.default
         return Codec(*ops, parameters, like, format, (like.dtype,))
     if is_standard_per_tensor(encoding):
-        eps = torch.finfo(torch.float32).eps
+        eps = affine.SMALLEST_DYNAMIC_SCALE
         parameters = (*chosen(standard.choose_qparams.tensor, format.min, format.max, eps, format.dtype), *limits)
         ops = standard.quantize_per_tensor.tensor, standard.dequantize_per_tensor.tensor
         return Codec(*ops, parameters, like, format, dtype_keywords=_dtype_keywords(like))
     qparams = chosen(own.choose_qparams.default, format.name, format.min, format.max, list(sizes), symmetric)
     return _own_codec(like, format, sizes, qparams)
+
+
+def use_own_token_scales(model: GraphModule) -> None:
+    """Choose scales per token as the kernels do. torch's op has none below 2^-23, and overflows in 16-bit floats."""
+    format = FORMATS["int8"]
+    for node in model.graph.find_nodes(op="call_function", target=standard.choose_qparams_per_token_asymmetric.default):
+        x, build = operand(node), Builder(node)
+        sizes = list(blocks.resolve((1, -1), value(x).dim()))
+        both = build.call(own.choose_qparams.default, x, format.name, format.min, format.max, sizes, False)
+        for item in list(node.users):
+            replace(item, build.item(both, item.args[1]))  # type: ignore[arg-type]
+        model.graph.erase_node(node)
 
 
 def is_standard_per_token(encoding: Encoding, rank: int) -> bool:

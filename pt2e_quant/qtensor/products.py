@@ -12,7 +12,7 @@ from pt2e_quant.errors import QuantizationError
 from pt2e_quant.kernels.cuda import packing as cuda_packing
 from pt2e_quant.kernels.x86 import grouped, packing
 from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
-from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics import affine
 from pt2e_quant.numerics.formats import as_format
 from pt2e_quant.qtensor import gpu, layouts
 from pt2e_quant.qtensor.layouts import Description, Parts
@@ -193,7 +193,7 @@ def _apply_x86(x: Tensor, parts: Parts, description: Description) -> Tensor:
 
 def _rounded_per_token(rows: Tensor, format_name: str) -> Tensor:
     format, block = as_format(format_name), (1, -1)
-    qparams = affine.choose_qparams(*blocks.extremes(rows, block), format, symmetric=False)
+    qparams = affine.choose_dynamic_qparams(rows, block, format, symmetric=False)
     return affine.dequantize(affine.quantize(rows, qparams, format, block), qparams, format, block)
 
 

@@ -56,7 +56,7 @@ def int8_conv_kernel(
         total = tl.dot(a, b, total, out_dtype=tl.int32)
 
     total -= zero * tl.load(weight_sums + n, has_n, 0)
-    y = total.to(tl.float32) * tl.load(x_scale + scale_row) * tl.load(weight_scale + n, has_n, 0.0)
+    y = total.to(tl.float32) * tl.load(weight_scale + n, has_n, 0.0) * tl.load(x_scale + scale_row)
     finish(y, m, n, m < M, has_n, out, bias, residual, requantize, N, ACTIVATION, SLOPE, LOW, HIGH)
 
 
@@ -87,5 +87,5 @@ def int8_depthwise_kernel(
         a = tl.load(x + (((image * IN_D + down) * IN_H + across) * IN_W + along) * N + n, inside & (n < N), 0)
         total += tl.where(inside, a.to(tl.int32) - zero, 0) * tl.load(weight + n * TAPS + tap, n < N, 0).to(tl.int32)
 
-    y = total.to(tl.float32) * tl.load(x_scale + scale_row) * tl.load(weight_scale + n, n < N, 0.0)
+    y = total.to(tl.float32) * tl.load(weight_scale + n, n < N, 0.0) * tl.load(x_scale + scale_row)
     finish(y, m, n, m < M, n < N, out, bias, residual, requantize, N, ACTIVATION, SLOPE, LOW, HIGH)

@@ -42,12 +42,14 @@ def extremes(values):
 
 @triton.jit
 def choose_qparams(low, high, FP8: tl.constexpr, SYMMETRIC: tl.constexpr):
+    SMALLEST_SCALE: tl.constexpr = 2.0**-126
     if SYMMETRIC:  # as numerics.affine.choose_qparams
         scale = tl.div_rn(tl.maximum(-low, high), 448.0 if FP8 else 127.0)
-        scale = tl.where(scale == 0, 1.0, tl.maximum(scale, 7.888609052210118e-31))
+        scale = tl.where(scale == 0, 1.0, tl.maximum(scale, SMALLEST_SCALE))
         zero = tl.zeros(scale.shape, tl.float32)
-    else:  # as quantized_decomposed.choose_qparams_per_token_asymmetric
-        scale = tl.maximum(tl.div_rn(high - low, 255.0), 1.1920928955078125e-07)
+    else:  # as quantized_decomposed.choose_qparams_per_token_asymmetric, but over all of float's range
+        scale = tl.div_rn(high * 0.5 - low * 0.5, 127.5)
+        scale = tl.where(scale == 0, 2.0**-23, tl.maximum(scale, SMALLEST_SCALE))
         below = tl.div_rn(low, scale)
         above = tl.div_rn(high, scale)
         zero = tl.where((below - 128) + (above + 127) > 0, -128 - below, 127 - above)

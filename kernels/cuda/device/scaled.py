@@ -23,7 +23,8 @@ def sums_of_zeros(x_zero, weight_sums, scale_row, output):
 
 @triton.jit
 def scale_sums(y, x_scale, weight_scale, scale_row, scale_output, BY_STEP: tl.constexpr):
-    return y if BY_STEP else y * tl.load(x_scale + scale_row) * tl.load(weight_scale + scale_output)
+    # A row's scale may be near either end of float's range, so it comes last.
+    return y if BY_STEP else y * tl.load(weight_scale + scale_output) * tl.load(x_scale + scale_row)
 
 
 @triton.jit

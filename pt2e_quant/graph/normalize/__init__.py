@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from pt2e_quant.graph import aliasing, branches
+from pt2e_quant.graph import aliasing, branches, strides
 from pt2e_quant.graph.modules import Program, editable_copy, finish
 from pt2e_quant.graph.nodes import note, notes, op_of
 from pt2e_quant.graph.normalize import folding, in_place, inference, inlining, products, recurrent, spelling
@@ -25,6 +25,7 @@ _MODULE_TYPES = {
 def _passes(keep: Collection[Any]) -> tuple[Callable[[GraphModule], None], ...]:
     return (
         inference.require_eval_mode,
+        strides.pin,
         in_place.remove_in_place_ops,
         inference.remove_no_ops,
         partial(spelling.respell, keep=keep),

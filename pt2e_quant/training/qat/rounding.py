@@ -45,11 +45,11 @@ def rounded_dynamically(x: Tensor, encoding: Encoding, *, as_converted: bool) ->
         codes = standard.quantize_per_token(values, *chosen, *limits)
         return straight_through(x, standard.dequantize_per_token(codes, *chosen, *limits, x.dtype))
     if as_converted and is_standard_per_tensor(encoding):
-        chosen = standard.choose_qparams.tensor(values, *limits[:2], torch.finfo(torch.float32).eps, format.dtype)
+        chosen = standard.choose_qparams.tensor(values, *limits[:2], affine.SMALLEST_DYNAMIC_SCALE, format.dtype)
         codes = standard.quantize_per_tensor.tensor(values, *chosen, *limits)
         return straight_through(x, standard.dequantize_per_tensor.tensor(codes, *chosen, *limits, out_dtype=x.dtype))
     sizes = blocks.resolve(block, x.dim())
-    qparams = affine.choose_qparams(*blocks.extremes(values, sizes), format, symmetric=symmetric)
+    qparams = affine.choose_dynamic_qparams(values, sizes, format, symmetric=symmetric)
     return rounded(x, qparams, format, sizes, clips=False)
 
 

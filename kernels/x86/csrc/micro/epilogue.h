@@ -81,7 +81,8 @@ __attribute__((noinline)) void finish_rows(Dwords values, const Scaling& scaling
       const float* row = static_cast<const float*>(values.data);
       for (int r = 0; r < rows; ++r, row += values.stride) {
         const auto scaled = [&, row_scale = row_scales ? row_scales[r] : 1](F32 bits, F32 scale, F32 bias) {
-          return (floats ? bits : to_float(I32(bits))) * row_scale * scale + bias;
+          // A row's scale may be near either end of float's range, so it comes last.
+          return (floats ? bits : to_float(I32(bits))) * scale * row_scale + bias;
         };
         writer.write(each(scaled, read_floats<N>(row, column, N * kLanes), scales, biases), starts[r] + column, columns);
       }

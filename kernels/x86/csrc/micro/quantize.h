@@ -1,4 +1,5 @@
-// Quantizes a row of activations to its own range, as choose_qparams_per_token_asymmetric does.
+// Quantizes a row of activations to its own range, as choose_qparams_per_token_asymmetric does,
+// but over all of float's range.
 #pragma once
 
 #include "epilogue.h"
@@ -26,7 +27,8 @@ RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
     return {zero_or_nan, 0};
   }
 
-  const float scale = max((high - low) / 255, __FLT_EPSILON__);
+  // Halving is exact, and keeps the difference finite. The smallest normal number has a finite inverse.
+  const float scale = max((high / 2 - low / 2) / 127.5f, __FLT_MIN__);
   const bool from_low = low / scale + high / scale > 1;
   const int32_t zero_point = round_to_int(clamp(splat(from_low ? -low / scale : 255 - high / scale), 0, 255))[0];
 
