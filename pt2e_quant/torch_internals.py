@@ -91,6 +91,12 @@ def least_size(size: torch.SymInt) -> int:
     return int(node.expr.subs({symbol: low if low > 2 else 1 for symbol, low in lows.items()}))
 
 
+def assumptions(size: torch.SymInt) -> list[Any]:
+    """Return what the export that made a size took for granted, as sympy's relations."""
+    shape_env: Any = size.node.shape_env
+    return list(dict.fromkeys(shape_env.replace(guard.expr) for guard in shape_env.guards))
+
+
 def call_signature(graph: Graph) -> tuple[list[str], pytree.TreeSpec, pytree.TreeSpec] | None:
     """Return the argument names and the input and output structures of an exported graph."""
     if not isinstance(graph._codegen, _PyTreeCodeGen):

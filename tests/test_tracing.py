@@ -1,5 +1,7 @@
 """What `quantize` makes of its example, `dynamic_shapes` and `config`, and what it says if export fails."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -83,6 +85,18 @@ def test_a_model_that_treats_one_row_apart_is_not_traced_as_if_it_did_not():
         pq.quantize(model, x, config=DYNAMIC, dynamic_shapes=[({0: BATCH},)])
     with pytest.warns(UserWarning, match="fixes the first axis"):
         assert sqnr(pq.quantize(model, x, config=DYNAMIC, dynamic_shapes=True)(x), model(x)) > 30
+
+
+@pytest.mark.parametrize("length", [6, 7])
+def test_a_path_that_depends_on_a_size_is_guarded_in_every_copy(tmp_path, length):
+    model = Net(lambda m, x: m.a(x.flip(1) if x.shape[1] % 2 else x), a=mlp())
+    fast = pq.quantize(model, torch.randn(2, length, 32), config=DYNAMIC, dynamic_shapes=True)
+    pq.save(fast, tmp_path / "model")
+    x = torch.randn(3, length + 4, 32)
+    for each in (fast, pickle.loads(pickle.dumps(fast)), pq.lower(pq.load(tmp_path / "model"), "x86")):
+        assert sqnr(each(x), model(x)) > 30
+        with pytest.raises(pq.QuantizationError, match=r"sizes with .*shape\[1\] % 2"):
+            each(x[:, 1:])
 
 
 def test_one_tensor_may_be_the_example_of_two_inputs():

@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from pt2e_quant import files
 from pt2e_quant.calibration import Batch, Call
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.export.package import DEVICES_KEY, GUARD_KEY, Package
+from pt2e_quant.export.package import DEVICES_KEY, GUARD_KEY, RELATIONS_KEY, Package
 from pt2e_quant.export.tracing import trace
 from pt2e_quant.export.unread_tokens import drop_unread_tokens
 from pt2e_quant.graph.guard import InputGuard
@@ -87,7 +87,8 @@ def _metadata(program: ExportedProgram) -> dict[str, str]:
     names = program.graph_signature.user_inputs
     inputs = (node for node in program.graph.find_nodes(op="placeholder") if node.name in names and is_tensor(node))
     devices = {node.name: value(node).device.type for node in inputs}
-    return {GUARD_KEY: InputGuard.of(program).dumps(), DEVICES_KEY: json.dumps(devices)}
+    guard = InputGuard.of(program)
+    return {GUARD_KEY: guard.dumps(), RELATIONS_KEY: guard.dump_relations(), DEVICES_KEY: json.dumps(devices)}
 
 
 def _compress(package: Path, target: Path) -> None:

@@ -12,6 +12,7 @@ from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.torch_internals import load_package, pytree
 
 GUARD_KEY = "pt2e_quant_inputs_v1"  # in the package's metadata
+RELATIONS_KEY = "pt2e_quant_relations_v1"
 DEVICES_KEY = "pt2e_quant_devices_v1"  # the type of each input tensor's device, by its name
 
 
@@ -22,7 +23,9 @@ class Package:
         self._loader = load_package(str(path))
         self._inputs, self._outputs = map(pytree.treespec_loads, self._loader.get_call_spec())
         metadata = self._loader.get_metadata()
-        self._guard = InputGuard.loads(metadata[GUARD_KEY]) if GUARD_KEY in metadata else None
+        self._guard = (
+            InputGuard.loads(metadata[GUARD_KEY], metadata.get(RELATIONS_KEY)) if GUARD_KEY in metadata else None
+        )
         self._devices = {name: _as_loaded(kind) for name, kind in json.loads(metadata.get(DEVICES_KEY, "{}")).items()}
         self._device = _as_loaded(metadata["AOTI_DEVICE_KEY"])  # for all inputs, in a package that lists none
         self._keywords = self._inputs.child(1).context

@@ -2,7 +2,8 @@
 
 import inspect
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.graph import devices
+from pt2e_quant.graph import devices, relations
 from pt2e_quant.graph.nodes import is_tensor, value
 from pt2e_quant.torch_internals import (
     TORCH_GUARD,
@@ -53,6 +54,14 @@ class Input:
     dtype: str | None = None
     shape: tuple[int | DynamicSize, ...] = ()
     value: Any = None
+    relations: Sequence[Any] = ()  # between the sizes of all inputs. The last one has them.
+
+    @classmethod
+    def all_of(cls, placeholders: Sequence[Node]) -> list["Input"]:
+        inputs, values = list(map(cls.of, placeholders)), [node.meta.get("val") for node in placeholders]
+        sizes = [size for each in values for size in (each.shape if isinstance(each, Tensor) else [each])]
+        found = relations.relations_between([size for size in sizes if isinstance(size, torch.SymInt)])
+        return [*inputs[:-1], replace(inputs[-1], relations=found)] if found else inputs
 
     @classmethod
     def of(cls, placeholder: Node) -> "Input":
@@ -110,7 +119,7 @@ class InputGuard(nn.Module):
     def of(cls, program: torch.export.ExportedProgram) -> "InputGuard":
         pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
         user = torch.export.graph_signature.InputKind.USER_INPUT
-        return cls([Input.of(node) for node, spec in pairs if spec.kind == user])
+        return cls(Input.all_of([node for node, spec in pairs if spec.kind == user]))
 
     def allows(self, *given: Any) -> bool:
         symbols: dict[str, int] = {}
@@ -131,13 +140,34 @@ class InputGuard(nn.Module):
                     f"Input '{expected.name}' is {found}, but the model was exported for {expected}. Pass inputs like "
                     "the example, with equal sizes where it has one dynamic size twice, or export with dynamic_shapes."
                 )
+            for relation in expected.relations:
+                if not relations.evaluate(relation, symbols):
+                    raise QuantizationError(
+                        f"The model was exported for sizes with {relations.spelled(relation, self._names())}, since "
+                        "its code takes another path for others. Pad or resize the inputs, or export it for these."
+                    )
+
+    def _names(self) -> dict[str, str]:
+        sizes = ((each, axis, size) for each in reversed(self.inputs) for axis, size in enumerate(each.shape))
+        return {
+            size.symbol: f"{each.name}.shape[{axis}]" if each.dtype else each.name
+            for each, axis, size in sizes
+            if isinstance(size, DynamicSize)
+        }
 
     def dumps(self) -> str:
-        return json.dumps([asdict(expected) for expected in self.inputs])
+        fields = map(asdict, self.inputs)
+        return json.dumps([{name: v for name, v in each.items() if name != "relations"} for each in fields])
+
+    def dump_relations(self) -> str:
+        """These are stored apart, where releases that do not know them do not look."""
+        return json.dumps([relation for each in self.inputs for relation in each.relations])
 
     @classmethod
-    def loads(cls, text: str) -> "InputGuard":
+    def loads(cls, text: str, relations: str | None = None) -> "InputGuard":
         inputs = json.loads(text)
+        for last in inputs[-1:]:
+            last["relations"] = json.loads(relations or "[]")
         shapes = [tuple(DynamicSize(**s) if isinstance(s, dict) else s for s in each["shape"]) for each in inputs]
         return cls([Input(**each | {"shape": shape}) for each, shape in zip(inputs, shapes, strict=True)])
 
@@ -149,14 +179,14 @@ def guard_of(module: GraphModule) -> InputGuard | None:
     if hasattr(module, GUARD):
         own: InputGuard = getattr(module, GUARD)
         return own
-    inputs = [Input.of(node) for node in module.graph.find_nodes(op="placeholder")]
+    inputs = Input.all_of(module.graph.find_nodes(op="placeholder"))
     return InputGuard(inputs, checks_export=hasattr(module, TORCH_GUARD))
 
 
 def add_guard(module: GraphModule, *, checks_export: bool) -> None:
     """Make a module check its inputs first."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    module.add_module(GUARD, InputGuard([Input.of(node) for node in placeholders], checks_export=checks_export))
+    module.add_module(GUARD, InputGuard(Input.all_of(placeholders), checks_export=checks_export))
     with module.graph.inserting_before(next(node for node in module.graph.nodes if node.op != "placeholder")):
         module.graph.call_module(GUARD, tuple(placeholders))
 

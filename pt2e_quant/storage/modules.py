@@ -50,7 +50,8 @@ def decode_module(encoded: dict[str, Any], read_tensor: Callable[[int], Tensor])
         elif kind == "output":
             node = graph.output(*args)
         elif kind == "guard":
-            children[GUARD], node = InputGuard.loads(entry["inputs"]), graph.call_module(GUARD, args)
+            children[GUARD] = InputGuard.loads(entry["inputs"], entry.get("relations"))
+            node = graph.call_module(GUARD, args)
         else:
             path = _path(entry["path"])
             child = decode_module(entry["graph"], read_tensor) if kind == "graph" else read_tensor(entry["tensor"])
@@ -85,7 +86,11 @@ def _encode_node(node: Node, index_of: Callable[[Node], int], add_tensor: Callab
     if node.op == "output":
         return entry | {"kind": "output"}
     if node.target == GUARD:
-        return entry | {"kind": "guard", "inputs": attribute(node).dumps()}
+        return entry | {
+            "kind": "guard",
+            "inputs": attribute(node).dumps(),
+            "relations": attribute(node).dump_relations(),
+        }
     entry["kwargs"] = {key: encode_value(argument, index_of) for key, argument in node.kwargs.items()}
     return entry | {"kind": "call", "op": name_of(node.target), "notes": notes(node)}
 
