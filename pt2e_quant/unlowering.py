@@ -37,8 +37,8 @@ def unlowered(program: Program) -> Any:
         return source.restore(program)
     if _SOURCE in meta:
         raise QuantizationError(
-            "This backend's rules pack weights in their own way, so the lowered model cannot give the converted one "
-            "back. Pass the result of convert_pt2e, or ship the lowered model with export_aoti."
+            "This lowered model cannot give the converted one back: its backend's rules pack weights in their own way, "
+            "or it was converted with fold_quantize=False. Pass the result of convert_pt2e, or use export_aoti."
         )
     if calls_our_kernels(program):
         raise QuantizationError(

@@ -91,6 +91,8 @@ def test_a_part_is_loaded_on_request_and_written_buffers_are_never_shared():
     target.load_state_dict(source.state_dict(), assign=True)
     first = target(x)
     assert not source.total.any()
+    copy.copy(target).load_state_dict({name: 0 * each for name, each in as_released(source).items()})
+    assert model.layer.bias.all()
     keys = target.load_state_dict({"total": torch.zeros(2, 8), "other": x}, strict=False)
     assert (keys.unexpected_keys, "layer.bias" in keys.missing_keys) == (["other"], True)
     assert torch.equal(target(x), first)

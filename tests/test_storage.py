@@ -188,13 +188,15 @@ def test_unusual_tensors_and_numbers_come_back(tmp_path):
     ("forward", "message"),
     [
         (lambda m, y: y * m.wide, "complex128"),
+        (lambda m, y: y.maximum(m.gaps.as_strided((8,), (1,))), "as_strided on 'gaps'"),
         (lambda m, y: {(1, 2): y}, "keys are strings or numbers"),
         (lambda m, y: namedtuple("Result", ["class"], rename=True)(y), "would not load"),
     ],
 )
 def test_what_would_not_load_is_not_written(forward, message, tmp_path):
+    buffers = {"wide": torch.ones(8, dtype=torch.complex128), "gaps": torch.randn(16)[::2]}
     with pytest.raises(pq.QuantizationError, match=message):
-        pq.save(with_buffers(forward, wide=torch.ones(8, dtype=torch.complex128)), tmp_path / "model")
+        pq.save(with_buffers(forward, **buffers), tmp_path / "model")
     assert not list(tmp_path.iterdir())
 
 

@@ -3,13 +3,14 @@
 import functools
 import hashlib
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Set
 from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.fx import Graph, Node
 
 _COLUMNS = 509  # a prime, so that no layout's period lines up with it
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -37,24 +38,31 @@ def fingerprint(*objects: Any) -> bytes:
 
     A module counts by its settings: its attributes, without the parameters and buffers that its state_dict has.
     """
-    digest = hashlib.sha256()
-    for piece in _pieces(objects, ()):
-        digest.update(f"{piece}\n".encode() if isinstance(piece, str) else piece)
-    return digest.digest()[:16]
+    known: dict[int, tuple[Any, bytes]] = {}  # holds each object, so that no other gets its id
+
+    def digest(item: Any) -> bytes:
+        if id(item) not in known:
+            known[id(item)] = item, b"a cycle"
+            known[id(item)] = item, _digest(item, digest)
+        return known[id(item)][1]
+
+    result = digest(objects)
+    known.clear()
+    return result
 
 
-def _pieces(item: Any, parents: tuple[int, ...]) -> Iterator[Any]:
+def _digest(item: Any, of_member: Callable[[Any], bytes]) -> bytes:
     if isinstance(item, Tensor):
-        yield f"{item.dtype} {list(item.shape)}"
-        yield bytes_of(item).cpu().numpy().data
-    elif id(item) in parents:
-        yield "a cycle"
-    elif (members := _members(item)) is None:
-        yield item.__qualname__ if isinstance(item, type) else repr(item)
+        digest = hashlib.sha256(f"{item.dtype} {list(item.shape)}".encode())
+        digest.update(bytes_of(item).cpu().numpy().data)
+    elif isinstance(item, Mapping | Set):
+        members = item.items() if isinstance(item, Mapping) else item
+        digest = hashlib.sha256(b"".join(sorted(map(of_member, members))))
+    elif (ordered := _members(item)) is not None:
+        digest = hashlib.sha256(b"".join(map(of_member, ordered)))
     else:
-        yield f"{len(members)} members"
-        for member in members:
-            yield from _pieces(member, (*parents, id(item)))
+        digest = hashlib.sha256((item.__qualname__ if isinstance(item, type) else repr(item)).encode())
+    return digest.digest()[:16]
 
 
 def _members(item: Any) -> list[Any] | None:
@@ -62,10 +70,6 @@ def _members(item: Any) -> list[Any] | None:
     match item:
         case list() | tuple():
             return list(item)
-        case set() | frozenset():
-            return sorted(map(fingerprint, item))
-        case Mapping():
-            return sorted(map(fingerprint, item.items()))
         case np.ndarray():
             return [item.tolist()]
         case torch.Generator():
@@ -84,7 +88,9 @@ def _members(item: Any) -> list[Any] | None:
         case nn.Module():
             settings = {name: member for name, member in vars(item).items() if name not in _OF_EVERY_MODULE}
             return [type(item), settings, dict(item.named_children())]
-        case type() | Enum():
+        case Graph():
+            return [str(item)]
+        case type() | Enum() | Node():
             return None
     if hasattr(item, "__dict__"):
         return [type(item), vars(item)]

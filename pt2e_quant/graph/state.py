@@ -43,10 +43,15 @@ class Model(GraphModule):
         result = super().load_state_dict(own | known if missing else known, strict, assign)
         return type(result)(missing, [name for name in state_dict if name not in own])
 
+    def __copy__(self) -> "Model":
+        rebuild, parts = self.__reduce__()
+        copy: Model = rebuild(*parts)
+        return copy
+
     def __reduce__(self) -> tuple[Any, ...]:
         """torch.fx would pickle the source code, which has neither the graph's notes nor the module's."""
         public = {name: member for name, member in vars(self).items() if not name.startswith("_")}
-        return _unpickled, (Sketch.of(self), tensors_of(self), public)
+        return _rebuilt, (Sketch.of(self), tensors_of(self), public)
 
 
 def require_same_keys(own: Mapping[str, Any], given: Mapping[str, Any]) -> None:
@@ -65,8 +70,8 @@ def require_same(quality: str, own: Mapping[str, Tensor], given: Mapping[str, An
     for name, tensor in own.items():
         if name in given and (found := getattr(given[name], quality, None)) != getattr(tensor, quality):
             raise StateError(
-                f"There is a size mismatch for '{name}': its {quality} is {found} in the state_dict, but "
-                f"{getattr(tensor, quality)} in the model. {_REMEDY}"
+                f"There is a {'size' if quality == 'shape' else quality} mismatch for '{name}': it is {found} in the "
+                f"state_dict, but {getattr(tensor, quality)} in the model. {_REMEDY}"
             )
 
 
@@ -74,9 +79,9 @@ def under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(prefix): entry for name, entry in state.items() if name.startswith(prefix)}
 
 
-def _unpickled(sketch: Sketch, tensors: dict[str, Tensor], public: dict[str, Any]) -> Model:
+def _rebuilt(sketch: Sketch, tensors: dict[str, Tensor], public: dict[str, Any]) -> Model:
     model = Model(*sketch.filled(tensors))
-    vars(model).update(public)
+    vars(model).update(public, meta=dict(public["meta"]))
     return model.train(model.training)
 
 

@@ -16,10 +16,10 @@ from torch.fx import GraphModule
 
 from pt2e_quant import files
 from pt2e_quant.errors import QuantizationError
-from pt2e_quant.graph import devices
+from pt2e_quant.graph import aliasing, devices
 from pt2e_quant.graph.fingerprints import bytes_of, checksum
 from pt2e_quant.graph.modules import Program, editable_copy
-from pt2e_quant.graph.nodes import graphs
+from pt2e_quant.graph.nodes import all_nodes, attribute, describe, graphs, op_of
 from pt2e_quant.prepare import observer_nodes
 from pt2e_quant.storage.modules import decode_module, encode_module
 from pt2e_quant.storage.tensors import TensorReader, TensorWriter
@@ -49,6 +49,7 @@ def save(converted: Program, path: files.PathLike) -> None:
         raise QuantizationError(
             "save takes a converted model, but this one still has observers. Call convert_pt2e first."
         )
+    _require_no_hidden_reads(model)
     tensors = TensorWriter(model)
     description = json.dumps({"graph": encode_module(model, tensors.add), "tensors": tensors.entries})
     digest = _checksum(str(VERSION), description, tensors.stored.keys(), tensors.stored.__getitem__)
@@ -81,6 +82,18 @@ def load(path: files.PathLike, *, device: torch.device | str = "cpu") -> GraphMo
             f"Cannot load '{file}': it is truncated, damaged, or not a file that pt2e_quant.save wrote ({error!r}). "
             "Save or copy it again."
         ) from error
+
+
+def _require_no_hidden_reads(model: GraphModule) -> None:
+    """A file holds a tensor's values, but as_strided also reads the memory around them."""
+    for node in (node for node in all_nodes(model) if op_of(node) is torch.ops.aten.as_strided):
+        while viewed := aliasing.viewed(node):
+            node = viewed[0]
+        if node.op == "get_attr" and attribute(node).nbytes != attribute(node).untyped_storage().nbytes():
+            raise QuantizationError(
+                f"The model calls as_strided on {describe(node)}, which is a view of a larger or smaller tensor that "
+                "a saved file would not hold. Give the model a clone of it."
+            )
 
 
 @contextmanager
