@@ -102,7 +102,7 @@ def _decode(path: Path) -> Image.Image:
 
 def _in_8_bits(picture: Image.Image, format: str | None) -> Image.Image:
     """Scale deeper grays, which Pillow's `convert` would clip."""
-    if picture.mode == "I" and format == "TIFF":
+    if picture.mode == "I" and format not in ("PNG", "PPM"):  # which have 16 bits at most
         raise ValueError("signed or 32-bit integers, which do not say what is white")
     white = 1 if picture.mode == "F" else 2**16 - 1
     levels = (np.asarray(picture, np.float32) * (255 / white)).round()
