@@ -19,7 +19,7 @@ from torch import nn
 import interface
 import pt2e_quant as pq
 from pt2e_quant.numerics.formats import FORMATS
-from pt2e_quant.qtensor import gpu
+from pt2e_quant.qtensor import gpu, sharding
 from pt2e_quant.quantizers import X86Quantizer
 
 SAVED = Path(__file__).with_name("saved")
@@ -88,7 +88,7 @@ def qtensors():
     weight = waves(3, 64)
     for name, format in FORMATS.items():
         yield f"flat {name}", (flat := pq.quantize_tensor(weight, name, (1, 16 if name == "nvfp4" else 32)))
-        yield f"sharded {name}", flat.new_zeros(flat.shape).copy_(flat)
+        yield f"sharded {name}", as_shard(flat)
         if format.bits <= 8:
             spec = pq.QuantizationSpec(name, flat.block, symmetric=name.startswith("fp"))
             yield from for_kernels(name, pq.QuantizationConfig(weight=spec))
@@ -97,6 +97,11 @@ def qtensors():
     yield "flat per tensor", pq.quantize_tensor(weight, "int8", symmetric=True)
     yield "flat with offsets", pq.quantize_tensor(weight, "uint4", (1, 32), float_offset=True)
     yield "flat transposed bfloat16", pq.quantize_tensor(weight.bfloat16(), "int3", (2, 16)).T
+
+
+def as_shard(tensor):
+    with mock.patch.object(sharding, "called_by_fsdp", return_value=True):
+        return tensor.new_zeros(tensor.shape).copy_(tensor)
 
 
 def for_kernels(name, config):
