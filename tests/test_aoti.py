@@ -47,7 +47,7 @@ def test_a_package_runs_in_a_new_process_without_a_compiler_or_the_kernel_cache(
     )
     lowered = pq.quantize(every_kernel(), data[0], data, config=quantizer, dynamic_shapes=((shapes,),), strict=True)
     assert {"attention", "int8_matmul", "recurrent", "grouped_linear", "int8_avg_pool"} <= op_counts(lowered).keys()
-    pq.export_aoti(lowered, data[0], tmp_path / "model.pt2", dynamic_shapes=(shapes,))
+    pq.export_aoti(lowered, data[0][0][:1], tmp_path / "model.pt2")  # it remembers the batch and its bound
     x = torch.randn(3, 3, 32, 32).contiguous(memory_format=torch.channels_last)
     torch.save(x, tmp_path / "input")
     code = """

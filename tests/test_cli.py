@@ -61,6 +61,15 @@ def test_each_kind_of_file_is_written_run_and_compared(cli, suffix):
     assert {path.name for path in Path().iterdir()} == {"model.pt2", "inputs.npz", f"out.{suffix}"}
 
 
+def test_a_file_that_does_not_run_is_written_only_without_its_check(cli, monkeypatch):
+    monkeypatch.setattr("onnxruntime.InferenceSession", None)
+    torch.export.save(torch.export.export(nn.Linear(32, 8), (torch.randn(2, 32),)), "model.pt2")
+    line = "quantize model.pt2 --config w8 -o out.onnx"
+    assert "--no-check" in cli(line).err
+    assert not Path("out.onnx").exists()
+    assert cli(f"{line} --no-check --json").data["quantized"] == {"bytes": Path("out.onnx").stat().st_size}
+
+
 def test_tensors_give_the_same_model_however_they_are_stored(cli):
     samples = torch.from_numpy(np.load("inputs.npz")["arr_0"])
     np.savez("doubles.npz", anything=samples.double().numpy())

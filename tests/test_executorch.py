@@ -75,6 +75,35 @@ def test_embeddings_stay_packed_and_state_keeps_its_initial_value(bits, tmp_path
         assert sqnr(run(tokens), reference(tokens)) > 60
 
 
+def test_ops_that_the_delegate_gets_wrong_ship_with_a_channels_last_example(tmp_path):
+    def forward(m, x, grey):
+        y = m.colour(x) + m.grey(grey)
+        results = (
+            F.avg_pool2d(F.pad(y, (0, 1, 0, 1)), 2),
+            F.pad(y, (-1, 1, 0, -2)),
+            y.softmax(-1),
+            y.softmax(1),
+            y.max(1, keepdim=True).values,
+            F.adaptive_max_pool2d(y, 1),
+        )
+        return torch.cat([each.flatten() for each in results])
+
+    example = tuple(torch.randn(2, 5, 5, channels).permute(0, 3, 1, 2) for channels in (3, 1))
+    model = Net(forward, colour=nn.Conv2d(3, 4, 1), grey=nn.Conv2d(1, 4, 1))
+    reference = pq.quantize(model, example, [example], backend="xnnpack")
+    _, run = shipped(reference, example, tmp_path, check=False)
+    assert sqnr(run(*example), reference(*example)) > 35
+
+
+def test_a_remembered_size_keeps_its_bound_or_gets_the_examples(tmp_path):
+    x, shapes = torch.randn(1, 5, 32), ({0: torch.export.Dim("batch", max=4), 1: torch.export.Dim("tokens")},)
+    reference = pq.quantize(nn.Linear(32, 8).eval(), x, backend="xnnpack", config="w8a8-dynamic", dynamic_shapes=shapes)
+    with pytest.warns(UserWarning, match="takes at most 5 along axis 1 of 'input'\\."):
+        _, run = shipped(reference, x, tmp_path)
+    other = torch.randn(4, 3, 32)
+    assert sqnr(run(other), reference(other)) > 45
+
+
 def test_layers_outside_the_delegate_are_named(tmp_path):
     data = batches(2, 32)
     reference = converted(mlp(), data, XNNPACKQuantizer())

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
 from torch.fx import GraphModule
 
 import pt2e_quant as pq
 from pt2e_quant.cli.job import Job
 from pt2e_quant.errors import QuantizationError
+from pt2e_quant.export.runtimes import load_executorch, load_onnx
 from pt2e_quant.export.tracing import require
 from pt2e_quant.torch_internals import pytree
 
@@ -20,7 +19,8 @@ Runner = Callable[..., Any]
 
 class Format(NamedTuple):
     backends: tuple[str, ...]  # the first is the default
-    ship: Callable[[Job, GraphModule, Path], Runner]  # writes a converted model, and loads the file
+    write: Callable[[Job, GraphModule, Path, bool], None]  # a converted model, with or without the exporter's check
+    load: Callable[[Job, Path], Runner]
     needs: tuple[str, ...] = ()  # modules, the first of which names their extra
 
 
@@ -35,40 +35,35 @@ def format_of(out: Path, backend: str | None) -> Format:
     return format
 
 
-def _package(job: Job, converted: GraphModule, path: Path) -> Runner:
-    pq.export_aoti(job.lowered(converted), job.model.example, path, dynamic_shapes=job.model.dynamic_shapes)
-    return pq.load_aoti(path)
+def _package(job: Job, converted: GraphModule, path: Path, check: bool) -> None:
+    pq.export_aoti(
+        job.lowered(converted), job.model.example, path, dynamic_shapes=job.model.dynamic_shapes, check=check
+    )
 
 
-def _program(job: Job, converted: GraphModule, path: Path) -> Runner:
-    outside = pq.export_executorch(converted, job.model.example, path, dynamic_shapes=job.model.dynamic_shapes)
-    if outside:
+def _program(job: Job, converted: GraphModule, path: Path, check: bool) -> None:
+    example, shapes = job.model.example, job.model.dynamic_shapes
+    if outside := pq.export_executorch(converted, example, path, dynamic_shapes=shapes, check=check):
         warnings.warn(f"These ops run outside the XNNPACK delegate: {', '.join(sorted(set(outside)))}.", stacklevel=1)
-    program = require("executorch.runtime", "executorch").Runtime.get().load_program(path)
-    method = program.load_method("forward")
-    return lambda *args, _keeps=program, **kwargs: method.execute(pytree.tree_leaves((args, kwargs)))
 
 
-def _onnx(job: Job, converted: GraphModule, path: Path) -> Runner:
-    pq.export_onnx(converted, job.model.example, path, dynamic_shapes=job.model.dynamic_shapes)
-    session = require("onnxruntime", "onnx").InferenceSession(path)
-
-    def run(*args: Any, **kwargs: Any) -> list[Tensor]:
-        arrays = [each.cpu().numpy() for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        feed = {described.name: array for described, array in zip(session.get_inputs(), arrays, strict=True)}
-        return list(map(torch.from_numpy, session.run(None, feed)))
-
-    return run
+def _onnx(job: Job, converted: GraphModule, path: Path, check: bool) -> None:
+    pq.export_onnx(converted, job.model.example, path, dynamic_shapes=job.model.dynamic_shapes, check=check)
 
 
-def _own_file(job: Job, converted: GraphModule, path: Path) -> Runner:
-    pq.save(converted, path)
-    return job.lowered(pq.load(path, device=job.device))
+def _flattening(run: Runner) -> Runner:
+    return lambda *args, **kwargs: run(*pytree.tree_leaves((args, kwargs)))
 
 
 _FORMATS = {
-    ".pt2": Format(("x86", "cuda"), _package),
-    ".pte": Format(("xnnpack",), _program, ("executorch",)),
-    ".onnx": Format(("x86", "xnnpack"), _onnx, ("onnx", "onnxscript", "onnxruntime")),
-    ".safetensors": Format(("x86", "cuda", "xnnpack"), _own_file),
+    ".pt2": Format(("x86", "cuda"), _package, lambda job, path: pq.load_aoti(path)),
+    ".pte": Format(("xnnpack",), _program, lambda job, path: _flattening(load_executorch(path)), ("executorch",)),
+    ".onnx": Format(
+        ("x86", "xnnpack"), _onnx, lambda job, path: _flattening(load_onnx(path)), ("onnx", "onnxscript", "onnxruntime")
+    ),
+    ".safetensors": Format(
+        ("x86", "cuda", "xnnpack"),
+        lambda job, converted, path, check: pq.save(converted, path),
+        lambda job, path: job.lowered(pq.load(path, device=job.device)),
+    ),
 }

@@ -80,15 +80,19 @@ def commands() -> None:
 )
 @_takes_job
 @click.option("-o", "--output", type=_NEW_FILE, required=True, help="Ends in .pt2, .pte, .onnx or .safetensors.")
+@click.option("--no-check", is_flag=True, help="Write the file without running it, or measuring it.")
 @prints_result
-def quantize(output: Path, backend: str | None, **options: Any) -> Result:
+def quantize(output: Path, no_check: bool, backend: str | None, **options: Any) -> Result:
     """Quantize MODEL, write it, and compare the file with the float model."""
     format = format_of(output, backend)
     _require_no_overwrite(output, options)
     with files.writing(output, output.suffix.lower()) as temporary:
         job = Job.of(backend=backend or format.backends[0], **options)
         converted = job.converted()
-        comparison = _compare(job, format.ship(job, converted, temporary), temporary.stat().st_size)
+        format.write(job, converted, temporary, not no_check)
+        size = temporary.stat().st_size
+        untried = Result("The file was not tried.", {"quantized": {"bytes": size}})
+        comparison = untried if no_check else _compare(job, format.load(job, temporary), size)
     layers = pq.report(converted)
     text = f"Wrote {output}. {summary(layers.layers, layers.integer_share, None)}\n\n{comparison.text}"
     in_float = {layer.name: layer.reason for layer in layers.layers if layer.reason}

@@ -19,9 +19,11 @@ from pt2e_quant import files
 from pt2e_quant.calibration import Batch, Call
 from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.package import DEVICES_KEY, GUARD_KEY, RELATIONS_KEY, Package
+from pt2e_quant.export.proof import Runtime, prove
 from pt2e_quant.export.tracing import trace
 from pt2e_quant.export.unread_tokens import drop_unread_tokens
 from pt2e_quant.graph.guard import InputGuard
+from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.graph.nodes import all_nodes, is_tensor, value
 from pt2e_quant.kernels.x86 import build, entry_points, schemas
 from pt2e_quant.lowering.x86 import experts
@@ -34,29 +36,32 @@ _linking = threading.Lock()
 _TUNING = {"cpp.min_chunk_size": 8192}  # a thread takes longer to start than it does for fewer elements
 
 
-def export_aoti(model: nn.Module, example_args: Batch, path: files.PathLike, *, dynamic_shapes: Any = None) -> None:
-    """Compile a lowered or converted model to a `.pt2` package, for `load_aoti` or for torch's C++ loader."""
+def export_aoti(
+    model: nn.Module, example_args: Batch, path: files.PathLike, *, dynamic_shapes: Any = None, check: bool = True
+) -> None:
+    """Compile a lowered or converted model to a `.pt2` package, for `load_aoti` or for torch's C++ loader.
+
+    With `check`, the package is written only if it gives the model's results on the example.
+    """
     build.compiler()
     with files.writing(path, ".pt2") as temporary:
         # A package is compiled for its example's strides, and is always given contiguous inputs.
-        example = pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, tuple(Call.of(example_args)))
+        example = Call(*pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, tuple(Call.of(example_args))))
         tensors = (*pytree.tree_leaves(example), *getattr(model, "buffers", tuple)())
         if any(isinstance(each, torch.Tensor) and each.is_cuda for each in tensors):
             _require_cuda_toolkit()
-        program = trace(with_kernel_layouts(model), Call(*example), dynamic_shapes)
+        program = trace(with_kernel_layouts(model), example, dynamic_shapes)
         if any(isinstance(weight, QTensor) for weight in program.state_dict.values()):
             program = program.run_decompositions({})  # turns their ops into kernel calls
-        targets = {node.target for node in all_nodes(program.graph_module)}
-        if targets & (decompositions := DECOMPOSITIONS | experts.DECOMPOSITIONS).keys():
-            program = program.run_decompositions(decompositions)
-            targets = {node.target for node in all_nodes(program.graph_module)}
-        kernels = [op for op in targets if getattr(op, "namespace", None) == schemas.NAMESPACE]
-        if kernels and program is not model:  # a program of the user's stays as it is
-            drop_unread_tokens(program.graph_module)
-        options = {"aot_inductor.metadata": _metadata(program), **_TUNING, **_portability()}
-        with _linking_kernels(kernels) as linking, _all_threads(), torch.no_grad():
-            compile_package(program, str(compiled := temporary.with_stem("compiled")), options | linking)
-        _compress(compiled, temporary)
+        reference = editable_copy(program) if check else None  # before _write edits the program
+        _write(program, temporary, may_edit=program is not model)
+        if reference is not None:
+            runtime = Runtime(
+                "AOTInductor",
+                write=lambda part, file: _write(trace(part, example, None), file, may_edit=True),
+                load=lambda file: Package(file).call_flat,
+            )
+            prove(temporary, reference, example, runtime)
 
 
 def load_aoti(path: files.PathLike) -> Callable[..., Any]:
@@ -68,6 +73,20 @@ def load_aoti(path: files.PathLike) -> Callable[..., Any]:
         raise QuantizationError(
             f"'{file}' is not a whole AOTInductor package for this machine. Export it again. ({error})"
         ) from error
+
+
+def _write(program: ExportedProgram, file: Path, *, may_edit: bool) -> None:
+    targets = {node.target for node in all_nodes(program.graph_module)}
+    if targets & (decompositions := DECOMPOSITIONS | experts.DECOMPOSITIONS).keys():
+        program, may_edit = program.run_decompositions(decompositions), True
+        targets = {node.target for node in all_nodes(program.graph_module)}
+    kernels = [op for op in targets if getattr(op, "namespace", None) == schemas.NAMESPACE]
+    if kernels and may_edit:
+        drop_unread_tokens(program.graph_module)
+    options = {"aot_inductor.metadata": _metadata(program), **_TUNING, **_portability()}
+    with _linking_kernels(kernels) as linking, _all_threads(), torch.no_grad():
+        compile_package(program, str(compiled := file.with_stem("compiled")), options | linking)
+    _compress(compiled, file)
 
 
 def _require_cuda_toolkit() -> None:

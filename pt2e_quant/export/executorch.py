@@ -3,26 +3,37 @@
 import importlib
 import operator
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.fx import GraphModule
 
 from pt2e_quant import files
-from pt2e_quant.calibration import Batch
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.export import xnnpack_limits
+from pt2e_quant.calibration import Batch, Call
+from pt2e_quant.export import xnnpack_limits, xnnpack_spelling
+from pt2e_quant.export.proof import Runtime, can_import, converting, prove, warn_untried
+from pt2e_quant.export.runtimes import in_executorch_layout, load_executorch
 from pt2e_quant.export.tracing import require, trace
 from pt2e_quant.graph import branches
 from pt2e_quant.graph.builder import Builder, replace
-from pt2e_quant.graph.modules import finish, opened
+from pt2e_quant.graph.guard import DynamicSize, Input, InputGuard
+from pt2e_quant.graph.modules import editable_copy, finish, opened
 from pt2e_quant.graph.nodes import all_nodes, graphs, layer_name, value
 from pt2e_quant.qdq.read import dequantized
 from pt2e_quant.unlowering import calls_our_kernels, unlowered
 
 _LAYERS = ("linear", "convolution", "addmm", "mm")
+
+
+class _Contents(NamedTuple):
+    outside: list[str]  # the ops that no delegate took
+    delegates: set[str]
+    inputs: list[Input]
+    written_inputs: int
 
 
 def export_executorch(
@@ -32,42 +43,64 @@ def export_executorch(
     *,
     dynamic_shapes: Any = None,
     partitioners: Sequence[Any] | None = None,
+    check: bool = True,
 ) -> list[str]:
     """Write a converted model as a `.pte`, and return the names of the ops that stayed outside the delegates.
 
-    The default partitioner is XNNPACK's. A graph that XNNPACK would run wrongly or fail to load is refused.
+    The default partitioner is XNNPACK's. A graph that XNNPACK is known to run wrongly or fail to load is refused.
+    With `check`, the file is written only if it gives the model's results on the example.
     """
-    exir = require("executorch.exir", "executorch")
+    require("executorch.exir", "executorch")
     importlib.import_module("executorch.kernels.quantized")  # runs what quantized ops the delegates leave
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
-
-    partitioners = [XnnpackPartitioner()] if partitioners is None else list(partitioners)
     with files.writing(path) as temporary:
         model = unlowered(model) if calls_our_kernels(model) else model  # other backends' ops may have a delegate
-        editable = opened(trace(model, example_args, dynamic_shapes))
-        for_xnnpack = [isinstance(partitioner, XnnpackPartitioner) for partitioner in partitioners]
-        if any(for_xnnpack):
-            xnnpack_limits.check(editable)
-        for inner in graphs(editable):
-            _use_quantized_embeddings(inner)
-        branches.hoist_constants(editable)
-        program = trace(finish(editable), example_args, dynamic_shapes)
-        edge = exir.to_edge_transform_and_lower(program, partitioner=partitioners)
-        outside = _ops_outside_delegates(edge.exported_program().graph_module)
-        # Without this pass, a buffer that the model writes to starts with whatever its memory held.
-        state = list(edge.exported_program().graph_signature.inputs_to_buffers)
-        buffer = edge.to_executorch(exir.ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(state)])).buffer
-        if all(for_xnnpack):  # other delegates may not exist on this machine
-            _require_loadable(buffer)
-        temporary.write_bytes(buffer)
-    if slow := [name for name in outside if name.split(".")[1] in _LAYERS]:
+        example = Call(*in_executorch_layout(tuple(Call.of(example_args))))
+        converted = editable_copy(trace(model, example, dynamic_shapes))
+        write = partial(_write, example=example, partitioners=partitioners)
+        written = write(converted, temporary)
+        if check and can_import("executorch.runtime"):
+            if missing := _missing(written.delegates):
+                warn_untried(f"this machine's ExecuTorch has no {' and no '.join(missing)}")
+            else:
+                load = partial(_load, written_inputs=written.written_inputs)
+                prove(temporary, converted, example, Runtime("ExecuTorch", write, load))
+    _warn_of_missing_bounds(written.inputs)
+    if slow := [name for name in written.outside if name.split(".")[1] in _LAYERS]:
         warnings.warn(
             f"{len(slow)} layers ({', '.join(sorted(set(slow)))}) stayed outside the delegate, and will run slowly "
             "in float. Quantize the model with the delegate's own quantizer.",
             stacklevel=2,
         )
-    return outside
+    return written.outside
+
+
+def _write(converted: GraphModule, file: Path, *, example: Call, partitioners: Sequence[Any] | None) -> _Contents:
+    from executorch import exir
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+
+    partitioners = [XnnpackPartitioner()] if partitioners is None else list(partitioners)
+    editable = opened(converted)
+    if any(isinstance(partitioner, XnnpackPartitioner) for partitioner in partitioners):
+        xnnpack_limits.check(editable)
+        for inner in graphs(editable):
+            xnnpack_spelling.respell(inner)
+    for inner in graphs(editable):
+        _use_quantized_embeddings(inner)
+        inner.graph.eliminate_dead_code()  # or two branches would each bring a copy of the other's weights
+    branches.hoist_constants(editable)
+    program = trace(finish(editable), example, None)
+    inputs = InputGuard.of(program).inputs
+    with converting("ExecuTorch"):
+        edge = exir.to_edge_transform_and_lower(program, partitioner=partitioners)
+        module, signature = edge.exported_program().graph_module, edge.exported_program().graph_signature
+        delegates = {each.backend_id for each in module.modules() if hasattr(each, "backend_id")}
+        contents = _Contents(_ops_outside_delegates(module), delegates, inputs, len(signature.user_inputs_to_mutate))
+        # Without this pass, a buffer that the model writes to starts with whatever its memory held.
+        state = InitializedMutableBufferPass(list(signature.inputs_to_buffers))
+        buffer = edge.to_executorch(exir.ExecutorchBackendConfig(passes=[state])).buffer
+    file.write_bytes(buffer)
+    return contents
 
 
 def _use_quantized_embeddings(model: GraphModule) -> None:
@@ -103,13 +136,28 @@ def _ops_outside_delegates(module: GraphModule) -> list[str]:
     return [name for name in (getattr(target, "__name__", "") for target in calls) if "." in name]
 
 
-def _require_loadable(buffer: bytes) -> None:
-    from executorch.runtime import Runtime
+def _missing(delegates: set[str]) -> list[str]:
+    from executorch import runtime
 
-    try:
-        Runtime.get().load_program(buffer).load_method("forward")
-    except RuntimeError as error:
-        raise QuantizationError(
-            f"ExecuTorch cannot load this program ({error}); its log above names the op. Leave that op in float "
-            "with set_module_name or set_operator_type."
-        ) from error
+    return sorted(delegates - set(runtime.Runtime.get().backend_registry.registered_backend_names))
+
+
+def _load(file: Path, written_inputs: int) -> Callable[..., list[Any]]:
+    """A program returns the inputs that it writes to, ahead of the model's outputs."""
+    run = load_executorch(file)
+    return lambda *inputs: run(*inputs)[written_inputs:]
+
+
+def _warn_of_missing_bounds(inputs: list[Input]) -> None:
+    limits = [
+        f"{size.example} along axis {axis} of '{each.name}'"
+        for each in inputs
+        for axis, size in enumerate(each.shape)
+        if isinstance(size, DynamicSize) and size.high is None
+    ]
+    if limits:
+        warnings.warn(
+            "ExecuTorch plans its memory ahead, so a dynamic size without an upper bound gets the example's: the file "
+            f"takes at most {', '.join(limits)}. For more, pass a larger example, or dynamic_shapes with Dim(max=...).",
+            stacklevel=3,
+        )

@@ -1,6 +1,9 @@
 """ONNX models in the QDQ form."""
 
 import operator
+import warnings
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,12 +12,16 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant import files
 from pt2e_quant.calibration import Batch
+from pt2e_quant.export import onnx_pools
+from pt2e_quant.export.proof import Runtime, can_import, converting, prove
+from pt2e_quant.export.runtimes import load_onnx
 from pt2e_quant.export.tracing import require, trace
 from pt2e_quant.graph import branches
 from pt2e_quant.graph.builder import Builder, replace
-from pt2e_quant.graph.modules import finish, opened
+from pt2e_quant.graph.guard import GUARD
+from pt2e_quant.graph.modules import editable_copy, finish, opened, written_buffers
 from pt2e_quant.graph.nodes import arguments, graphs, is_stored, op_of, value
-from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics import affine
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import as_format
 from pt2e_quant.qdq.ops import own, standard
@@ -35,28 +42,49 @@ _TRANSLATED = (
 )
 
 
-def export_onnx(model: nn.Module, example_args: Batch, path: files.PathLike, *, dynamic_shapes: Any = None) -> None:
+def export_onnx(
+    model: nn.Module, example_args: Batch, path: files.PathLike, *, dynamic_shapes: Any = None, check: bool = True
+) -> None:
     """Write a converted model as one `.onnx` file, which ONNX Runtime runs with the same results.
 
     Bytes are written as uint8, weights too: on CPUs without VNNI, ONNX Runtime's uint8 × int8 product saturates.
+    With `check`, the file is written only if it gives the model's results on the example.
     """
     require("onnxscript", "onnx")
+    with files.writing(path, ".onnx") as temporary:
+        converted = editable_copy(trace(unlowered(model), example_args, dynamic_shapes))
+        write = partial(_write, example=example_args)
+        write(converted, temporary)
+        if check and can_import("onnxruntime"):
+            is_input = [bool(each.dtype or each.shape) for each in getattr(converted, GUARD).inputs]
+            load = partial(load_onnx, is_input=is_input)
+            prove(temporary, converted, example_args, Runtime("ONNX Runtime", write, load))
+    if state := written_buffers(converted):
+        warnings.warn(
+            f"ONNX keeps nothing between calls, so each call starts with {', '.join(map(repr, state))} as they are "
+            "now. To carry that state on, make it an input and an output of the model.",
+            stacklevel=2,
+        )
+
+
+def _write(converted: GraphModule, file: Path, *, example: Batch) -> None:
     from pt2e_quant.export import onnx_blocks
 
-    with files.writing(path, ".onnx") as temporary:
-        editable = opened(trace(unlowered(model), example_args, dynamic_shapes))
-        for inner in graphs(editable):
-            _rewrite(inner)
-        branches.hoist_constants(editable)
-        program = trace(finish(editable), example_args, dynamic_shapes)
-        rules = {op: rule for op, rule in DECOMPOSITIONS.items() if op not in _TRANSLATED}
-        program = program.run_decompositions(rules | {aten.as_strided.default: _as_slices})
+    editable = opened(converted)
+    for inner in graphs(editable):
+        _rewrite(inner)
+        inner.graph.eliminate_dead_code()  # or two branches would each bring a copy of the other's weights
+    branches.hoist_constants(editable)
+    program = trace(finish(editable), example, None)
+    rules = {op: rule for op, rule in DECOMPOSITIONS.items() if op not in _TRANSLATED}
+    program = program.run_decompositions(rules | {aten.as_strided.default: _as_slices})
+    with converting("ONNX"):
         result = torch.onnx.export(
             program, opset_version=_OPSET, custom_translation_table=onnx_blocks.TRANSLATIONS, verbose=False
         )
-        assert result is not None
-        onnx_blocks.pack_nibbles(result.model)
-        onnx_blocks.save(result.model, temporary)
+    assert result is not None
+    onnx_blocks.pack_nibbles(result.model)
+    onnx_blocks.save(result.model, file)
 
 
 def _as_slices(x: Tensor, size: list[int], stride: list[int], storage_offset: int | None = None) -> Any:
@@ -69,6 +97,7 @@ def _as_slices(x: Tensor, size: list[int], stride: list[int], storage_offset: in
 def _rewrite(model: GraphModule) -> None:
     for node in model.graph.find_nodes(op="call_function", target=aten.linear.default):
         _as_gemm(node)
+    onnx_pools.respell(model)
     rewritten: dict[Node, Any] = {}
     for node in list(model.graph.nodes):
         quantized = dequantized(node)
@@ -134,11 +163,12 @@ def _unsigned(quantized: Quantized, first_user: Node) -> tuple[Any, Node]:
 def _round_trip(x: Tensor, quantized: Quantized) -> Tensor:
     """Quantize dynamically, as QuantizeLinear does along the first axis of a matrix."""
     format = quantized.format
-    rows = x.float().reshape(1, -1) if set(quantized.block) == {-1} else x.float().reshape(-1, x.shape[-1])
-    scale, zero_point = affine.choose_qparams(*blocks.extremes(rows, (1, -1)), format, symmetric=quantized.symmetric)
+    rows = x.float().flatten()[None] if set(quantized.block) == {-1} else x.float().reshape(-1, x.shape[-1])
+    # How many rows there are may depend on the data, so nothing here asks whether there are any.
+    scale, zero_point = affine.choose_qparams(rows.amin(1), rows.amax(1), format, symmetric=quantized.symmetric)
     shift = 128 if format.dtype == torch.int8 else 0
     dtype = torch.uint8 if shift else format.dtype
-    parameters = (scale.flatten(), zero_point.flatten() + shift, 0, format.min + shift, format.max + shift, dtype)
+    parameters = (scale, zero_point + shift, 0, format.min + shift, format.max + shift, dtype)
     codes = standard.quantize_per_channel.default(rows, *parameters)
     result: Tensor = standard.dequantize_per_channel.default(codes, *parameters)
     return result.reshape(x.shape)

@@ -42,6 +42,10 @@ class Package:
         outputs = self._loader.boxed_run([each.contiguous() for each in args])
         return outputs[0] if self._has_one_output else pytree.tree_unflatten(outputs, self._outputs)
 
+    def call_flat(self, *inputs: Any) -> Any:
+        args, kwargs = pytree.tree_unflatten(inputs, self._inputs)
+        return self(*args, **kwargs)
+
     def _checked_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
         if kwargs.keys() != set(self._keywords) or len(args) != self._inputs.child(0).num_children:
             raise QuantizationError(
