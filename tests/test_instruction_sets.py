@@ -1,4 +1,4 @@
-"""Runs the kernel tests at the levels that this process does not use. Levels that the CPU lacks are emulated."""
+"""Runs the kernel tests on the ISAs that this process does not use. Those that the CPU lacks are emulated."""
 
 import os
 import platform
@@ -10,7 +10,7 @@ import pytest
 from pt2e_quant.kernels.x86 import build, instruction_set
 from support import run_python
 
-LEVELS = ["portable", "avx2", "avx_vnni", "avx512", "avx512_vnni"] if platform.machine() == "x86_64" else ["portable"]
+ISAS = ["portable", "avx2", "avx_vnni", "avx512", "avx512_vnni"] if platform.machine() == "x86_64" else ["portable"]
 NEEDS = {"avx_vnni": {"avx_vnni"}, "avx512": {"avx512bw", "avx512dq", "avx512vl"}, "avx512_vnni": {"avx512_vnni"}}
 RUN = """
 import sys, pytest, warnings
@@ -29,16 +29,16 @@ def has_simde():
     ).returncode
 
 
-@pytest.mark.parametrize("level", LEVELS)
-def test_level(level):
-    if level == instruction_set():
-        pytest.skip("test_kernels.py runs at this level")
-    environment = os.environ | {"PT2E_QUANT_ISA": level}
-    if level not in ("portable", "avx2") and not NEEDS[level] <= set(Path("/proc/cpuinfo").read_text().split()):
+@pytest.mark.parametrize("isa", ISAS)
+def test_isa(isa):
+    if isa == instruction_set():
+        pytest.skip("test_kernels.py runs on this one")
+    environment = os.environ | {"PT2E_QUANT_ISA": isa}
+    if isa not in ("portable", "avx2") and not NEEDS[isa] <= set(Path("/proc/cpuinfo").read_text().split()):
         if instruction_set() == "portable" or not has_simde():
             pytest.skip("emulation needs AVX2 and SIMDe (libsimde-dev)")
         environment["PT2E_QUANT_CXXFLAGS"] = "-DPQ_EMULATE"
-    run_python(RUN, level, Path(__file__).with_name("test_kernels.py"), env=environment)
+    run_python(RUN, isa, Path(__file__).with_name("test_kernels.py"), env=environment)
 
 
 def test_under_the_address_and_undefined_behaviour_sanitizers():

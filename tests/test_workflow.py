@@ -217,6 +217,28 @@ def test_bad_input_names_the_cause(call, message):
         call()
 
 
+def test_weights_that_a_layer_derives_are_freed_with_its_last_model():
+    code = """
+import copy, ctypes, gc, torch, pt2e_quant as pq
+class Heap(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+mallinfo = ctypes.CDLL(None).mallinfo2
+mallinfo.restype = Heap
+def allocated():
+    gc.collect()
+    return sum(mallinfo().counts[index] for index in (4, 7))
+x = torch.randn(1, 256, 28, 28)
+fast = pq.quantize(torch.nn.Conv2d(256, 256, 3, padding=1), x, [x])
+twin, expected, derived = copy.deepcopy(fast), fast(x), 8 * 256 * 256 * 9
+del fast
+before = allocated()
+assert torch.equal(twin(x), expected) and allocated() - before < derived / 2
+del twin
+assert before - allocated() > derived
+"""
+    run_python(code)
+
+
 def test_without_a_compiler_the_error_says_what_to_install_and_the_core_needs_no_extra(tmp_path):
     code = """
 import sys, torch, pytest, pt2e_quant as pq

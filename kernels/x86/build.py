@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -32,16 +33,7 @@ _FLAGS = (
     "-fno-strict-aliasing",
     "-Wno-psabi",
 )
-_AVX2 = ("-mavx2", "-mfma")
-_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
-# Each level's vector width, and the flags that turn its instructions on.
-_PORTABLE = {"portable": (128, ())}
-_X86_LEVELS = {
-    "avx2": (256, _AVX2),
-    "avx512": (512, _AVX512),
-    "avx_vnni": (256, (*_AVX2, "-mavxvnni")),
-    "avx512_vnni": (512, (*_AVX512, "-mavx512vnni")),
-}
+_EMULATING = ("-mavx2", "-mfma")
 
 
 def build() -> Path:
@@ -84,16 +76,22 @@ def _fingerprint(flags: Sequence[str]) -> str:
     return digest.hexdigest()[:16]
 
 
+def _isas() -> dict[Path, list[str]]:
+    """Return the file of each instruction set, and the compiler flags that it names. Only x86 has those with flags."""
+    paths = sorted(SOURCES.glob("isa/*.cpp"))
+    flags = {path: " ".join(re.findall("^// Flags: (.*)", path.read_text(), re.MULTILINE)).split() for path in paths}
+    return {path: own for path, own in flags.items() if not own or platform.machine() == "x86_64"}
+
+
 def _compile(scratch: Path, flags: Sequence[str], static_name: str) -> Path:
     cxx = [*compiler(), *flags]
     (scratch / "entry_points.inc").write_text(entry_points.source())
     units = {"binding": [SOURCES / "binding/library.cpp", _OLDEST_TORCH, f"-I{_TORCH / 'include'}", f"-I{scratch}"]}
-    levels = _PORTABLE | (_X86_LEVELS if platform.machine() == "x86_64" else {})
-    for level, (bits, instructions) in levels.items():
-        enabled = _AVX2 if instructions and "-DPQ_EMULATE" in flags else instructions
-        units[level] = [SOURCES / "micro/table.cpp", f"-DPQ_LEVEL={level}", f"-DPQ_BITS={bits}", *enabled]
-        units[level] += ["-DPQ_VNNI"] * level.endswith("vnni")
-    units |= {path.stem: [path, "-O3"] for path in (SOURCES / "dispatch.cpp", *SOURCES.glob("drivers/*.cpp"))}
+    isas = _isas()
+    for path, instructions in isas.items():
+        units[path.stem] = [path, *(_EMULATING if instructions and "-DPQ_EMULATE" in flags else instructions)]
+    units |= {path.stem: [path, "-O3"] for path in SOURCES.glob("drivers/*.cpp")}
+    units["dispatch"] = [SOURCES / "dispatch.cpp", f"-DPQ_ISAS={','.join(path.stem for path in isas)}"]
     units["package_memory"] = [SOURCES / "binding/package_memory.cpp"]
 
     objects = {name: scratch / f"{name}.o" for name in units}

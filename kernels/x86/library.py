@@ -12,7 +12,7 @@ _loading = threading.Lock()
 
 
 def instruction_set() -> str:
-    """Name the level that the kernels run at, such as "avx2". The first call builds and loads them."""
+    """Name the ISA that the kernels run at, such as "avx2". The first call builds and loads them."""
     level: str = _library().pt2e_quant_instruction_set().decode()
     return level
 
@@ -22,6 +22,11 @@ def byte_multiply_ceiling() -> float:
     measure = _library().pt2e_quant_byte_multiply_rate
     measure.restype = ctypes.c_double
     return float(max(measure() for _ in range(5)) / 1e9)
+
+
+def free_derived_weights(key: tuple[int, ...]) -> None:
+    if _load.cache_info().currsize:  # a finalizer must not wait for the lock, which its own thread may hold
+        _load().pt2e_quant_free_derived_weights(*map(ctypes.c_int64, key))
 
 
 def _library() -> ctypes.CDLL:

@@ -8,6 +8,7 @@ from pt2e_quant.lowering.x86 import (
     between_layers,
     embedding,
     experts,
+    int8_products,
     layers,
     lookups,
     merging,
@@ -38,5 +39,6 @@ BACKEND = Backend(
         prologue.PROLOGUES.fuse,
         prologue.lower_norms,
         use_own_token_scales,
+        int8_products.own_derived_weights,
     ),
 )

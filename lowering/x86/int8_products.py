@@ -5,11 +5,12 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import operand, value
+from pt2e_quant.graph.nodes import arguments, attribute, operand, value
 from pt2e_quant.kernels.x86 import packing
+from pt2e_quant.kernels.x86.derived import derived_weights
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.weights import Weights, stored_once
 from pt2e_quant.lowering.windows import Window
@@ -97,3 +98,10 @@ def _kernel(build: Builder, weights: Weights, window: Window | None) -> _Kernel:
         return build.call(op.default, x, zero_point, *packed, scales, bias, *sizes, *(window or ()), *key, *epilogue)
 
     return call
+
+
+def own_derived_weights(model: GraphModule) -> None:
+    """The module's meta goes with every copy of it, and so lives as long as its layers do."""
+    calls = model.graph.find_nodes(op="call_function", target=x86.int8_conv.default)
+    keys = [attribute(key) for call in calls if (key := arguments(call)["winograd_key"])]
+    model.meta["pt2e_quant_derived_weights"] = [derived_weights(tuple(key.tolist())) for key in keys]

@@ -1,4 +1,5 @@
-// Chooses the table of microkernels by CPUID.
+// Chooses the table of microkernels by CPUID. The build lists the files of isa/ in PQ_ISAS.
+#include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
@@ -12,56 +13,47 @@
 
 namespace pq {
 
-// Each writes its level's microkernels to a table, and may run only on a CPU that supports the level.
-using Install = void(Microkernels& table);
-Install portable, avx2, avx_vnni, avx512, avx512_vnni;
+extern const Isa PQ_ISAS;
 
 namespace {
 
-struct Level {
-  const char* name;
-  bool supported;
-  std::vector<Install*> layers;
-};
+bool is_supported(const Isa& isa) {
+#if defined(__x86_64__) && !defined(PQ_EMULATE)
+  CpuFeatures has{};
+  unsigned unused;
+  __get_cpuid(1, &unused, &unused, &has.leaf1_ecx, &unused);
+  __get_cpuid_count(7, 0, &unused, &has.leaf7_ebx, &has.leaf7_ecx, &has.leaf7_edx);
+  __get_cpuid_count(7, 1, &has.leaf7_1_eax, &unused, &unused, &unused);
+  if (has.leaf1_ecx & bit_OSXSAVE) asm volatile("xgetbv" : "=a"(has.xcr0), "=d"(unused) : "c"(0));
+  using F = CpuFeatures;
+  for (auto bits : {&F::leaf1_ecx, &F::leaf7_ebx, &F::leaf7_ecx, &F::leaf7_edx, &F::leaf7_1_eax, &F::xcr0}) {
+    if (isa.needs.*bits & ~(has.*bits)) return false;
+  }
+#endif
+  return !isa.base || is_supported(*isa.base);
+}
 
-// In order of preference, the best last.
-std::vector<Level> levels() {
-#if defined(__x86_64__)
-#if defined(PQ_EMULATE)
-  constexpr bool kEmulated = true;
-#else
-  constexpr bool kEmulated = false;
-#endif
-#define PQ_SUPPORTS(feature) (kEmulated || __builtin_cpu_supports(feature))
-  const bool has_avx2 = PQ_SUPPORTS("avx2") && PQ_SUPPORTS("fma");
-  const bool has_avx512 = has_avx2 && PQ_SUPPORTS("avx512bw") && PQ_SUPPORTS("avx512dq") && PQ_SUPPORTS("avx512vl");
-  unsigned eax = 0, ebx, ecx, edx;  // Clang 14 has no name for AVX-VNNI
-  __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
-  return {{"portable", true, {portable}},
-          {"avx2", has_avx2, {avx2}},
-          {"avx_vnni", has_avx2 && (kEmulated || (eax >> 4 & 1)), {avx2, avx_vnni}},
-          {"avx512", has_avx512, {avx512}},
-          {"avx512_vnni", has_avx512 && PQ_SUPPORTS("avx512vnni"), {avx512, avx512_vnni}}};
-#else
-  return {{"portable", true, {portable}}};
-#endif
+Microkernels table_of(const Isa& isa) {
+  Microkernels table = isa.base ? table_of(*isa.base) : Microkernels{};
+  table.name = isa.name;
+  isa.install(table);
+  return table;
 }
 
 Microkernels choose() {
   const char* variable = std::getenv("PT2E_QUANT_ISA");
   const std::string cap = variable ? variable : "";
-  Microkernels best{};
+  std::vector<Isa> isas{PQ_ISAS};
+  std::sort(isas.begin(), isas.end(), [](const Isa& a, const Isa& b) { return a.rank < b.rank; });
+  const Isa* best = nullptr;
   std::string names;
-  for (const Level& level : levels()) {
-    if (level.supported) {
-      best.name = level.name;
-      for (Install* install : level.layers) install(best);
-    }
-    if (cap == level.name) return best;
-    names += std::string(" ") + level.name;
+  for (const Isa& isa : isas) {
+    if (is_supported(isa)) best = &isa;
+    if (cap == isa.name) return table_of(*best);
+    names += std::string(" ") + isa.name;
   }
   if (!cap.empty()) throw std::invalid_argument("PT2E_QUANT_ISA is '" + cap + "'. Unset it, or use one of:" + names);
-  return best;
+  return table_of(*best);
 }
 
 }  // namespace

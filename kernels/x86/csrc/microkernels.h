@@ -21,7 +21,7 @@ constexpr int kTileColumns = kTilePanels * kPanel;
 // One or two rows are bound by memory, which delivers a fifth more to several distant streams than to one.
 constexpr int kStreams = kTilePanels;
 
-constexpr int kBlock = 32;  // input channels of narrow weights that are packed together
+constexpr int kBlock = 32;                        // input channels of low-bit weights that are packed together
 constexpr int kPlaneBytes = kPanel * kBlock / 8;  // one bit of each weight of a block
 
 // Sums on their way to the epilogue. A tile stays in the L1 cache.
@@ -78,7 +78,7 @@ struct Dwords {
   int64_t panel_stride = kPanel;  // from one panel of columns to the next
 };
 
-struct ProductSize {
+struct GemmSize {
   int rows;
   int64_t depth, columns;
 };
@@ -90,7 +90,7 @@ struct MaskRow {
 };
 
 // Rows of uint8 activations, in pieces: piece p of row r starts at starts[p * stride + r] + offset.
-// A piece is readable for a whole number of the level's `piece_unit`.
+// A piece is readable for a whole number of the kernel's `piece_unit`.
 struct Rows {
   const uint8_t* const* starts;
   int64_t stride, offset, pieces, piece_bytes;
@@ -119,15 +119,13 @@ struct Footprint {
   }
 };
 
-constexpr int kRunRows = 6;  // that VNNI multiplies at once
-
 struct TileRows : Rows {
-  const RowChunk* chunks;  // VNNI reads the rows where they lie, and needs none
+  const RowChunk* chunks;  // null unless the kernel packs its rows
   bool has_floors;
   int32_t zero_point;
-  const int32_t* zero_points;  // for each row, or null if `zero_point` serves all
-  Footprint output, residual;  // that VNNI fetches
-  const std::uint32_t* zero_pieces;  // null, or for each row a bit for each piece that holds only zeros, which VNNI skips
+  const int32_t* zero_points;        // for each row, or null if `zero_point` serves all
+  Footprint output, residual;        // that a kernel may prefetch
+  const std::uint32_t* zero_pieces;  // null, or for each row a bit for each piece that holds only zeros
 };
 
 // Memory that a later call will read. Each round of a microkernel's loop fetches a line, and moves on by `step`.
@@ -199,7 +197,7 @@ struct TapPair {
 struct Windows {
   const uint8_t* first;
   const int64_t *corners, *offsets;  // an odd last corner is repeated
-  int pairs, pixels;  // of taps, and of the output
+  int pairs, pixels;                 // of taps, and of the output
 };
 
 // Square windows, of a size of 3, 5 or 7, that slide by 1 or 2 along lines of channels-last pixels.
@@ -211,31 +209,44 @@ struct Lines {
   int rows, pixels, channels;    // of the output
 };
 
-struct Microkernels {
-  const char* name;
-  bool vnni;
-  int panels_at_once;  // that the products of dwords take in each round of their loop
-  int piece_unit() const { return vnni ? 4 : kChunk; }
+// An int8 GEMM kernel: its tile, how it takes its rows, and its functions. drivers/convolution.cpp reads only this.
+struct GemmKernel {
+  int tile_rows, tile_panels;  // at most a Tile's
+  int row_unit;                // tiles share rows in multiples of this
+  int piece_unit;              // of bytes, in which a piece of a row is read
+  int64_t block_bytes;         // rows and weights of this size each stay in the L2 cache of the CPUs that run it
+  bool hides_weights;          // whether the work on one whole tile hides the fetching of the next weights
+  int skipping_rows;           // it skips a piece that holds only zeros in each of so many adjacent rows, or never if 0
+  int64_t small_winograd_matrix;  // up to so many inputs times outputs, Winograd beats it on few patches too
 
+  // Null if rows are read where they lie.
   void (*pack_rows)(Rows rows, bool floors, RowChunk* packed);
   // tile[r][n] = sum over k of (rows[r][k] - its zero point) * weight[n][k], where weight_sums[n] sums weight[n]
   void (*multiply)(const TileRows& rows, const Panels& panels, const int32_t* weight_sums, Tile& tile);
-  // The same with VNNI, straight to the output, for any number of rows of one scale and an epilogue that only requantizes.
-  // The region must list its rows.
-  void (*multiply_to_bytes)(const TileRows& rows, const Panels& panels, const int32_t* weight_sums, const Scaling& scaling,
-                            const Epilogue& epilogue, const Region& region);
+  // Null, or the same straight to the output, for any number of rows of one scale and an epilogue that only
+  // requantizes. The region must list its rows.
+  void (*multiply_to_bytes)(const TileRows& rows, const Panels& panels, const int32_t* weight_sums,
+                            const Scaling& scaling, const Epilogue& epilogue, const Region& region);
   // The same for one row, which is readable for whole chunks, and panels that lie anywhere. No zero point is taken out.
   void (*multiply_streams)(const uint8_t* row, const int8_t* const (&panels)[kStreams], int64_t chunks, int32_t* sums);
+};
+
+struct Microkernels {
+  const char* name;  // of the ISA
+  GemmKernel gemm;
+  int panels_at_once;  // that the GEMMs of dwords take in each round of their loop
+
   // Runs the plain byte multiply without touching memory, and returns the number of multiply-adds.
   int64_t (*multiply_registers)(int64_t rounds);
   // tile[p][c] = sum over t of (tap t of pixel p, channel c, - zero_point) * weight[t][c]
   void (*depthwise)(const Windows& windows, int channels, const TapPair* weights, const int32_t* weight_sums,
                     int32_t zero_point, Tile& tile);
   // The same for windows that are read where they lie.
-  void (*depthwise_lines)(const Lines& lines, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point, Tile& tile);
+  void (*depthwise_lines)(const Lines& lines, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point,
+                          Tile& tile);
   // The same straight to the output, from `pixel` on, for any number of pixels and an epilogue that only clamps.
-  void (*depthwise_lines_to_bytes)(const Lines& lines, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point,
-                                   const Scaling& scaling, const Epilogue& epilogue, int64_t pixel);
+  void (*depthwise_lines_to_bytes)(const Lines& lines, const TapPair* weights, const int32_t* weight_sums,
+                                   int32_t zero_point, const Scaling& scaling, const Epilogue& epilogue, int64_t pixel);
   // Transforms 6x6 pixels to output[point * point_stride + channel].
   void (*winograd_input)(const uint8_t* const* pixels, int64_t channels, int16_t* output, int64_t point_stride);
   // Transforms 36 points back to the sums of `height` rows of `width` pixels, at most four of each.
@@ -252,8 +263,8 @@ struct Microkernels {
   void (*center_row)(const uint8_t* bytes, int64_t blocks, int32_t zero, RowBlock* band, int row);
   // tile[r][n] = sum over k of (rows[r][k] - its zero point) * weight[n][k], for integer codes of up to 7 bits
   // with one `zero`. The rows are [band][block].
-  void (*multiply_grouped)(const RowBlock* rows, int count, const GroupedPanel& panel, const uint8_t* unpacked, bool fetch_next,
-                           float* tile);
+  void (*multiply_grouped)(const RowBlock* rows, int count, const GroupedPanel& panel, const uint8_t* unpacked,
+                           bool fetch_next, float* tile);
   // The same for one row and panels that lie anywhere, which are unpacked in registers.
   void (*multiply_grouped_streams)(const RowBlock* band, int row, const GroupedPanel (&panels)[kStreams], float* sums);
   // Turns unpacked codes into the weights that they stand for, as [input channel][16].
@@ -261,9 +272,10 @@ struct Microkernels {
   // The same weights times one row of blocks * kBlock floats, without storing them.
   void (*decode_and_multiply)(const GroupedPanel& panel, const uint8_t* unpacked, const float* row, float* sums);
 
-  // output[r][n] = sum over k of a[r][k] * b[k][n], for whole panels of columns: in floats, or from pairs of int16 to int32.
-  void (*multiply_floats)(Dwords a, Dwords b, ProductSize size, Prefetch next, void* output, int64_t output_stride);
-  void (*multiply_pairs)(Dwords a, Dwords b, ProductSize size, Prefetch next, void* output, int64_t output_stride);
+  // output[r][n] = sum over k of a[r][k] * b[k][n], for whole panels of columns: in floats, or from pairs of int16 to
+  // int32.
+  void (*multiply_floats)(Dwords a, Dwords b, GemmSize size, Prefetch next, void* output, int64_t output_stride);
+  void (*multiply_pairs)(Dwords a, Dwords b, GemmSize size, Prefetch next, void* output, int64_t output_stride);
   // panel[k][r] = rows[r][k], for kPanel rows, of which the last of `count` is repeated
   void (*transpose_panel)(Dwords rows, int count, int64_t depth, int32_t* panel);
   // output[i] = the dot product of `row` and row i of `others`
@@ -284,7 +296,21 @@ struct Microkernels {
   void (*sum_taps)(const uint8_t* const* taps, int64_t count, int64_t channels, int32_t zero_point, int32_t* sums);
 };
 
-// The best table that this CPU runs, no higher than the level that PT2E_QUANT_ISA names.
+// The bits that CPUID must report, and the registers that the operating system must save.
+struct CpuFeatures {
+  unsigned leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_edx, leaf7_1_eax, xcr0;
+};
+
+// Each file in isa/ defines one, under the file's name. It holds only data, since its code may not run on this CPU.
+struct Isa {
+  const char* name;
+  int rank;         // the highest that the CPU supports is chosen
+  const Isa* base;  // null, or one whose needs it shares, and whose microkernels it keeps unless it has its own
+  CpuFeatures needs;
+  void (*install)(Microkernels& table);
+};
+
+// The best table that this CPU runs, no higher than the ISA that PT2E_QUANT_ISA names.
 const Microkernels& microkernels();
 
 }  // namespace pq

@@ -10,8 +10,8 @@
 #include "tensor.h"
 
 // The trailing arguments of every op that has an epilogue.
-#define PQ_EPILOGUE_PARAMETERS                                                                                   \
-  const std::optional<Tensor>& residual, Floats residual_qparams, std::string_view activation, double slope, \
+#define PQ_EPILOGUE_PARAMETERS                                                                              \
+  const std::optional<Tensor>&residual, Floats residual_qparams, std::string_view activation, double slope, \
       Floats clamp, Floats output_qparams
 #define PQ_EPILOGUE residual, residual_qparams, activation, slope, clamp, output_qparams
 
@@ -51,7 +51,11 @@ inline void* data_of(const Tensor& tensor, Dtype dtype, const char* name) {
 template <class T>
 T* data_of(const Tensor& tensor, const char* name) {
   using std::is_same_v;
-  constexpr Dtype kType = is_same_v<T, float> ? kFloat : is_same_v<T, uint8_t> ? kUint8 : is_same_v<T, int8_t> ? kInt8 : is_same_v<T, int32_t> ? kInt32 : kInt64;
+  constexpr Dtype kType = is_same_v<T, float>     ? kFloat
+                          : is_same_v<T, uint8_t> ? kUint8
+                          : is_same_v<T, int8_t>  ? kInt8
+                          : is_same_v<T, int32_t> ? kInt32
+                                                  : kInt64;
   return static_cast<T*>(data_of(tensor, kType, name));
 }
 
@@ -77,8 +81,9 @@ inline Matrix matrix_of(const Tensor& tensor, Floats qparams, const char* name) 
 inline Activation activation_named(std::string_view name) {
   using enum Activation;
   static constexpr std::pair<std::string_view, Activation> kKnown[]{
-      {"none", kNone}, {"gelu", kGelu},           {"gelu_tanh", kGeluTanh},      {"silu", kSilu},           {"sigmoid", kSigmoid},
-      {"tanh", kTanh}, {"hardswish", kHardswish}, {"hardsigmoid", kHardsigmoid}, {"leaky_relu", kLeakyRelu}};
+      {"none", kNone},           {"gelu", kGelu}, {"gelu_tanh", kGeluTanh},  {"silu", kSilu},
+      {"sigmoid", kSigmoid},     {"tanh", kTanh}, {"hardswish", kHardswish}, {"hardsigmoid", kHardsigmoid},
+      {"leaky_relu", kLeakyRelu}};
   const auto found = std::ranges::find_if(kKnown, [&](const auto& known) { return known.first == name; });
   require(found != std::end(kKnown), "there is no activation '", name, "'");
   return found->second;
@@ -89,11 +94,14 @@ struct Output {
   OwnedTensor tensor;
   Epilogue epilogue;
 
-  Output(Ints shape, PQ_EPILOGUE_PARAMETERS)
-      : tensor(allocate(shape, output_qparams.empty() ? kFloat : kUint8)) {
+  Output(Ints shape, PQ_EPILOGUE_PARAMETERS) : tensor(allocate(shape, output_qparams.empty() ? kFloat : kUint8)) {
     require(clamp.empty() || clamp.size() == 2, "clamp must be [low, high], or empty");
-    epilogue = {matrix_of(tensor, output_qparams, "the output"), {}, activation_named(activation), float(slope),
-                clamp.empty() ? -INFINITY : float(clamp[0]), clamp.empty() ? INFINITY : float(clamp[1])};
+    epilogue = {matrix_of(tensor, output_qparams, "the output"),
+                {},
+                activation_named(activation),
+                float(slope),
+                clamp.empty() ? -INFINITY : float(clamp[0]),
+                clamp.empty() ? INFINITY : float(clamp[1])};
     if (residual) {
       require_shape(*residual, shape, "residual");
       epilogue.residual = matrix_of(*residual, residual_qparams, "residual");
@@ -116,7 +124,8 @@ inline Geometry images_of(const Tensor& input, size_t dimensions) {
 }
 
 // `padding` lists what goes before each axis, then what goes after each.
-inline Geometry window_of(const Tensor& input, Ints kernel, Ints stride, Ints padding, Ints dilation, bool ceil_mode = false) {
+inline Geometry window_of(const Tensor& input, Ints kernel, Ints stride, Ints padding, Ints dilation,
+                          bool ceil_mode = false) {
   constexpr int64_t kLargest = 1 << 20;
   const size_t dimensions = kernel.size();
   Geometry g = images_of(input, dimensions);
@@ -127,7 +136,8 @@ inline Geometry window_of(const Tensor& input, Ints kernel, Ints stride, Ints pa
     require(std::min({kernel[i], stride[i], dilation[i], before + 1, after + 1}) > 0 &&
                 std::max({kernel[i], stride[i], dilation[i], before, after}) <= kLargest,
             "kernel, stride and dilation must be from 1, and padding from 0, to ", kLargest);
-    const int64_t room = g.input[axis] + before + after - (kernel[i] - 1) * dilation[i] - 1 + (ceil_mode ? stride[i] - 1 : 0);
+    const int64_t room =
+        g.input[axis] + before + after - (kernel[i] - 1) * dilation[i] - 1 + (ceil_mode ? stride[i] - 1 : 0);
     require(room >= 0, "the kernel is larger than the padded input ", input.sizes());
     g.kernel[axis] = kernel[i], g.stride[axis] = stride[i], g.dilation[axis] = dilation[i], g.padding[axis] = before;
     g.output[axis] = room / stride[i] + 1;

@@ -16,7 +16,8 @@ inline OwnedTensor int8_pointwise(const Tensor& input, Floats input_qparams, PQ_
 
 inline OwnedTensor int8_image(const Tensor& input, PQ_EPILOGUE_PARAMETERS) {
   Shape shape = input.sizes().vec();
-  require(shape.size() > 2 && !residual && !output_qparams.empty(), "an image has channels and pixels, and becomes bytes with no residual");
+  require(shape.size() > 2 && !residual && !output_qparams.empty(),
+          "an image has channels and pixels, and becomes bytes with no residual");
   const int64_t images = shape[0], channels = shape[1];
   std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
   const Matrix planes = matrix_of(input, {}, "input");
@@ -25,7 +26,8 @@ inline OwnedTensor int8_image(const Tensor& input, PQ_EPILOGUE_PARAMETERS) {
   return output.result();
 }
 
-inline OwnedTensor int8_affine(const std::vector<Tensor>& parts, const Tensor& factors, const Tensor& shifts, PQ_EPILOGUE_PARAMETERS) {
+inline OwnedTensor int8_affine(const std::vector<Tensor>& parts, const Tensor& factors, const Tensor& shifts,
+                               PQ_EPILOGUE_PARAMETERS) {
   require(!parts.empty() && parts[0].dim() > 0, "parts must be tensors with channels");
   Shape shape = parts[0].sizes().vec();
   std::vector<Matrix> matrices;
@@ -35,7 +37,8 @@ inline OwnedTensor int8_affine(const std::vector<Tensor>& parts, const Tensor& f
     channels += shape.back() = matrices.back().stride;
     require_shape(part, shape, "each part");
   }
-  const Channels each{nullptr, data_of<float>(factors, "factors", {channels + kPanel}), data_of<float>(shifts, "shifts", {channels + kPanel})};
+  const Channels each{nullptr, data_of<float>(factors, "factors", {channels + kPanel}),
+                      data_of<float>(shifts, "shifts", {channels + kPanel})};
   shape.back() = channels;
   Output output(shape, PQ_EPILOGUE);
   if (!output.empty()) affine(matrices, output.tensor.numel() / channels, each, output.epilogue);
@@ -75,7 +78,8 @@ inline OwnedTensor prologue(const Tensor& input, PQ_PROLOGUE_PARAMETERS) {
   return output;
 }
 
-inline OwnedTensor int8_max_pool(const Tensor& input, Ints kernel, Ints stride, Ints padding, Ints dilation, bool ceil_mode) {
+inline OwnedTensor int8_max_pool(const Tensor& input, Ints kernel, Ints stride, Ints padding, Ints dilation,
+                                 bool ceil_mode) {
   const Geometry g = window_of(input, kernel, stride, padding, dilation, ceil_mode);
   const uint8_t* pixels = data_of<uint8_t>(input, "input");
   OwnedTensor output = allocate(output_shape(g, kernel.size(), g.channels), kUint8);
@@ -83,7 +87,8 @@ inline OwnedTensor int8_max_pool(const Tensor& input, Ints kernel, Ints stride, 
   return output;
 }
 
-inline OwnedTensor average(const Tensor& input, Floats input_qparams, const Geometry& g, Divisor divisor, PQ_EPILOGUE_PARAMETERS) {
+inline OwnedTensor average(const Tensor& input, Floats input_qparams, const Geometry& g, Divisor divisor,
+                           PQ_EPILOGUE_PARAMETERS) {
   constexpr int64_t kLargestWindow = INT32_MAX / 255;
   require(!input_qparams.empty(), "input must be quantized");
   require(volume(g.kernel) <= kLargestWindow, "an average over more than ", kLargestWindow,
@@ -95,12 +100,14 @@ inline OwnedTensor average(const Tensor& input, Floats input_qparams, const Geom
 }
 
 inline OwnedTensor int8_avg_pool(const Tensor& input, Floats input_qparams, Ints kernel, Ints stride, Ints padding,
-                            bool ceil_mode, bool count_include_pad, PQ_EPILOGUE_PARAMETERS) {
+                                 bool ceil_mode, bool count_include_pad, PQ_EPILOGUE_PARAMETERS) {
   const Geometry g = window_of(input, kernel, stride, padding, Shape(kernel.size(), 1), ceil_mode);
-  return average(input, input_qparams, g, count_include_pad ? Divisor::kPixelsWithPadding : Divisor::kPixelsInImage, PQ_EPILOGUE);
+  return average(input, input_qparams, g, count_include_pad ? Divisor::kPixelsWithPadding : Divisor::kPixelsInImage,
+                 PQ_EPILOGUE);
 }
 
-inline OwnedTensor int8_adaptive_avg_pool(const Tensor& input, Floats input_qparams, Ints size, PQ_EPILOGUE_PARAMETERS) {
+inline OwnedTensor int8_adaptive_avg_pool(const Tensor& input, Floats input_qparams, Ints size,
+                                          PQ_EPILOGUE_PARAMETERS) {
   Geometry g = images_of(input, size.size());
   for (size_t i = 0, axis = 3 - size.size(); i < size.size(); ++i, ++axis) {
     require(size[i] > 0, "the output's size must be positive");

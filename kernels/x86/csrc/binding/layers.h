@@ -25,17 +25,23 @@ inline PackedWeights packed_weights(const Tensor& weight, const Tensor& limits, 
   const int64_t groups = weight.dim() == 4 ? weight.size(0) : 0;
   require(groups > 0 && outputs > 0 && g.channels > 0 && outputs % groups == 0 && g.channels % groups == 0,
           "weight must be packed, in groups that divide the ", g.channels, " input and ", outputs, " output channels");
-  const int64_t panels = ceil_div(outputs / groups, kPanel), chunks = ceil_div(volume(g.kernel) * g.channels / groups, kChunk);
-  return {data_of<int8_t>(weight, "weight, for this input,", {groups, panels, chunks, kChunkBytes}),
-          reinterpret_cast<Limits*>(data_of<uint8_t>(limits, "limits", {groups, panels, chunks, int64_t(sizeof(Limits))})),
-          channels_of(weight_sums, scales, bias, groups * panels * kPanel), groups, outputs / groups, chunks};
+  const int64_t panels = ceil_div(outputs / groups, kPanel),
+                chunks = ceil_div(volume(g.kernel) * g.channels / groups, kChunk);
+  return {
+      data_of<int8_t>(weight, "weight, for this input,", {groups, panels, chunks, kChunkBytes}),
+      reinterpret_cast<Limits*>(data_of<uint8_t>(limits, "limits", {groups, panels, chunks, int64_t(sizeof(Limits))})),
+      channels_of(weight_sums, scales, bias, groups * panels * kPanel),
+      groups,
+      outputs / groups,
+      chunks};
 }
 
 inline OwnedTensor int8_linear(const Tensor& input, int64_t zero_point, const Tensor& weight, const Tensor& limits,
-                          const Tensor& weight_sums, const Tensor& scales, const Tensor& bias, int64_t inputs,
-                          int64_t outputs, PQ_EPILOGUE_PARAMETERS, PQ_PROLOGUE_PARAMETERS) {
+                               const Tensor& weight_sums, const Tensor& scales, const Tensor& bias, int64_t inputs,
+                               int64_t outputs, PQ_EPILOGUE_PARAMETERS, PQ_PROLOGUE_PARAMETERS) {
   Shape shape = input.sizes().vec();
-  require(!shape.empty() && shape.back() == inputs && inputs > 0, "input must end in ", inputs, " features, not be ", input.sizes());
+  require(!shape.empty() && shape.back() == inputs && inputs > 0, "input must end in ", inputs, " features, not be ",
+          input.sizes());
   const Geometry g{.batch = input.numel() / inputs, .channels = inputs};
   const PackedWeights weights = packed_weights(weight, limits, weight_sums, scales, bias, outputs, g);
   shape.back() = outputs;
@@ -43,15 +49,16 @@ inline OwnedTensor int8_linear(const Tensor& input, int64_t zero_point, const Te
   const bool dynamic = input.is(kFloat);
   require(dynamic || prologue == "none", "a prologue needs a float input");
   if (output.empty()) return output.result();
-  const Activations rows = dynamic ? quantize_rows(FloatInput(input, PQ_PROLOGUE).rows) : activations_of(input, zero_point, g);
+  const Activations rows =
+      dynamic ? quantize_rows(FloatInput(input, PQ_PROLOGUE).rows) : activations_of(input, zero_point, g);
   convolution(rows, g, weights, output.epilogue);
   return output.result();
 }
 
 inline OwnedTensor int8_conv(const Tensor& input, int64_t zero_point, const Tensor& weight, const Tensor& limits,
-                        const Tensor& weight_sums, const Tensor& scales, const Tensor& bias, int64_t inputs,
-                        int64_t outputs, Ints kernel, Ints stride, Ints padding, Ints dilation,
-                        const std::optional<Tensor>& winograd_key, PQ_EPILOGUE_PARAMETERS) {
+                             const Tensor& weight_sums, const Tensor& scales, const Tensor& bias, int64_t inputs,
+                             int64_t outputs, Ints kernel, Ints stride, Ints padding, Ints dilation,
+                             const std::optional<Tensor>& winograd_key, PQ_EPILOGUE_PARAMETERS) {
   const Geometry g = window_of(input, kernel, stride, padding, dilation);
   require(g.channels == inputs, "input must end in ", inputs, " channels, not be ", input.sizes());
   const PackedWeights weights = packed_weights(weight, limits, weight_sums, scales, bias, outputs, g);
@@ -66,16 +73,18 @@ inline OwnedTensor int8_conv(const Tensor& input, int64_t zero_point, const Tens
 }
 
 inline OwnedTensor int8_depthwise_conv(const Tensor& input, int64_t zero_point, const Tensor& weight,
-                                  const Tensor& weight_sums, const Tensor& scales, const Tensor& bias, int64_t inputs,
-                                  Ints kernel, Ints stride, Ints padding, Ints dilation, PQ_EPILOGUE_PARAMETERS) {
+                                       const Tensor& weight_sums, const Tensor& scales, const Tensor& bias,
+                                       int64_t inputs, Ints kernel, Ints stride, Ints padding, Ints dilation,
+                                       PQ_EPILOGUE_PARAMETERS) {
   const Geometry g = window_of(input, kernel, stride, padding, dilation);
   require(g.channels == inputs, "input must end in ", inputs, " channels, not be ", input.sizes());
   const int64_t padded = round_up(inputs, kTileColumns);
-  const auto* weights = reinterpret_cast<const TapPair*>(
-      data_of<int8_t>(weight, "weight", {padded / kTileColumns, ceil_div(volume(g.kernel), 2), int64_t(sizeof(TapPair))}));
+  const auto* weights = reinterpret_cast<const TapPair*>(data_of<int8_t>(
+      weight, "weight", {padded / kTileColumns, ceil_div(volume(g.kernel), 2), int64_t(sizeof(TapPair))}));
   const Channels channels = channels_of(weight_sums, scales, bias, padded);
   Output output(output_shape(g, kernel.size(), inputs), PQ_EPILOGUE);
-  if (!output.empty()) depthwise_convolution(activations_of(input, zero_point, g), g, weights, channels, output.epilogue);
+  if (!output.empty())
+    depthwise_convolution(activations_of(input, zero_point, g), g, weights, channels, output.epilogue);
   return output.result();
 }
 

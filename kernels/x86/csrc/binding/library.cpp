@@ -4,7 +4,7 @@
 #include "between_layers.h"
 #include "grouped.h"
 #include "layers.h"
-#include "products.h"
+#include "matmul.h"
 
 #define PQ_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -38,6 +38,10 @@ PQ_EXPORT const char* pt2e_quant_register_ops() {
 }
 
 PQ_EXPORT const char* pt2e_quant_instruction_set() { return pq::microkernels().name; }
+
+PQ_EXPORT void pt2e_quant_free_derived_weights(int64_t first, int64_t second) {
+  pq::free_derived_weights({first, second});
+}
 
 // In multiply-adds a second.
 PQ_EXPORT double pt2e_quant_byte_multiply_rate() {

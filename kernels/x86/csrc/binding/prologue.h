@@ -4,7 +4,7 @@
 #include "arguments.h"
 
 #define PQ_PROLOGUE_PARAMETERS \
-  std::string_view prologue, const std::optional<Tensor>& factor, const std::optional<Tensor>& shift, double epsilon
+  std::string_view prologue, const std::optional<Tensor>&factor, const std::optional<Tensor>&shift, double epsilon
 #define PQ_PROLOGUE prologue, factor, shift, epsilon
 
 namespace pq {
@@ -15,7 +15,8 @@ class FloatInput {
     const int64_t size = input.sizes().back();
     rows = {rows_of(input, "input", copies_[0]), input.numel() / size, size};
     if (prologue == "layer_norm" || prologue == "rms_norm") {
-      rows.norm = {prologue == "layer_norm", float(epsilon), factor ? data_of<float>(*factor, "factor", {size}) : nullptr,
+      rows.norm = {prologue == "layer_norm", float(epsilon),
+                   factor ? data_of<float>(*factor, "factor", {size}) : nullptr,
                    shift ? data_of<float>(*shift, "shift", {size}) : nullptr};
       return;
     }

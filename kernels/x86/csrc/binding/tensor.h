@@ -25,7 +25,8 @@ constexpr Dtype kFloat{aoti_torch_dtype_float32, "float32"}, kBfloat16{aoti_torc
 class Tensor {
  public:
   // A call makes all its tensors in a row, so their descriptions, which are seldom in the cache, arrive together.
-  explicit Tensor(AtenTensorHandle handle) : handle_(handle), data_(ask(aoti_torch_get_data_ptr)), dim_(ask(aoti_torch_get_dim)) {}
+  explicit Tensor(AtenTensorHandle handle)
+      : handle_(handle), data_(ask(aoti_torch_get_data_ptr)), dim_(ask(aoti_torch_get_dim)) {}
 
   int64_t dim() const { return dim_; }
   int64_t numel() const { return ask(aoti_torch_get_numel); }
@@ -68,8 +69,8 @@ inline OwnedTensor allocate(Ints shape, Dtype dtype) {
   std::vector<int64_t> strides(shape.size(), 1);
   for (size_t i = shape.size(); i-- > 1;) strides[i - 1] = strides[i] * std::max<int64_t>(shape[i], 1);
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(
-      aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype.id(), aoti_torch_device_type_cpu(), 0, &handle));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype.id(),
+                                                  aoti_torch_device_type_cpu(), 0, &handle));
   return OwnedTensor(handle);
 }
 
@@ -78,7 +79,9 @@ inline OwnedTensor contiguous(const Tensor& tensor) {
 }
 
 // The optional tensors, and lists of them, that AOTInductor and the dispatcher pass.
-inline std::optional<Tensor> borrow(AtenTensorHandle* handle) { return handle ? std::optional(Tensor(*handle)) : std::nullopt; }
+inline std::optional<Tensor> borrow(AtenTensorHandle* handle) {
+  return handle ? std::optional(Tensor(*handle)) : std::nullopt;
+}
 inline std::optional<Tensor> borrow(const std::optional<torch::stable::Tensor>& tensor) {
   return tensor ? std::optional(Tensor(tensor->get())) : std::nullopt;
 }

@@ -1,4 +1,4 @@
-// Convolution and linear layers as one matrix product: each output pixel's window is a row.
+// Convolution and linear layers as one GEMM: each output pixel's window is a row.
 #include <numeric>
 
 #include "windows.h"
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kBlockTiles = 4, kBlockRows = kBlockTiles * kTileRows;
 constexpr int64_t kShortRowBytes = 16 << 10;  // so many stay in the L1 cache
-constexpr int kHighZeroPoint = 16;  // below it, columns have no floors to speak of
+constexpr int kHighZeroPoint = 16;            // below it, columns have no floors to speak of
 
 constexpr auto kInOrder = [] {
   std::array<int64_t, kBlockRows> rows;
@@ -16,8 +16,9 @@ constexpr auto kInOrder = [] {
   return rows;
 }();
 
-// How the product is cut into tasks. A task is a block of tiles of rows times some spans of one group's panels.
+// How the GEMM is cut into tasks. A task is a block of tiles of rows times some spans of one group's panels.
 struct Tiling {
+  const GemmKernel& gemm = microkernels().gemm;
   bool to_bytes;  // whether sums go from the registers to the output
   int threads;
   int64_t rows, panels;
@@ -25,22 +26,28 @@ struct Tiling {
   int64_t spans, column_parts = 1, tasks_per_part = 1;
 
   Tiling(const Activations& input, const Geometry& g, const PackedWeights& w, const Epilogue& epilogue)
-      : to_bytes(microkernels().vnni && !input.per_image && epilogue.only_requantizes()), rows(g.batch * volume(g.output)), panels(ceil_div(w.outputs_per_group, kPanel)), tiles(ceil_div(rows, kTileRows)) {
+      : to_bytes(gemm.multiply_to_bytes && !input.per_image && epilogue.only_requantizes()),
+        rows(g.batch * volume(g.output)),
+        panels(ceil_div(w.outputs_per_group, kPanel)),
+        tiles(ceil_div(rows, gemm.tile_rows)) {
     const int64_t depth = w.chunks * kChunk, columns = panels * kPanel;
-    // Rows and weights of this size each stay in the L2 cache, which is larger where there is VNNI.
-    const int64_t block_bytes = (microkernels().vnni ? 320 : 160) << 10;
+    const int64_t block_bytes = gemm.block_bytes;
     threads = threads_for((rows + 4) * w.groups * panels * (w.chunks + 2) * 6);
-    spans = ceil_div(panels, depth * kTileColumns <= block_bytes ? kTilePanels : kTilePanels / 2);
-    const int64_t most_tiles = std::clamp<int64_t>(block_bytes / (depth * kTileRows), 1, kBlockTiles);
+    spans =
+        ceil_div(panels, depth * gemm.tile_panels * kPanel <= block_bytes ? gemm.tile_panels : gemm.tile_panels / 2);
+    const int64_t most_tiles = std::clamp<int64_t>(block_bytes / (depth * gemm.tile_rows), 1, kBlockTiles);
     // Threads that split the rows all read the weights. Those that split the columns all read the rows, and
     // the next layer finds half of its input in another core's cache.
-    // With VNNI, the work on one whole tile hides the fetching of the next weights.
-    const bool hides_weights = microkernels().vnni && threads > 1 && rows >= kTileRows * threads;
+    const bool hides_weights = gemm.hides_weights && threads > 1 && rows >= gemm.tile_rows * threads;
     if (hides_weights || depth * columns <= rows * w.groups * (depth + columns / 2) || panels < 2 * threads) {
       // Short sums that need no tile take more rows at once, to spare the work between calls.
-      if (to_bytes) tiles = ceil_div(tiles, std::clamp<int64_t>(std::min(kShortRowBytes / (depth * kTileRows), tiles / (4 * threads)), 1, kBlockTiles));
-      tiles = std::min(round_up(tiles, ceil_div(threads, w.groups)), ceil_div(rows, 4));
-      row_blocks = depth * columns <= block_bytes ? tiles : std::min(tiles, round_up(ceil_div(tiles, most_tiles), threads));
+      if (to_bytes)
+        tiles = ceil_div(
+            tiles, std::clamp<int64_t>(std::min(kShortRowBytes / (depth * gemm.tile_rows), tiles / (4 * threads)), 1,
+                                       kBlockTiles));
+      tiles = std::min(round_up(tiles, ceil_div(threads, w.groups)), ceil_div(rows, gemm.row_unit));
+      row_blocks =
+          depth * columns <= block_bytes ? tiles : std::min(tiles, round_up(ceil_div(tiles, most_tiles), threads));
       if (row_blocks * w.groups < 8 * threads) tasks_per_part = spans;
     } else {
       row_blocks = ceil_div(tiles, most_tiles);
@@ -52,15 +59,17 @@ struct Tiling {
   int64_t spans_per_task() const { return spans / (column_parts * tasks_per_part); }
   int64_t first_panel(int64_t span) const { return panels * span / spans; }
   int64_t first_tile(int64_t block) const { return tiles * block / row_blocks; }
-  // Tiles share the rows evenly, in the fours that the microkernel takes.
-  int64_t first_row(int64_t tile) const { return std::min(rows, ceil_div(rows, 4) * tile / tiles * 4); }
+  // Tiles share the rows evenly.
+  int64_t first_row(int64_t tile) const {
+    return std::min(rows, ceil_div(rows, gemm.row_unit) * tile / tiles * gemm.row_unit);
+  }
 };
 
 // Where rows are read from: straight from the input, if the microkernels can take a tap as a piece.
 enum class Source { kPixels, kTaps, kCopies };
 
 Source source_for(const Activations& input, const Geometry& g, int64_t groups) {
-  if (g.channels / groups % microkernels().piece_unit()) return Source::kCopies;
+  if (g.channels / groups % microkernels().gemm.piece_unit) return Source::kCopies;
   if (volume(g.kernel) > 1 && g.channels / groups < kChunk) return Source::kCopies;  // such short pieces are slower
   if (volume(g.kernel) == 1 && volume(g.stride) == 1 && g.input == g.output) return Source::kPixels;
   return input.per_image ? Source::kCopies : Source::kTaps;  // each image would need its own padding
@@ -69,7 +78,8 @@ Source source_for(const Activations& input, const Geometry& g, int64_t groups) {
 Footprint footprint(const Matrix& matrix, const Region& region) {
   if (!matrix.data) return {};
   const int size = matrix.quantized ? 1 : sizeof(float);
-  return {static_cast<char*>(matrix.data) + (region.row * matrix.stride + region.column) * size, matrix.stride * size, region.columns * size};
+  return {static_cast<char*>(matrix.data) + (region.row * matrix.stride + region.column) * size, matrix.stride * size,
+          region.columns * size};
 }
 
 class Worker {
@@ -77,14 +87,17 @@ class Worker {
   Worker(const Activations& input, const Geometry& geometry, const PackedWeights& weights, const Epilogue& epilogue,
          const Tiling& tiling)
       : input_(input), g_(geometry), w_(weights), epilogue_(epilogue), tiling_(tiling), micro_(microkernels()) {}
-  Worker(const Worker& idle) : Worker(idle.input_, idle.g_, idle.w_, idle.epilogue_, idle.tiling_) {}  // its tables hold nothing yet
+  Worker(const Worker& idle)
+      : Worker(idle.input_, idle.g_, idle.w_, idle.epilogue_, idle.tiling_) {}  // its tables hold nothing yet
 
   void operator()(int64_t task) {
     const int64_t blocks = tiling_.row_blocks * w_.groups, block = task / tiling_.tasks_per_part % blocks;
     const int64_t part = task / tiling_.tasks_per_part / blocks;
-    const int64_t count = tiling_.spans_per_task(), first = (part * tiling_.tasks_per_part + task % tiling_.tasks_per_part) * count;
+    const int64_t count = tiling_.spans_per_task(),
+                  first = (part * tiling_.tasks_per_part + task % tiling_.tasks_per_part) * count;
     if (block != loaded_block_) load_block(block);
-    for (int64_t span = first; span < first + count; ++span) multiply_block(tiling_.first_panel(span), tiling_.first_panel(span + 1));
+    for (int64_t span = first; span < first + count; ++span)
+      multiply_block(tiling_.first_panel(span), tiling_.first_panel(span + 1));
   }
 
  private:
@@ -100,17 +113,19 @@ class Worker {
     block_rows_ = tiling_.first_row(first_tile + tiles_) - first_row_;
     if (source_ == Source::kTaps && !same_rows) taps_ = locate_taps(input_, g_, first_row_, block_rows_);
     for (int tile = 0; skips_padding_ && !same_rows && tile < tiles_; ++tile) {
-      const int row = tiling_.first_row(first_tile + tile) - first_row_, end = tiling_.first_row(first_tile + tile + 1) - first_row_;
-      gather_borders(taps_, row, end - row, order_ + row, zero_pieces_ + row);
+      const int row = tiling_.first_row(first_tile + tile) - first_row_,
+                end = tiling_.first_row(first_tile + tile + 1) - first_row_;
+      gather_borders(taps_, micro_.gemm.skipping_rows, row, end - row, order_ + row, zero_pieces_ + row);
     }
     for (int r = 0; input_.per_image && r < block_rows_; ++r) {
       const RowQParams& image = input_.per_image[(first_row_ + r) / volume(g_.output)];
       zero_points_[r] = image.zero_point, row_scales_[r] = image.scale;
     }
     const Rows all = block_rows();
-    RowChunk* const chunks = micro_.vnni ? nullptr : scratch.reserve(tiles_ * w_.chunks);
+    RowChunk* const chunks = micro_.gemm.pack_rows ? scratch.reserve(tiles_ * w_.chunks) : nullptr;
     for (int tile = 0, row = 0; tile < tiles_; row += rows_[tile++].count) {
-      TileRows& rows = rows_[tile] = {all, nullptr, false, input_.zero_point, input_.per_image ? zero_points_ + row : nullptr};
+      TileRows& rows =
+          rows_[tile] = {all, nullptr, false, input_.zero_point, input_.per_image ? zero_points_ + row : nullptr};
       rows.starts += row, rows.count = tiling_.first_row(first_tile + tile + 1) - first_row_ - row;
       if (chunks) pack(rows, chunks + tile * w_.chunks);
       if (skips_padding_) rows.zero_pieces = zero_pieces_ + row;
@@ -125,7 +140,8 @@ class Worker {
     int64_t stride = g_.channels;
     if (source_ == Source::kCopies) {
       stride = (w_.chunks / 4 + 1 | 1) * 64;  // an odd number of lines spreads the rows over the cache's sets
-      gather_windows(input_, g_, w_.groups, group_, first_row_, block_rows_, scratch.reserve(block_rows_ * stride), stride);
+      gather_windows(input_, g_, w_.groups, group_, first_row_, block_rows_, scratch.reserve(block_rows_ * stride),
+                     stride);
       first = scratch.data();
     }
     for (int r = 0; r < block_rows_; ++r) starts_[r] = first + r * stride;
@@ -134,9 +150,10 @@ class Worker {
 
   void pack(TileRows& rows, RowChunk* chunks) const {
     const int32_t* const each = rows.zero_points;
-    rows.has_floors = (each ? std::accumulate(each, each + rows.count, 0) / rows.count : rows.zero_point) >= kHighZeroPoint;
+    rows.has_floors =
+        (each ? std::accumulate(each, each + rows.count, 0) / rows.count : rows.zero_point) >= kHighZeroPoint;
     rows.chunks = chunks;
-    micro_.pack_rows(rows, rows.has_floors, chunks);
+    micro_.gemm.pack_rows(rows, rows.has_floors, chunks);
   }
 
   void multiply_block(int64_t panel, int64_t end) {
@@ -146,14 +163,17 @@ class Worker {
     for (int tile = 0, row = 0; tile < tiles_; row += rows_[tile++].count) {
       const Region region{first_row_ + row, group_ * w_.outputs_per_group + panel * kPanel, rows_[tile].count, columns,
                           skips_padding_ ? order_ + row : kInOrder.data()};
-      const Panels panels{w_.data + first * w_.chunks * kChunkBytes, w_.limits + first * w_.chunks, w_.chunks, columns, tile, tiles_};
+      const Panels panels{
+          w_.data + first * w_.chunks * kChunkBytes, w_.limits + first * w_.chunks, w_.chunks, columns, tile, tiles_};
       const Scaling scaling{w_.channels.scales + channel, w_.channels.bias + channel,
                             input_.per_image ? row_scales_ + row : nullptr};
       if (tiling_.to_bytes) {
-        micro_.multiply_to_bytes(rows_[tile], panels, w_.channels.weight_sums + channel, scaling, epilogue_, region);
+        micro_.gemm.multiply_to_bytes(rows_[tile], panels, w_.channels.weight_sums + channel, scaling, epilogue_,
+                                      region);
       } else {
-        rows_[tile].output = footprint(epilogue_.output, region), rows_[tile].residual = footprint(epilogue_.residual, region);
-        micro_.multiply(rows_[tile], panels, w_.channels.weight_sums + channel, sums);
+        rows_[tile].output = footprint(epilogue_.output, region),
+        rows_[tile].residual = footprint(epilogue_.residual, region);
+        micro_.gemm.multiply(rows_[tile], panels, w_.channels.weight_sums + channel, sums);
         micro_.finish(sums, scaling, epilogue_, region);
       }
     }
@@ -167,8 +187,9 @@ class Worker {
   const Microkernels& micro_;
   const Source source_ = source_for(input_, g_, w_.groups);
   // Small images are up to a fifth padding. Finding it pays for wide layers.
-  const bool skips_padding_ = micro_.vnni && source_ == Source::kTaps && input_.zero_point == 0 && volume(g_.kernel) > 1 &&
-                              volume(g_.kernel) <= 32 && g_.channels * w_.outputs_per_group >= 128 * 128 * w_.groups;
+  const bool skips_padding_ = micro_.gemm.skipping_rows && source_ == Source::kTaps && input_.zero_point == 0 &&
+                              volume(g_.kernel) > 1 &&
+                              volume(g_.kernel) <= 32 && g_.channels* w_.outputs_per_group >= 128 * 128 * w_.groups;
 
   int64_t loaded_block_ = -1, group_ = 0, first_row_ = 0;
   int tiles_ = 0, block_rows_ = 0;

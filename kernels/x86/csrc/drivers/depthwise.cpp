@@ -38,8 +38,8 @@ void fill_slab(const Activations& input, const Geometry& g, const Pixel& corner,
 
 }  // namespace
 
-void depthwise_convolution(const Activations& input, const Geometry& g, const TapPair* weights, const Channels& channels,
-                           const Epilogue& epilogue) {
+void depthwise_convolution(const Activations& input, const Geometry& g, const TapPair* weights,
+                           const Channels& channels, const Epilogue& epilogue) {
   if (depthwise_along_lines(input, g, weights, channels, epilogue)) return;
   const Microkernels& micro = microkernels();
   const int64_t planes = g.batch * g.output[0], height = g.output[1], width = g.output[2];
@@ -80,9 +80,10 @@ void depthwise_convolution(const Activations& input, const Geometry& g, const Ta
       corners[count] = corners[count - 1];
       for (int64_t c = 0; c < g.channels; c += kTileColumns) {
         const Region region{pixel + done, c, count, int(std::min<int64_t>(kTileColumns, g.channels - c))};
-        micro.depthwise({slab + c, corners, offsets.data(), pairs, count}, region.columns, weights + c / kTileColumns * pairs,
-                        channels.weight_sums + c, zero_point, tile);
-        micro.finish(tile, {channels.scales + c, channels.bias + c, input.per_image ? row_scales : nullptr}, epilogue, region);
+        micro.depthwise({slab + c, corners, offsets.data(), pairs, count}, region.columns,
+                        weights + c / kTileColumns * pairs, channels.weight_sums + c, zero_point, tile);
+        micro.finish(tile, {channels.scales + c, channels.bias + c, input.per_image ? row_scales : nullptr}, epilogue,
+                     region);
       }
     }
   });

@@ -77,13 +77,15 @@ void convolution(const Activations& input, const Geometry& geometry, const Packe
                  const Epilogue& epilogue);
 
 // Returns false, having done nothing, unless the input is one or two rows.
-bool streamed_linear(const Activations& input, const Geometry& geometry, const PackedWeights& weights, const Epilogue& epilogue);
+bool streamed_linear(const Activations& input, const Geometry& geometry, const PackedWeights& weights,
+                     const Epilogue& epilogue);
 
 using WeightKey = std::array<int64_t, 2>;  // a digest of the weights
 
 // Returns false, having done nothing, if the convolution is not of a kind and size that gains from it.
 bool winograd_convolution(const Activations& input, const Geometry& geometry, const PackedWeights& weights,
                           const WeightKey& key, const Epilogue& epilogue);
+void free_derived_weights(const WeightKey& key);
 
 // `weights` is [tile of channels][pair of taps].
 void depthwise_convolution(const Activations& input, const Geometry& geometry, const TapPair* weights,
@@ -93,7 +95,7 @@ void depthwise_convolution(const Activations& input, const Geometry& geometry, c
 bool depthwise_along_lines(const Activations& input, const Geometry& geometry, const TapPair* weights,
                            const Channels& channels, const Epilogue& epilogue);
 
-// A matrix of narrow weights. `panel` describes the first of its panels, which follow each other.
+// A matrix of low-bit weights. `panel` describes the first of its panels, which follow each other.
 struct GroupedWeights {
   GroupedPanel panel;
   const float* scales;  // for each output, on top of those of its groups and of its weight sum
@@ -102,7 +104,8 @@ struct GroupedWeights {
 };
 
 // With `quantize_input`, each row is quantized to int8 and multiplied in integers.
-void grouped_linear(const FloatRows& input, bool quantize_input, const GroupedWeights& weights, const Epilogue& epilogue);
+void grouped_linear(const FloatRows& input, bool quantize_input, const GroupedWeights& weights,
+                    const Epilogue& epilogue);
 
 enum class Cell { kLstm, kGru, kTanh, kRelu };
 

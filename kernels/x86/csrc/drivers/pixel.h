@@ -10,7 +10,8 @@ struct Pixel {
   Extent at;
 
   Pixel(int64_t index, const Extent& size)
-      : image(index / volume(size)), at{index / size[2] / size[1] % size[0], index / size[2] % size[1], index % size[2]} {}
+      : image(index / volume(size)),
+        at{index / size[2] / size[1] % size[0], index / size[2] % size[1], index % size[2]} {}
 
   void advance(const Extent& size) {
     for (int axis = 2; axis >= 0; --axis) {

@@ -20,7 +20,8 @@ Range sliding_window(const Geometry& g, const Pixel& pixel, int axis) {
 }
 
 Range adaptive_window(const Geometry& g, const Pixel& pixel, int axis) {
-  return {pixel.at[axis] * g.input[axis] / g.output[axis], ceil_div((pixel.at[axis] + 1) * g.input[axis], g.output[axis]), 1};
+  return {pixel.at[axis] * g.input[axis] / g.output[axis],
+          ceil_div((pixel.at[axis] + 1) * g.input[axis], g.output[axis]), 1};
 }
 
 // Calls `reduce(index, pixel, taps)` for each output pixel, with the input pixels in its window.
@@ -68,14 +69,16 @@ void average_pool(const Matrix& input, const Geometry& g, Divisor divisor, const
   const int64_t stride = round_up(g.channels, kPanel);
   const std::vector<float> scales(stride, input.scale), no_bias(stride);
   // The sums of a few pixels of a line are finished together.
-  const auto average = [&, shares = std::array<float, kAveragesAtOnce>()](int64_t index, const Pixel& pixel, const Taps& taps) mutable {
+  const auto average = [&, shares = std::array<float, kAveragesAtOnce>()](int64_t index, const Pixel& pixel,
+                                                                          const Taps& taps) mutable {
     thread_local Scratch<int32_t> scratch;
     int32_t* const sums = scratch.reserve(kAveragesAtOnce * stride);
     const int row = pixel.at[2] % kAveragesAtOnce;
     shares[row] = 1.f / (divisor == Divisor::kPixelsWithPadding ? pixels_with_padding(g, pixel) : int64_t(taps.size()));
     micro.sum_taps(taps.data(), taps.size(), g.channels, input.zero_point, sums + row * stride);
     if (row + 1 < kAveragesAtOnce && pixel.at[2] + 1 < g.output[2]) return;
-    micro.finish_rows({sums, stride}, {scales.data(), no_bias.data(), shares.data()}, epilogue, {index - row, 0, row + 1, int(g.channels)});
+    micro.finish_rows({sums, stride}, {scales.data(), no_bias.data(), shares.data()}, epilogue,
+                      {index - row, 0, row + 1, int(g.channels)});
   };
   const auto window = divisor == Divisor::kAdaptiveWindow ? adaptive_window : sliding_window;
   for_each_window(static_cast<const uint8_t*>(input.data), g, window, average);

@@ -5,7 +5,8 @@
 namespace pq {
 
 bool streamed_linear(const Activations& input, const Geometry& g, const PackedWeights& w, const Epilogue& epilogue) {
-  const bool is_linear = volume(g.kernel) == 1 && volume(g.input) == 1 && g.output == g.input && g.padding == Extent{} && w.groups == 1;
+  const bool is_linear =
+      volume(g.kernel) == 1 && volume(g.input) == 1 && g.output == g.input && g.padding == Extent{} && w.groups == 1;
   if (!is_linear || g.batch > kMostRowsToStream) return false;
   thread_local Scratch<uint8_t> scratch;
   const Microkernels& micro = microkernels();
@@ -23,8 +24,9 @@ bool streamed_linear(const Activations& input, const Geometry& g, const PackedWe
       for (int i = 0; i < kStreams; ++i) weights[i] = w.data + indices[i] * w.chunks * kChunkBytes;
       for (int r = 0; r < g.batch; ++r) {
         int32_t each[kStreams][kPanel];
-        micro.multiply_streams(rows + r * stride, weights, w.chunks, each[0]);
-        for (int i = 0; i < kStreams; ++i) std::memcpy(&sums[r][(indices[i] - span.first) * kPanel], each[i], sizeof each[i]);
+        micro.gemm.multiply_streams(rows + r * stride, weights, w.chunks, each[0]);
+        for (int i = 0; i < kStreams; ++i)
+          std::memcpy(&sums[r][(indices[i] - span.first) * kPanel], each[i], sizeof each[i]);
       }
     });
     span.for_each_tile(w.outputs_per_group, [&](int64_t column, int columns) {
@@ -32,10 +34,11 @@ bool streamed_linear(const Activations& input, const Geometry& g, const PackedWe
       for (int r = 0; r < g.batch; ++r) {
         const std::uint32_t zero_point = input.zero_point_of(r);
         const int32_t* const row = &sums[r][column - span.first * kPanel];
-        for (int c = 0; c < round_up(columns, kPanel); ++c) tile.sums[r][c] = row[c] - zero_point * w.channels.weight_sums[column + c];
+        for (int c = 0; c < round_up(columns, kPanel); ++c)
+          tile.sums[r][c] = row[c] - zero_point * w.channels.weight_sums[column + c];
       }
-      micro.finish(tile, {w.channels.scales + column, w.channels.bias + column, input.per_image ? scales : nullptr}, epilogue,
-                   {0, column, int(g.batch), columns});
+      micro.finish(tile, {w.channels.scales + column, w.channels.bias + column, input.per_image ? scales : nullptr},
+                   epilogue, {0, column, int(g.batch), columns});
     });
   });
   return true;

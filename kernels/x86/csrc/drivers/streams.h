@@ -22,7 +22,8 @@ struct Span {
       int64_t panels[kStreams];
       for (int i = 0; i < kStreams; ++i) {
         panels[i] = first + std::min(i * part + round, count - 1);
-        for (const void* values : per_output) __builtin_prefetch(static_cast<const int32_t*>(values) + panels[i] * kPanel, 0, 2);
+        for (const void* values : per_output)
+          __builtin_prefetch(static_cast<const int32_t*>(values) + panels[i] * kPanel, 0, 2);
       }
       body(panels);
     }
@@ -32,14 +33,16 @@ struct Span {
   template <class Body>
   void for_each_tile(int64_t outputs, Body body) const {
     const int64_t end = std::min(outputs, (first + count) * kPanel);
-    for (int64_t column = first * kPanel; column < end; column += kTileColumns) body(column, int(std::min<int64_t>(kTileColumns, end - column)));
+    for (int64_t column = first * kPanel; column < end; column += kTileColumns)
+      body(column, int(std::min<int64_t>(kTileColumns, end - column)));
   }
 };
 
 template <class Body>
 void run_spans(int64_t panels, int threads, Body body) {
   const int64_t spans = std::min(panels, round_up(ceil_div(panels, kSpanPanels), threads));
-  run_tasks(spans, threads, [&](int64_t i) { body(Span{panels * i / spans, panels * (i + 1) / spans - panels * i / spans}); });
+  run_tasks(spans, threads,
+            [&](int64_t i) { body(Span{panels * i / spans, panels * (i + 1) / spans - panels * i / spans}); });
 }
 
 }  // namespace pq

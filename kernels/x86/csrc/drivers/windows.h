@@ -39,9 +39,9 @@ inline Taps locate_taps(const Activations& input, const Geometry& given, int64_t
   return {table, padding, volume(g.kernel), count};
 }
 
-// Reorders `count` pixels of the table so that runs which share taps of padding come first. Writes where each pixel came
-// from, and a bit for each of its taps of padding. There are at most 32 taps and 256 pixels.
-inline void gather_borders(const Taps& all, int first, int count, int64_t* order, std::uint32_t* padded) {
+// Reorders `count` pixels of the table so that each `run` of those which share taps of padding comes first. Writes
+// where each pixel came from, and a bit for each of its taps of padding. There are at most 32 taps and 256 pixels.
+inline void gather_borders(const Taps& all, int run, int first, int count, int64_t* order, std::uint32_t* padded) {
   const auto taps_of = [&](int tap) { return all.table + tap * all.pixels + first; };
   std::uint32_t bits[256] = {};
   std::pair<int, int> by_rarity[32];
@@ -53,9 +53,9 @@ inline void gather_borders(const Taps& all, int first, int count, int64_t* order
   std::iota(order, order + count, 0);
   int64_t* rest = order;
   for (int i = 0; i < all.taps; ++i) {
-    if (by_rarity[i].first < kRunRows) continue;
+    if (by_rarity[i].first < run) continue;
     const auto is_padded = [&](int64_t pixel) { return bits[pixel] >> by_rarity[i].second & 1; };
-    rest += (std::stable_partition(rest, order + count, is_padded) - rest) / kRunRows * kRunRows;
+    rest += (std::stable_partition(rest, order + count, is_padded) - rest) / run * run;
   }
   for (int tap = 0; tap < all.taps; ++tap) {
     const uint8_t* before[256];
@@ -70,7 +70,10 @@ inline void gather_borders(const Taps& all, int first, int count, int64_t* order
 class InnerWindows {
  public:
   InnerWindows(const Activations& input, const Geometry& g, int64_t groups)
-      : g_(g), data_(input.data), line_(g.kernel[2] * g.channels), adjacent_(groups == 1 && g.dilation[2] == 1),
+      : g_(g),
+        data_(input.data),
+        line_(g.kernel[2] * g.channels),
+        adjacent_(groups == 1 && g.dilation[2] == 1),
         last_corner_(row_start(g, g.batch, 0, 0) - kChunk - line_ -
                      row_start(g, 0, (g.kernel[0] - 1) * g.dilation[0], (g.kernel[1] - 1) * g.dilation[1])) {}
 
@@ -80,10 +83,12 @@ class InnerWindows {
     for (int axis = 0; axis < 3; ++axis) {
       is_inner &= (pixel.source(g_, axis) >= 0) & (pixel.source(g_, axis, g_.kernel[axis] - 1) < g_.input[axis]);
     }
-    const int64_t corner = row_start(g_, pixel.image, pixel.source(g_, 0), pixel.source(g_, 1)) + pixel.source(g_, 2) * g_.channels;
+    const int64_t corner =
+        row_start(g_, pixel.image, pixel.source(g_, 0), pixel.source(g_, 1)) + pixel.source(g_, 2) * g_.channels;
     if (!is_inner || corner > last_corner_) return 0;
     const int64_t step = g_.stride[2] * g_.channels, line = line_;
-    const int64_t room = std::min((g_.input[2] - g_.kernel[2] - pixel.source(g_, 2)) * g_.channels, last_corner_ - corner);
+    const int64_t room =
+        std::min((g_.input[2] - g_.kernel[2] - pixel.source(g_, 2)) * g_.channels, last_corner_ - corner);
     const int64_t count = std::min({most, g_.output[2] - pixel.at[2], room / step + 1});
     for (int64_t plane = 0; plane < g_.kernel[0]; ++plane) {
       for (int64_t i = 0; i < g_.kernel[1]; ++i, rows += line) {
@@ -108,8 +113,8 @@ class InnerWindows {
   const int64_t last_corner_;
 };
 
-inline void copy_taps(const Activations& input, const Geometry& g, const Pixel& pixel, int64_t first_channel, int64_t channels,
-               uint8_t* target) {
+inline void copy_taps(const Activations& input, const Geometry& g, const Pixel& pixel, int64_t first_channel,
+                      int64_t channels, uint8_t* target) {
   std::memset(target, input.zero_point_of(pixel.image), volume(g.kernel) * channels);
   const int64_t left = pixel.source(g, 2), begin = ceil_div(std::max<int64_t>(-left, 0), g.dilation[2]);
   const int64_t end = std::min(g.kernel[2], ceil_div(g.input[2] - left, g.dilation[2]));

@@ -3,7 +3,6 @@
 // The weights' transform is scaled to integers that fit 16 bits, so the result is 576 = 9 * 64 times the sum,
 // modulo 2^32. Nine has an inverse modulo 2^32, which leaves 64 times the sum. That is exact for sums below 2^25,
 // which packing proves from the weights before it gives a layer a key.
-#include <chrono>
 #include <map>
 #include <mutex>
 
@@ -37,7 +36,8 @@ Transformed transform_weights(const PackedWeights& w, int64_t channels) {
       for (int point = 0; point < kPoints; ++point) {
         const auto& [left, middle, right] = halfway[point / 6];
         const int* row = kRows[point % 6];
-        int16_t* target = &transformed[((first * kPoints + point * in_tile + panel - first) * channels + c / 2 * 2) * kPanel + c % 2];
+        int16_t* target =
+            &transformed[((first * kPoints + point * in_tile + panel - first) * channels + c / 2 * 2) * kPanel + c % 2];
         for (int n = 0; n < kPanel; ++n) target[2 * n] = row[0] * left[n] + row[1] * middle[n] + row[2] * right[n];
       }
     }
@@ -45,36 +45,20 @@ Transformed transform_weights(const PackedWeights& w, int64_t channels) {
   return result;
 }
 
-// Transformed weights are eight times as large as stored ones, so they are derived at a layer's first call.
-// Nothing tells us when a model is gone: entries that have been idle make room for new ones.
-class Cache {
- public:
-  // Returns null if there is no room.
-  std::shared_ptr<const Transformed> find(const WeightKey& digest, const PackedWeights& w, int64_t channels) {
-    const std::lock_guard lock(mutex_);
-    const auto now = std::chrono::steady_clock::now();
-    const std::array key{digest[0], digest[1], channels, w.outputs_per_group};
-    if (!entries_.contains(key)) {
-      std::erase_if(entries_, [&](const auto& entry) { return now - entry.second.used > kIdle; });
-      size_t words = kPoints * channels * w.outputs_per_group;
-      for (const auto& [_, entry] : entries_) words += entry.weights->capacity();
-      if (2 * words > kBytes) return nullptr;
-      entries_[key].weights = std::make_shared<Transformed>(transform_weights(w, channels));
-    }
-    entries_[key].used = now;
-    return entries_[key].weights;
-  }
+// Transformed weights are eight times as large as stored ones, so no file holds them. A layer derives them at its first
+// call, and they live as long as it does: a package has its own copy of this code, and derived.py frees those of a
+// graph.
+struct Derived {
+  std::mutex mutex;
+  std::map<std::pair<WeightKey, int64_t>, std::shared_ptr<const Transformed>> by_layer;
+} derived;
 
- private:
-  static constexpr size_t kBytes = 512 << 20;
-  static constexpr std::chrono::seconds kIdle{120};
-  struct Entry {
-    std::shared_ptr<const Transformed> weights;
-    std::chrono::steady_clock::time_point used;
-  };
-  std::mutex mutex_;
-  std::map<std::array<int64_t, 4>, Entry> entries_;
-};
+std::shared_ptr<const Transformed> weights_of(const WeightKey& key, const PackedWeights& w, int64_t channels) {
+  const std::lock_guard lock(derived.mutex);
+  auto& weights = derived.by_layer[{key, channels}];
+  if (!weights) weights = std::make_shared<Transformed>(transform_weights(w, channels));
+  return weights;
+}
 
 struct Worker {
   const Activations& input;
@@ -102,18 +86,21 @@ struct Worker {
     const int64_t step = ceil_div(64 * micro.panels_at_once, ceil_div(count, kRowsInRegisters));
     for (int point = 0; point < kPoints; ++point, panel += words) {
       const Prefetch next{reinterpret_cast<const int8_t*>(panel + micro.panels_at_once * kPanel * g.channels), step};
-      micro.multiply_pairs({inputs + point * input_stride, pairs}, {panel, kPanel, pairs * kPanel}, {int(count), pairs, columns}, next,
-                           products + point * stride, kTileColumns);
+      micro.multiply_pairs({inputs + point * input_stride, pairs}, {panel, kPanel, pairs * kPanel},
+                           {int(count), pairs, columns}, next, products + point * stride, kTileColumns);
     }
     Pixel patch(first, patches);
-    for (int64_t i = 0; i < count; ++i, patch.advance(patches)) finish(patch, products + i * kTileColumns, stride, column, columns);
+    for (int64_t i = 0; i < count; ++i, patch.advance(patches))
+      finish(patch, products + i * kTileColumns, stride, column, columns);
   }
 
   void transform_block(int64_t block) {
     thread_local Scratch<int16_t> scratch;
     thread_local Scratch<uint8_t> padding_scratch;
     const int64_t all = g.batch * volume(patches);
-    const auto first_of = [&](int64_t i) { return i < blocks ? all / kRowsInRegisters * i / blocks * kRowsInRegisters : all; };
+    const auto first_of = [&](int64_t i) {
+      return i < blocks ? all / kRowsInRegisters * i / blocks * kRowsInRegisters : all;
+    };
     loaded = block, first = first_of(block), count = first_of(block + 1) - first;
     input_stride = (count * g.channels / 32 | 1) * 32;
     inputs = scratch.reserve(kPoints * input_stride);
@@ -126,7 +113,9 @@ struct Worker {
         const int64_t height = 4 * patch.at[1] + y - g.padding[1], left = 4 * patch.at[2] - g.padding[2];
         const int64_t start = row_start(g, patch.image, 0, height) + left * g.channels;
         for (int x = 0; x < 6; ++x) {
-          pixels[6 * y + x] = inside(height, g.input[1]) && inside(left + x, g.input[2]) ? input.data + start + x * g.channels : padding;
+          pixels[6 * y + x] = inside(height, g.input[1]) && inside(left + x, g.input[2])
+                                  ? input.data + start + x * g.channels
+                                  : padding;
         }
       }
       micro.winograd_input(pixels, g.channels, inputs + i * g.channels, input_stride);
@@ -140,17 +129,24 @@ struct Worker {
     for (int y = 0; y < height; ++y) {
       for (int x = 0; x < 4; ++x) offsets[y * width + x] = y * g.output[2] + x;
     }
-    const Region region{(patch.image * g.output[1] + top) * g.output[2] + left, column, height * width, columns, offsets};
+    const Region region{(patch.image * g.output[1] + top) * g.output[2] + left, column, height * width, columns,
+                        offsets};
     Tile tile;
     micro.winograd_output(products, stride, round_up(columns, kPanel), w.channels.weight_sums + column,
                           input.zero_point_of(patch.image), height, width, tile);
     float scales[kPatchPixels];
     if (input.per_image) std::fill_n(scales, kPatchPixels, input.per_image[patch.image].scale);
-    micro.finish(tile, {w.channels.scales + column, w.channels.bias + column, input.per_image ? scales : nullptr}, epilogue, region);
+    micro.finish(tile, {w.channels.scales + column, w.channels.bias + column, input.per_image ? scales : nullptr},
+                 epilogue, region);
   }
 };
 
 }  // namespace
+
+void free_derived_weights(const WeightKey& key) {
+  const std::lock_guard lock(derived.mutex);
+  std::erase_if(derived.by_layer, [&](const auto& entry) { return entry.first.first == key; });
+}
 
 bool winograd_convolution(const Activations& input, const Geometry& g, const PackedWeights& w, const WeightKey& key,
                           const Epilogue& epilogue) {
@@ -159,16 +155,14 @@ bool winograd_convolution(const Activations& input, const Geometry& g, const Pac
   const bool applies = g.kernel == Extent{1, 3, 3} && g.stride == ones && g.dilation == ones && g.input[0] == 1 &&
                        g.output[0] == 1 && w.groups == 1 && g.channels % 32 == 0;
   // Patches must be mostly full, and enough of them must share each read of the larger weights.
-  // VNNI multiplies bytes twice as fast as words, so it takes more of them.
-  const int64_t small = microkernels().vnni ? 128 * 128 : 256 * 256;
+  const int64_t small = microkernels().gemm.small_winograd_matrix;
   const bool pays = 16 * volume(patches) <= 1.5 * volume(g.output) && count >= (matrix <= small ? 12 : 32);
   if (!applies || !pays) return false;
-  static Cache cache;
-  const std::shared_ptr<const Transformed> weights = cache.find(key, w, g.channels);
-  if (!weights) return false;
+  const std::shared_ptr<const Transformed> weights = weights_of(key, w, g.channels);
   const int threads = threads_for(count * matrix * 2);
   const int64_t spans = ceil_div(w.outputs_per_group, kTileColumns);
-  const int64_t blocks = std::clamp(ceil_div(threads, spans), std::max<int64_t>(1, count / kBlockPatches), count / kRowsInRegisters);
+  const int64_t blocks =
+      std::clamp(ceil_div(threads, spans), std::max<int64_t>(1, count / kBlockPatches), count / kRowsInRegisters);
   run_tasks(blocks * spans, threads, Worker{input, g, w, *weights, epilogue, patches, blocks, spans});
   return true;
 }

@@ -20,7 +20,8 @@ inline void pair_rows(const uint8_t* bytes, int64_t stride, int64_t begin, int64
     const uint8_t* __restrict first = bytes + row * stride;
     const uint8_t* __restrict second = row + 1 < end ? first + stride : first;  // an odd last row meets zeros
     int16_t* __restrict pairs = words + row * padded;
-    for (int64_t c = 0; c < columns; ++c) pairs[2 * c] = first[c] - zero_point, pairs[2 * c + 1] = second[c] - zero_point;
+    for (int64_t c = 0; c < columns; ++c)
+      pairs[2 * c] = first[c] - zero_point, pairs[2 * c + 1] = second[c] - zero_point;
     std::fill(pairs + 2 * columns, pairs + 2 * padded, 0);
   }
 }

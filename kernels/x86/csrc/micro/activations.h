@@ -14,7 +14,8 @@ PQ_INLINE F32 hardsigmoid(F32 x) { return clamp(x + 3.f, 0.f, 6.f) * (1.f / 6); 
 template <int N, int kCount>
 PQ_INLINE Values<N> polynomial(Values<N> x, const float (&coefficients)[kCount]) {
   Values<N> sum = each([&](F32) { return splat(coefficients[0]); }, x);
-  PQ_UNROLL for (int i = 1; i < kCount; ++i) sum = each([&](F32 s, F32 v) { return pinned(s * v + coefficients[i]); }, sum, x);
+  PQ_FOR_UNROLLED (int i = 1; i < kCount; ++i)
+    sum = each([&](F32 s, F32 v) { return pinned(s * v + coefficients[i]); }, sum, x);
   return sum;
 }
 
@@ -54,15 +55,24 @@ template <int N>
 PQ_INLINE Values<N> activate(Values<N> x, Activation activation, float slope) {
   const auto times = [](F32 a, F32 b) { return a * b; };
   switch (activation) {
-    case Activation::kNone: return x;
-    case Activation::kGelu: return gelu(x);
-    case Activation::kGeluTanh: return each(times, x, sigmoid(each([](F32 v) { return v * (1.595769122f + 0.07135481627f * v * v); }, x)));
-    case Activation::kSilu: return each(times, x, sigmoid(x));
-    case Activation::kSigmoid: return sigmoid(x);
-    case Activation::kTanh: return tanh(x);
-    case Activation::kHardswish: return each(times, x, each(hardsigmoid, x));
-    case Activation::kHardsigmoid: return each(hardsigmoid, x);
-    case Activation::kLeakyRelu: return each([&](F32 v) { return v < 0.f ? v * slope : v; }, x);
+    case Activation::kNone:
+      return x;
+    case Activation::kGelu:
+      return gelu(x);
+    case Activation::kGeluTanh:
+      return each(times, x, sigmoid(each([](F32 v) { return v * (1.595769122f + 0.07135481627f * v * v); }, x)));
+    case Activation::kSilu:
+      return each(times, x, sigmoid(x));
+    case Activation::kSigmoid:
+      return sigmoid(x);
+    case Activation::kTanh:
+      return tanh(x);
+    case Activation::kHardswish:
+      return each(times, x, each(hardsigmoid, x));
+    case Activation::kHardsigmoid:
+      return each(hardsigmoid, x);
+    case Activation::kLeakyRelu:
+      return each([&](F32 v) { return v < 0.f ? v * slope : v; }, x);
   }
   __builtin_unreachable();
 }

@@ -10,12 +10,12 @@ int64_t multiply_registers(int64_t rounds) {
   constexpr int kSums = 10;
   I32 sums[kSums] = {}, a = splat(int32_t(rounds));
   for (int64_t round = 0; round < rounds; ++round) {
-    PQ_UNROLL for (I32& sum : sums) {
+    PQ_FOR_UNROLLED (I32& sum : sums) {
       asm volatile("" : "+" PQ_VECTOR_OPERAND(a));  // or the compiler would multiply once
       sum = pinned(add_byte_products(sum, a, a));
     }
   }
-  PQ_UNROLL for (I32& sum : sums) asm volatile("" : "+" PQ_VECTOR_OPERAND(sum));
+  PQ_FOR_UNROLLED (I32& sum : sums) asm volatile("" : "+" PQ_VECTOR_OPERAND(sum));
   return rounds * kSums * kBytes;
 }
 

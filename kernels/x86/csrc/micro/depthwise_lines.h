@@ -1,5 +1,6 @@
-// Depthwise convolution along lines of the input. A column of taps is interleaved into dwords, one for each channel, and
-// serves every window that it lies in. Interleaving keeps to 128-bit lanes, so vector v has channels 4v to 4v + 3 of each 16.
+// Depthwise convolution along lines of the input. A column of taps is interleaved into dwords, one for each channel,
+// and serves every window that it lies in. Interleaving keeps to 128-bit lanes, so vector v has channels 4v to 4v + 3
+// of each 16.
 #pragma once
 
 #include "requantize.h"
@@ -23,8 +24,10 @@ PQ_INLINE Stack interleave(I16 low_a, I16 low_b, I16 high_a, I16 high_b) {
 PQ_INLINE Stack stack_pixels(const U8* lines, int count) {
   const U8 zero{}, a = lines[0], b = kVnni && count > 1 ? lines[1] : zero;
   const U8 c = count > kStackedLines / 2 ? lines[kStackedLines / 2] : zero, d = count > 3 && kVnni ? lines[3] : zero;
-  if (count <= kStackedLines / 2) return interleave(I16(interleave_low(a, b)), I16{}, I16(interleave_high(a, b)), I16{});
-  return interleave(I16(interleave_low(a, b)), I16(interleave_low(c, d)), I16(interleave_high(a, b)), I16(interleave_high(c, d)));
+  if (count <= kStackedLines / 2)
+    return interleave(I16(interleave_low(a, b)), I16{}, I16(interleave_high(a, b)), I16{});
+  return interleave(I16(interleave_low(a, b)), I16(interleave_low(c, d)), I16(interleave_high(a, b)),
+                    I16(interleave_high(c, d)));
 }
 
 // The weights of column x, from a line on, for the channels that start at `channel` of a TapPair.
@@ -32,7 +35,9 @@ template <int Size>
 PQ_INLINE Stack stack_weights(const TapPair* pairs, int channel, int line, int x) {
   const auto tap = [&](int half, int y) PQ_INLINED {
     const int index = y * Size + x;
-    const auto part = [&](int which) { return load<U16>(pairs[index / 2].weights[half][which] + channel) >> index % 2 * 8; };
+    const auto part = [&](int which) {
+      return load<U16>(pairs[index / 2].weights[half][which] + channel) >> index % 2 * 8;
+    };
     return y < Size ? (part(0) * 16 + part(1)) << 8 : U16{};
   };
   const auto word = [&](int half, int y) PQ_INLINED {
@@ -44,41 +49,45 @@ PQ_INLINE Stack stack_weights(const TapPair* pairs, int channel, int line, int x
 // Copies a dword for each of kBytes channels into the order of a Stack.
 PQ_INLINE Stack in_stack_order(const void* values) {
   Stack stack;
-  PQ_UNROLL for (int i = 0; i < kLanes; ++i) {
-    store(reinterpret_cast<char*>(&stack.vectors[i % 4]) + i / 4 * kQuarterBytes, load<Bytes16>(static_cast<const char*>(values) + i * kQuarterBytes));
+  PQ_FOR_UNROLLED (int i = 0; i < kLanes; ++i) {
+    store(reinterpret_cast<char*>(&stack.vectors[i % 4]) + i / 4 * kQuarterBytes,
+          load<Bytes16>(static_cast<const char*>(values) + i * kQuarterBytes));
   }
   return stack;
 }
 
 // Calls `write(pixel, sums)` for each output pixel of kBytes channels, or of the `channels` that are left.
 template <int Size, int Stride, class Write>
-PQ_INLINE void slide_windows(const Lines lines, int channel, int channels, const TapPair* pairs, const int32_t* weight_sums,
-                             int32_t zero_point, Write write) {
+PQ_INLINE void slide_windows(const Lines lines, int channel, int channels, const TapPair* pairs,
+                             const int32_t* weight_sums, int32_t zero_point, Write write) {
   constexpr int kStacks = (Size + kStackedLines - 1) / kStackedLines, kOpen = (Size + Stride - 1) / Stride;
   Stack weights[kStacks][Size], start = in_stack_order(weight_sums + channel);
-  PQ_UNROLL for (int i = 0; i < kStacks * Size; ++i) weights[i / Size][i % Size] = stack_weights<Size>(pairs, channel, i / Size * kStackedLines, i % Size);
-  PQ_UNROLL for (I32& sum : start.vectors) sum *= -zero_point;
+  PQ_FOR_UNROLLED (int i = 0; i < kStacks * Size; ++i)
+    weights[i / Size][i % Size] = stack_weights<Size>(pairs, channel, i / Size * kStackedLines, i % Size);
+  PQ_FOR_UNROLLED (I32& sum : start.vectors) sum *= -zero_point;
   const U8 padding = U8{} + uint8_t(zero_point);
   for (int row = 0; row < lines.rows; ++row) {
     const uint8_t* starts[Size];
-    PQ_UNROLL for (int y = 0; y < Size; ++y) starts[y] = lines.starts[row * Stride + y] + lines.channel + channel;
+    PQ_FOR_UNROLLED (int y = 0; y < Size; ++y) starts[y] = lines.starts[row * Stride + y] + lines.channel + channel;
     Stack open[kOpen] = {};  // the sums of the windows that have begun, the latest first
     int64_t x = lines.left;
     for (int pixel = 1 - kOpen; pixel < lines.pixels; ++pixel) {
-      PQ_UNROLL for (int i = kOpen - 1; i >= 0; --i) open[i] = i ? open[i - 1] : start;
-      PQ_UNROLL for (int column = 0; column < Stride; ++column, ++x) {
+      PQ_FOR_UNROLLED (int i = kOpen - 1; i >= 0; --i) open[i] = i ? open[i - 1] : start;
+      PQ_FOR_UNROLLED (int column = 0; column < Stride; ++column, ++x) {
         U8 bytes[Size];
         if (__builtin_expect(std::uint64_t(x) < std::uint64_t(lines.width), true)) {
-          PQ_UNROLL for (int y = 0; y < Size; ++y) bytes[y] = load_first<U8>(starts[y] + x * lines.pixel_bytes, channels);
+          PQ_FOR_UNROLLED (int y = 0; y < Size; ++y)
+            bytes[y] = load_first<U8>(starts[y] + x * lines.pixel_bytes, channels);
         } else {
-          PQ_UNROLL for (U8& each : bytes) each = padding;
+          PQ_FOR_UNROLLED (U8& each : bytes) each = padding;
         }
-        PQ_UNROLL for (int stack = 0; stack < kStacks; ++stack) {
+        PQ_FOR_UNROLLED (int stack = 0; stack < kStacks; ++stack) {
           const Stack taps = stack_pixels(bytes + stack * kStackedLines, Size - stack * kStackedLines);
-          PQ_UNROLL for (int tap = column; tap < Size; tap += Stride) {
-            PQ_UNROLL for (int v = 0; v < 4; ++v) {
+          PQ_FOR_UNROLLED (int tap = column; tap < Size; tap += Stride) {
+            PQ_FOR_UNROLLED (int v = 0; v < 4; ++v) {
               I32& sum = open[tap / Stride].vectors[v];
-              sum = (kVnni ? add_byte_products : add_word_products)(sum, taps.vectors[v], weights[stack][tap].vectors[v]);
+              sum =
+                  (kVnni ? add_byte_products : add_word_products)(sum, taps.vectors[v], weights[stack][tap].vectors[v]);
             }
           }
         }
@@ -100,25 +109,30 @@ PQ_INLINE void along_channels(const Lines& lines, Body body) {
   });
 }
 
-void depthwise_lines(const Lines& lines, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point, Tile& tile) {
+void depthwise_lines(const Lines& lines, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point,
+                     Tile& tile) {
   along_channels(lines, [&](auto size, auto stride, int c, int channels) {
-    slide_windows<size, stride>(lines, c, channels, weights, weight_sums, zero_point, [&tile, c](int pixel, Stack sums) PQ_INLINED {
-      PQ_UNROLL for (int i = 0; i < kLanes; ++i) store(&tile.sums[pixel][c + 4 * i], part_of(U8(sums.vectors[i % 4]), i / 4));
-    });
+    slide_windows<size, stride>(lines, c, channels, weights, weight_sums, zero_point,
+                                [&tile, c](int pixel, Stack sums) PQ_INLINED {
+                                  PQ_FOR_UNROLLED (int i = 0; i < kLanes; ++i)
+                                    store(&tile.sums[pixel][c + 4 * i], part_of(U8(sums.vectors[i % 4]), i / 4));
+                                });
   });
 }
 
-void depthwise_lines_to_bytes(const Lines& lines, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point,
-                              const Scaling& scaling, const Epilogue& epilogue, int64_t first_pixel) {
+void depthwise_lines_to_bytes(const Lines& lines, const TapPair* weights, const int32_t* weight_sums,
+                              int32_t zero_point, const Scaling& scaling, const Epilogue& epilogue,
+                              int64_t first_pixel) {
   along_channels(lines, [&](auto size, auto stride, int c, int channels) {
     const int64_t step = lines.pixel_bytes;
     const Stack scales = in_stack_order(scaling.columns + c), biases = in_stack_order(scaling.bias + c);
-    const Requantizer<false> to({reinterpret_cast<const float*>(&scales), reinterpret_cast<const float*>(&biases)}, epilogue,
-                                first_pixel * step + lines.channel + c, kBytes);
-    slide_windows<size, stride>(lines, c, channels, weights, weight_sums, zero_point, [&](int pixel, Stack sums) PQ_INLINED {
-      PQ_UNROLL for (int v = 0; v < 4; ++v) sums.vectors[v] = to.codes(sums.vectors[v], v);
-      store_first(to.output() + pixel * step, to.clamped(pack_lanes(sums.vectors)), channels);
-    });
+    const Requantizer<false> to({reinterpret_cast<const float*>(&scales), reinterpret_cast<const float*>(&biases)},
+                                epilogue, first_pixel * step + lines.channel + c, kBytes);
+    slide_windows<size, stride>(
+        lines, c, channels, weights, weight_sums, zero_point, [&](int pixel, Stack sums) PQ_INLINED {
+          PQ_FOR_UNROLLED (int v = 0; v < 4; ++v) sums.vectors[v] = to.codes(sums.vectors[v], v);
+          store_first(to.output() + pixel * step, to.clamped(pack_lanes(sums.vectors)), channels);
+        });
   });
 }
 

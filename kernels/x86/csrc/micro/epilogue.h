@@ -17,8 +17,13 @@ struct Writer {
   I32 zero_point;
 
   explicit Writer(const Epilogue& e)
-      : residual(e.residual), output(e.output.data), activation(e.activation), slope(e.slope),
-        inverse_scale(splat(1.f / e.output.scale)), low(splat(e.low)), high(splat(e.high)),
+      : residual(e.residual),
+        output(e.output.data),
+        activation(e.activation),
+        slope(e.slope),
+        inverse_scale(splat(1.f / e.output.scale)),
+        low(splat(e.low)),
+        high(splat(e.high)),
         zero_point(splat(e.output.zero_point)) {
     if (kQuantizes) {
       const float first = -e.output.zero_point, last = 255 + first;
@@ -29,11 +34,13 @@ struct Writer {
 
   template <int N>
   PQ_INLINE void write(Values<N> values, int64_t index, int columns) const {
-    if constexpr (kResidual != Storage::kAbsent) values = each([](F32 a, F32 b) { return a + b; }, values, residual.template read<N>(index, columns));
+    if constexpr (kResidual != Storage::kAbsent)
+      values = each([](F32 a, F32 b) { return a + b; }, values, residual.template read<N>(index, columns));
     if (kActivates) values = activate(values, activation, slope);
     if constexpr (kQuantizes) {
       I32 codes[N];
-      PQ_UNROLL for (int v = 0; v < N; ++v) codes[v] = round_to_int(min(max(values.vectors[v] * inverse_scale, low), high)) + zero_point;
+      PQ_FOR_UNROLLED (int v = 0; v < N; ++v)
+        codes[v] = round_to_int(min(max(values.vectors[v] * inverse_scale, low), high)) + zero_point;
       return store_codes(static_cast<uint8_t*>(output) + index, codes, columns);
     }
     values = each([&](F32 value) { return min(high, max(low, value)); }, values);  // in this order a NaN stays
@@ -62,13 +69,17 @@ PQ_INLINE void with_writer_adding(const Epilogue& e, Body body) {
 template <class Body>
 PQ_INLINE void with_writer(const Epilogue& e, Body body) {
   switch (storage_of(e.residual)) {
-    case Storage::kAbsent: return with_writer_adding<Storage::kAbsent>(e, body);
-    case Storage::kBytes: return with_writer_adding<Storage::kBytes>(e, body);
-    case Storage::kFloats: return with_writer_adding<Storage::kFloats>(e, body);
+    case Storage::kAbsent:
+      return with_writer_adding<Storage::kAbsent>(e, body);
+    case Storage::kBytes:
+      return with_writer_adding<Storage::kBytes>(e, body);
+    case Storage::kFloats:
+      return with_writer_adding<Storage::kFloats>(e, body);
   }
 }
 
-__attribute__((noinline)) void finish_rows(Dwords values, const Scaling& scaling, const Epilogue& epilogue, const Region& region) {
+__attribute__((noinline)) void finish_rows(Dwords values, const Scaling& scaling, const Epilogue& epilogue,
+                                           const Region& region) {
   const float* const row_scales = scaling.rows;
   const bool floats = scaling.floats;
   int64_t starts[kTileRows];
@@ -84,14 +95,16 @@ __attribute__((noinline)) void finish_rows(Dwords values, const Scaling& scaling
           // A row's scale may be near either end of float's range, so it comes last.
           return (floats ? bits : to_float(I32(bits))) * scale * row_scale + bias;
         };
-        writer.write(each(scaled, read_floats<N>(row, column, N * kLanes), scales, biases), starts[r] + column, columns);
+        writer.write(each(scaled, read_floats<N>(row, column, N * kLanes), scales, biases), starts[r] + column,
+                     columns);
       }
     });
   });
 }
 
 void finish(const Tile& tile, const Scaling& scaling, const Epilogue& epilogue, const Region& region) {
-  if (!epilogue.only_requantizes() || scaling.rows || scaling.floats) return finish_rows({&tile, kTileColumns}, scaling, epilogue, region);
+  if (!epilogue.only_requantizes() || scaling.rows || scaling.floats)
+    return finish_rows({&tile, kTileColumns}, scaling, epilogue, region);
   (epilogue.residual.data ? requantize<true> : requantize<false>)(tile, scaling, epilogue, region);
 }
 

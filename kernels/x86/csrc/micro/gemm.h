@@ -5,7 +5,7 @@
 // with a chunk of weights are sure to fit in 16 bits.
 #pragma once
 
-#include "simd.h"
+#include "rows.h"
 
 namespace pq {
 namespace {
@@ -22,12 +22,12 @@ struct Columns {
   PQ_INLINE I32 step(int64_t index, int v) const {
     return load<I32>(weights + index * kStepBytes + v * (kTwoPanels ? chunks * kChunkBytes : kBytes));
   }
-  PQ_INLINE bool allow(uint8_t peak, uint8_t Limits::*limit) const {
+  PQ_INLINE bool allow(uint8_t peak, uint8_t Limits::* limit) const {
     return peak <= limits[0].*limit && (!kTwoPanels || peak <= limits[chunks].*limit);
   }
   PQ_INLINE void fetch_from_next_panels(int64_t chunk) const {
     constexpr int kFetched = (kTwoPanels ? 2 : 1) * kChunkBytes;
-    PQ_UNROLL for (int i = 0; i < kFetched; i += 64) __builtin_prefetch(next_panels + chunk * kFetched + i, 0, 2);
+    PQ_FOR_UNROLLED (int i = 0; i < kFetched; i += 64) __builtin_prefetch(next_panels + chunk * kFetched + i, 0, 2);
   }
   PQ_INLINE void advance() { weights += kChunkBytes, ++limits; }
 };
@@ -41,28 +41,31 @@ struct Sums {
 // Writes `before` plus `factor` times one chunk's product to the tile, and sums Steps steps in 16 bits before it
 // widens them. The weights, changed by `change`, stay in registers while the rows pass.
 template <int Steps, int Vectors, class Change>
-PQ_INLINE void add_chunk(const RowChunk& rows, int count, Columns<Vectors> columns, Change change, int16_t factor, Sums before,
-                         int32_t* tile) {
-  asm volatile("" : "+r"(columns.weights));  // each way of summing loads for itself; sharing the loads makes GCC spill them
+PQ_INLINE void add_chunk(const RowChunk& rows, int count, Columns<Vectors> columns, Change change, int16_t factor,
+                         Sums before, int32_t* tile) {
+  asm volatile(
+      ""
+      : "+r"(columns.weights));  // each way of summing loads for itself; sharing the loads makes GCC spill them
   I32 weights[kSteps][Vectors];
-  PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
-    PQ_UNROLL for (int v = 0; v < Vectors; ++v) weights[step][v] = pinned(I32(change(U8(columns.step(step, v)))));
+  PQ_FOR_UNROLLED (int step = 0; step < kSteps; ++step) {
+    PQ_FOR_UNROLLED (int v = 0; v < Vectors; ++v) weights[step][v] = pinned(I32(change(U8(columns.step(step, v)))));
   }
   const I16 factors = pinned(I16{} + factor);
   const uint8_t* row = rows.bytes[0];
   const auto add_row = [&]() PQ_INLINED {
     I32 sums[Vectors];
-    PQ_UNROLL for (int first = 0; first < kSteps; first += Steps) {
-      I16 narrow[Vectors] = {};
-      PQ_UNROLL for (int step = first; step < first + Steps; ++step) {
+    PQ_FOR_UNROLLED (int first = 0; first < kSteps; first += Steps) {
+      I16 words[Vectors] = {};
+      PQ_FOR_UNROLLED (int step = first; step < first + Steps; ++step) {
         const I32 values = broadcast(row + 4 * step);
-        PQ_UNROLL for (int v = 0; v < Vectors; ++v) narrow[v] = pinned(narrow[v] + multiply_bytes(values, weights[step][v]));
+        PQ_FOR_UNROLLED (int v = 0; v < Vectors; ++v)
+          words[v] = pinned(words[v] + multiply_bytes(values, weights[step][v]));
       }
-      PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
-        sums[v] = pinned(add(first ? sums[v] : load<I32>(before.data + v * kLanes), multiply_words(narrow[v], factors)));
+      PQ_FOR_UNROLLED (int v = 0; v < Vectors; ++v) {
+        sums[v] = pinned(add(first ? sums[v] : load<I32>(before.data + v * kLanes), multiply_words(words[v], factors)));
       }
     }
-    PQ_UNROLL for (int v = 0; v < Vectors; ++v) store(tile + v * kLanes, sums[v]);
+    PQ_FOR_UNROLLED (int v = 0; v < Vectors; ++v) store(tile + v * kLanes, sums[v]);
     row += kChunk, before.data += before.stride, tile += kTileColumns;
   };
   const int32_t *const end_of_fours = tile + (count & -4) * kTileColumns, *const end = tile + count * kTileColumns;
@@ -73,18 +76,19 @@ PQ_INLINE void add_chunk(const RowChunk& rows, int count, Columns<Vectors> colum
 // Whether the products of Steps steps fit in 16 bits. The limits assume the chunk's peak in every column.
 // Failing that, a sum is at its extremes when the weights of one sign meet their own columns' peaks.
 template <int Steps, int Vectors>
-PQ_INLINE bool steps_fit(const RowChunk& rows, Columns<Vectors> columns, uint8_t Limits::*limit) {
+PQ_INLINE bool steps_fit(const RowChunk& rows, Columns<Vectors> columns, uint8_t Limits::* limit) {
   if (columns.allow(rows.peak, limit)) return true;
 #if PQ_BITS > 128
   asm volatile("" : "+r"(columns.weights));
   I16 highest{}, lowest{};
-  PQ_UNROLL for (int first = 0; first < kSteps; first += Steps) {
-    PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
+  PQ_FOR_UNROLLED (int first = 0; first < kSteps; first += Steps) {
+    PQ_FOR_UNROLLED (int v = 0; v < Vectors; ++v) {
       I16 high, low;
-      PQ_UNROLL for (int step = first; step < first + Steps; ++step) {
+      PQ_FOR_UNROLLED (int step = first; step < first + Steps; ++step) {
         const I32 peaks = broadcast(rows.peaks + 4 * step);
         const I8 weights = I8(columns.step(step, v));
-        const I16 up = multiply_bytes(peaks, I32(max(weights, I8{}))), down = multiply_bytes(peaks, I32(min(weights, I8{})));
+        const I16 up = multiply_bytes(peaks, I32(max(weights, I8{}))),
+                  down = multiply_bytes(peaks, I32(min(weights, I8{})));
         high = step == first ? up : add_saturating(high, up), low = step == first ? down : add_saturating(low, down);
       }
       highest = max(highest, high), lowest = min(lowest, low);
@@ -120,12 +124,12 @@ void multiply_rows(const TileRows& rows, Columns<Vectors> columns, Sums before, 
 template <int Vectors>
 PQ_INLINE void add_floors(const TileRows& rows, Columns<Vectors> columns, I32 (&sums)[Vectors]) {
   for (int64_t index = 0; index < columns.chunks; ++index, columns.advance()) {
-    PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
-      I16 narrow{};
-      PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
-        narrow += multiply_bytes(broadcast(rows.chunks[index].floors + 4 * step), columns.step(step, v));
+    PQ_FOR_UNROLLED (int v = 0; v < Vectors; ++v) {
+      I16 words{};
+      PQ_FOR_UNROLLED (int step = 0; step < kSteps; ++step) {
+        words += multiply_bytes(broadcast(rows.chunks[index].floors + 4 * step), columns.step(step, v));
       }
-      sums[v] = add(sums[v], multiply_words(narrow, I16{} + kFloorUnit));
+      sums[v] = add(sums[v], multiply_words(words, I16{} + kFloorUnit));
     }
   }
 }
@@ -136,7 +140,7 @@ void multiply_columns(const TileRows& rows, Columns<Vectors> columns, const int3
   I32 floors[Vectors] = {};
   if (rows.has_floors) add_floors(rows, columns, floors);
   const auto start = [&](int32_t zero_point, int32_t* row) {
-    PQ_UNROLL for (int v = 0; v < Vectors; ++v) {
+    PQ_FOR_UNROLLED (int v = 0; v < Vectors; ++v) {
       store(row + v * kLanes, U32(floors[v]) - load<U32>(weight_sums + v * kLanes) * U32(splat(zero_point)));
     }
   };
@@ -166,16 +170,17 @@ void multiply_streams(const uint8_t* row, const int8_t* const (&panels)[kStreams
   for (int i = 0; i < kStreams * kPanel; i += kLanes) store(sums + i, I32{});
   for (int64_t chunk = 0; chunk < chunks; ++chunk, row += kChunk) {
     I32 high[kSteps], low[kSteps];
-    PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
+    PQ_FOR_UNROLLED (int step = 0; step < kSteps; ++step) {
       const U32 bytes = U32(broadcast(row + 4 * step));
       high[step] = I32(bytes >> 4 & 0x0f0f0f0f), low[step] = I32(bytes & 0x0f0f0f0f);
     }
     for (int stream = 0; stream < kStreams; ++stream) {
       const int8_t* const weights = panels[stream] + chunk * kChunkBytes;
-      PQ_UNROLL for (int step = 0; step < kSteps; ++step) __builtin_prefetch(weights + step * kStepBytes + kStreamAhead);
-      PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) {
+      PQ_FOR_UNROLLED (int step = 0; step < kSteps; ++step)
+        __builtin_prefetch(weights + step * kStepBytes + kStreamAhead);
+      PQ_FOR_UNROLLED (int v = 0; v < kPerPanel; ++v) {
         I16 highs{}, lows{};
-        PQ_UNROLL for (int step = 0; step < kSteps; ++step) {
+        PQ_FOR_UNROLLED (int step = 0; step < kSteps; ++step) {
           const I32 w = load<I32>(weights + step * kStepBytes + v * kBytes);
           highs += multiply_bytes(high[step], w), lows += multiply_bytes(low[step], w);
         }
@@ -185,6 +190,18 @@ void multiply_streams(const uint8_t* row, const int8_t* const (&panels)[kStreams
     }
   }
 }
+
+constexpr GemmKernel kGemm{
+    .tile_rows = kTileRows,
+    .tile_panels = kTilePanels,
+    .row_unit = 4,
+    .piece_unit = kChunk,
+    .block_bytes = 160 << 10,
+    .small_winograd_matrix = 256 * 256,
+    .pack_rows = pack_rows,
+    .multiply = multiply,
+    .multiply_streams = multiply_streams,
+};
 
 }  // namespace
 }  // namespace pq

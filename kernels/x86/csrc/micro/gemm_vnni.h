@@ -7,6 +7,8 @@
 namespace pq {
 namespace {
 
+constexpr int kRunRows = 6;  // that are multiplied at once
+
 // Vector v of a step's weights. Vectors that fill more than one panel are a panel each.
 PQ_INLINE I32 weights_at(const int8_t* step, int64_t panel_bytes, int v) {
   return load<I32>(step + v * (kPerPanel == 1 ? panel_bytes : kBytes));
@@ -22,7 +24,8 @@ struct ToTile {
   template <int Count, int Vectors>
   PQ_INLINE void write(int first, int column, const I32 (&sums)[Count][Vectors]) const {
     int32_t* const corner = &tile->sums[first][column];
-    PQ_UNROLL for (int i = 0; i < Count * Vectors; ++i) store(corner + i / Vectors * kTileColumns + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
+    PQ_FOR_UNROLLED (int i = 0; i < Count * Vectors; ++i)
+      store(corner + i / Vectors * kTileColumns + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
   }
 };
 
@@ -35,7 +38,7 @@ struct ToBytes {
   int columns;
 
   PQ_INLINE void fetch(int first, int count) const {
-    PQ_UNROLL for (int r = 0; r < count; ++r) requantizer.fetch(row_offsets[first + r] * stride);
+    PQ_FOR_UNROLLED (int r = 0; r < count; ++r) requantizer.fetch(row_offsets[first + r] * stride);
   }
   // All rows are packed before any is stored, so that the scales are loaded once.
   template <int Count, int Vectors>
@@ -45,18 +48,19 @@ struct ToBytes {
     uint8_t* const output = requantizer.output() + column;
     int64_t starts[Count];
     U8 bytes[Count];
-    PQ_UNROLL for (int r = 0; r < Count; ++r) {
+    PQ_FOR_UNROLLED (int r = 0; r < Count; ++r) {
       starts[r] = row_offsets[first + r] * stride;
       bytes[r] = requantizer.template pack<kPanels>(sums[r], starts[r], column, count);
     }
-    PQ_UNROLL for (int r = 0; r < Count; ++r) store_panels<kPanels>(output + starts[r], bytes[r], count);
+    PQ_FOR_UNROLLED (int r = 0; r < Count; ++r) store_panels<kPanels>(output + starts[r], bytes[r], count);
   }
 };
 
 // Takes `runs` times Count rows. Short sums spend much of their time between runs, so these have a loop of their own.
 template <int Count, int Width, class Target>
-__attribute__((noinline)) void multiply_runs(const TileRows& given, int first, int runs, const Panels& panels, int panel,
-                                             const int32_t* weight_sums, Prefetch next, const Target& target) {
+__attribute__((noinline)) void multiply_runs(const TileRows& given, int first, int runs, const Panels& panels,
+                                             int panel, const int32_t* weight_sums, Prefetch next,
+                                             const Target& target) {
   constexpr int kVectors = Width * kPerPanel;
   const Rows rows = given;
   const int32_t* const zero_points = Target::kZeroPointsVary ? given.zero_points : nullptr;
@@ -65,23 +69,23 @@ __attribute__((noinline)) void multiply_runs(const TileRows& given, int first, i
   const int64_t panel_bytes = panels.chunks * kChunkBytes, end_of_piece = rows.offset + rows.piece_bytes;
   const int8_t* const weights = panels.weights + panel * panel_bytes;
   U32 starts[kVectors];
-  PQ_UNROLL for (int v = 0; v < kVectors; ++v) {
+  PQ_FOR_UNROLLED (int v = 0; v < kVectors; ++v) {
     starts[v] = load<U32>(weight_sums + column + v * kLanes) * U32(splat(zero_points ? -1 : -given.zero_point));
   }
   for (const int end = first + runs * Count; first < end; first += Count) {
     if (column == 0) target.fetch(first, Count);
     I32 sums[Count][kVectors];
     const U32* const start = afresh(starts);
-    PQ_UNROLL for (int i = 0; i < Count * kVectors; ++i) sums[i / kVectors][i % kVectors] = I32(start[i % kVectors]);
+    PQ_FOR_UNROLLED (int i = 0; i < Count * kVectors; ++i) sums[i / kVectors][i % kVectors] = I32(start[i % kVectors]);
     if (zero_points) {
-      PQ_UNROLL for (int i = 0; i < Count * kVectors; ++i) {
+      PQ_FOR_UNROLLED (int i = 0; i < Count * kVectors; ++i) {
         sums[i / kVectors][i % kVectors] = I32(start[i % kVectors] * U32(splat(zero_points[first + i / kVectors])));
       }
     }
     std::uint32_t skipped = 0;
     if (zero_pieces) {
       skipped = ~0u;
-      PQ_UNROLL for (int r = 0; r < Count; ++r) skipped &= zero_pieces[first + r];
+      PQ_FOR_UNROLLED (int r = 0; r < Count; ++r) skipped &= zero_pieces[first + r];
     }
     const int8_t* step = weights;
     const uint8_t* const* piece = rows.starts + first;
@@ -92,15 +96,16 @@ __attribute__((noinline)) void multiply_runs(const TileRows& given, int first, i
         continue;
       }
       const uint8_t* row[Count];
-      PQ_UNROLL for (int r = 0; r < Count; ++r) row[r] = piece[r] + end_of_piece;
+      PQ_FOR_UNROLLED (int r = 0; r < Count; ++r) row[r] = piece[r] + end_of_piece;
       int64_t k = -rows.piece_bytes;
       do {
         __builtin_prefetch(next.data, 0, 2);
         I32 step_weights[kVectors];
-        PQ_UNROLL for (int v = 0; v < kVectors; ++v) step_weights[v] = pinned(weights_at(step, panel_bytes, v));
-        PQ_UNROLL for (int r = 0; r < Count; ++r) {
+        PQ_FOR_UNROLLED (int v = 0; v < kVectors; ++v) step_weights[v] = pinned(weights_at(step, panel_bytes, v));
+        PQ_FOR_UNROLLED (int r = 0; r < Count; ++r) {
           const I32 activations = broadcast(row[r] + k);
-          PQ_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = add_byte_products(sums[r][v], activations, step_weights[v]);
+          PQ_FOR_UNROLLED (int v = 0; v < kVectors; ++v)
+            sums[r][v] = add_byte_products(sums[r][v], activations, step_weights[v]);
         }
         step += kStepBytes, next.data += next.step;
         asm("" : "+r"(step), "+r"(next.data));  // or the compiler works out their last values for every piece
@@ -111,19 +116,23 @@ __attribute__((noinline)) void multiply_runs(const TileRows& given, int first, i
 }
 
 template <class Target>
-PQ_INLINE void multiply_panels(const TileRows& rows, const Panels& panels, const int32_t* weight_sums, const Target& target) {
+PQ_INLINE void multiply_panels(const TileRows& rows, const Panels& panels, const int32_t* weight_sums,
+                               const Target& target) {
   const int64_t panel_bytes = panels.chunks * kChunkBytes;
   const int count = (panels.columns + kPanel - 1) / kPanel;
   // Memory keeps up best if the fetches are spread evenly over all the work on these panels.
   const int8_t* const following = panels.weights + count * panel_bytes;
   const int at_once = min(count, kPanelsInRegisters), passes = (rows.count + kRunRows - 1) / kRunRows * panels.turns;
-  Prefetch next{following + count * panel_bytes * panels.turn / panels.turns, min(64, (at_once * kStepBytes + passes - 1) / passes)};
+  Prefetch next{following + count * panel_bytes * panels.turn / panels.turns,
+                min(64, (at_once * kStepBytes + passes - 1) / passes)};
   with_constant<kPanelsInRegisters>(at_once, [&](auto width) {
     constexpr int kMost = kBytes == 64 && width <= 2 ? 8 : kRunRows;
     const int runs = (rows.count + kMost - 1) / kMost, least = rows.count / runs, longer = rows.count - runs * least;
     for (int panel = 0; panel < count; panel += width) {
       const auto take = [&](int first, int so_many, int height) {
-        with_constant<kMost>(height, [&](auto known) { multiply_runs<known, width>(rows, first, so_many, panels, panel, weight_sums, next, target); });
+        with_constant<kMost>(height, [&](auto known) {
+          multiply_runs<known, width>(rows, first, so_many, panels, panel, weight_sums, next, target);
+        });
         next.data += so_many * panels.chunks * kSteps * next.step;
       };
       if (longer) take(0, longer, least + 1);
@@ -140,7 +149,9 @@ void multiply_to_bytes(const TileRows& rows, const Panels& panels, const int32_t
                        const Epilogue& epilogue, const Region& region) {
   const int64_t stride = epilogue.output.stride, corner = region.row * stride + region.column;
   const auto write = [&](auto adds) {
-    multiply_panels(rows, panels, weight_sums, ToBytes<adds>{{scaling, epilogue, corner, region.columns}, region.row_offsets, stride, region.columns});
+    multiply_panels(
+        rows, panels, weight_sums,
+        ToBytes<adds>{{scaling, epilogue, corner, region.columns}, region.row_offsets, stride, region.columns});
   };
   epilogue.residual.data ? write(std::true_type()) : write(std::false_type());
 }
@@ -149,14 +160,29 @@ void multiply_streams(const uint8_t* row, const int8_t* const (&panels)[kStreams
   I32 sums[kStreams][kPerPanel] = {};
   for (int64_t step = 0; step < chunks * kSteps; ++step) {
     const I32 activations = broadcast(row + 4 * step);
-    PQ_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+    PQ_FOR_UNROLLED (int stream = 0; stream < kStreams; ++stream) {
       const int8_t* const weights = panels[stream] + step * kStepBytes;
       __builtin_prefetch(weights + kStreamAhead);
-      PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) sums[stream][v] = add_byte_products(sums[stream][v], activations, load<I32>(weights + v * kBytes));
+      PQ_FOR_UNROLLED (int v = 0; v < kPerPanel; ++v)
+        sums[stream][v] = add_byte_products(sums[stream][v], activations, load<I32>(weights + v * kBytes));
     }
   }
   __builtin_memcpy(result, sums, sizeof sums);
 }
+
+constexpr GemmKernel kGemm{
+    .tile_rows = kTileRows,
+    .tile_panels = kTilePanels,
+    .row_unit = 4,
+    .piece_unit = 4,
+    .block_bytes = 320 << 10,
+    .hides_weights = true,
+    .skipping_rows = kRunRows,
+    .small_winograd_matrix = 128 * 128,  // bytes multiply twice as fast as Winograd's words
+    .multiply = multiply,
+    .multiply_to_bytes = multiply_to_bytes,
+    .multiply_streams = multiply_streams,
+};
 
 }  // namespace
 }  // namespace pq

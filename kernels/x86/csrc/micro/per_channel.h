@@ -9,14 +9,14 @@ namespace {
 constexpr int kPairsInWords = 8;  // so many byte products with halves of weights fit in 16 bits
 
 // Sums up to kPairsInWords pairs of taps, for two pixels and kBytes channels.
-PQ_INLINE void depthwise_pixels(const uint8_t* const (&pixels)[2], const int64_t* offsets, const int8_t* weights, int pairs,
-                                bool adds, int32_t* tile) {
+PQ_INLINE void depthwise_pixels(const uint8_t* const (&pixels)[2], const int64_t* offsets, const int8_t* weights,
+                                int pairs, bool adds, int32_t* tile) {
   I16 sums[2][2][2] = {};  // [pixel], and then as in TapPair
   const auto add_pair = [&](int pair) PQ_INLINED {
-    PQ_UNROLL for (int p = 0; p < 2; ++p) {
+    PQ_FOR_UNROLLED (int p = 0; p < 2; ++p) {
       const U8 first = load<U8>(pixels[p] + offsets[2 * pair]), second = load<U8>(pixels[p] + offsets[2 * pair + 1]);
       const I32 taps[2] = {interleave_low(first, second), interleave_high(first, second)};
-      PQ_UNROLL for (int i = 0; i < 4; ++i) {
+      PQ_FOR_UNROLLED (int i = 0; i < 4; ++i) {
         I16& sum = sums[p][i / 2][i % 2];
         sum = pinned(sum + multiply_bytes(taps[i / 2], load<I32>(weights + pair * sizeof(TapPair) + i * kTileColumns)));
       }
@@ -27,11 +27,11 @@ PQ_INLINE void depthwise_pixels(const uint8_t* const (&pixels)[2], const int64_t
 
   typedef std::uint32_t Four __attribute__((vector_size(16)));
   const I16 factors = I16(splat(16 + (1 << 16)));
-  PQ_UNROLL for (int p = 0; p < 2; ++p) {
-    PQ_UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
+  PQ_FOR_UNROLLED (int p = 0; p < 2; ++p) {
+    PQ_FOR_UNROLLED (int quarter = 0; quarter < 4; ++quarter) {
       const auto& [high, low] = sums[p][quarter / 2];
       const I32 whole = multiply_words(quarter % 2 ? interleave_high(high, low) : interleave_low(high, low), factors);
-      PQ_UNROLL for (int lane = 0; lane < kBytes / 16; ++lane) {
+      PQ_FOR_UNROLLED (int lane = 0; lane < kBytes / 16; ++lane) {
         int32_t* const target = tile + p * kTileColumns + lane * 16 + quarter * 4;
         const Four part = load<Four>(reinterpret_cast<const char*>(&whole) + 16 * lane);
         store(target, adds ? part + load<Four>(target) : part);
@@ -40,8 +40,8 @@ PQ_INLINE void depthwise_pixels(const uint8_t* const (&pixels)[2], const int64_t
   }
 }
 
-void depthwise(const Windows& windows, int channels, const TapPair* weights, const int32_t* weight_sums, int32_t zero_point,
-               Tile& tile) {
+void depthwise(const Windows& windows, int channels, const TapPair* weights, const int32_t* weight_sums,
+               int32_t zero_point, Tile& tile) {
   const auto sum_pairs = [&](int first, bool adds) PQ_INLINED {
     const Windows w = windows;
     for (int c = 0; c < channels; c += kBytes) {
@@ -78,13 +78,14 @@ void max_taps(const uint8_t* const* taps, int64_t count, int64_t channels, uint8
 }
 
 template <int Vectors>
-PQ_INLINE int64_t sum_vectors(const uint8_t* const* taps, int64_t count, int64_t c, int64_t channels, int32_t start, int32_t* output) {
+PQ_INLINE int64_t sum_vectors(const uint8_t* const* taps, int64_t count, int64_t c, int64_t channels, int32_t start,
+                              int32_t* output) {
   for (; c + Vectors * kLanes <= channels; c += Vectors * kLanes) {
     I32 sums[Vectors] = {};
     for (int64_t t = 0; t < count; ++t) {
-      PQ_UNROLL for (int v = 0; v < Vectors; ++v) sums[v] += load_as_ints(taps[t] + c + v * kLanes);
+      PQ_FOR_UNROLLED (int v = 0; v < Vectors; ++v) sums[v] += load_as_ints(taps[t] + c + v * kLanes);
     }
-    PQ_UNROLL for (int v = 0; v < Vectors; ++v) store(output + c + v * kLanes, sums[v] + start);
+    PQ_FOR_UNROLLED (int v = 0; v < Vectors; ++v) store(output + c + v * kLanes, sums[v] + start);
   }
   return c;
 }

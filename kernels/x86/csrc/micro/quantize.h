@@ -12,13 +12,13 @@ RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
   F32 lows[kWide] = {}, highs[kWide] = {}, poison[kWide] = {};
   along_wide_row(size, [&]<int N>(Constant<N>, int64_t i, int columns) PQ_INLINED {
     const auto values = read_floats<N>(row, i, columns);
-    PQ_UNROLL for (int v = 0; v < N; ++v) {
+    PQ_FOR_UNROLLED (int v = 0; v < N; ++v) {
       lows[v] = min(lows[v], values.vectors[v]);
       highs[v] = max(highs[v], values.vectors[v]);
       poison[v] += values.vectors[v] * 0.f;  // NaN if a value is not finite
     }
   });
-  PQ_UNROLL for (int v = 1; v < kWide; ++v) {
+  PQ_FOR_UNROLLED (int v = 1; v < kWide; ++v) {
     lows[0] = min(lows[0], lows[v]), highs[0] = max(highs[0], highs[v]), poison[0] += poison[v];
   }
   const float low = -largest(-lows[0]), high = largest(highs[0]), zero_or_nan = sum_lanes(poison[0]);
@@ -36,7 +36,8 @@ RowQParams quantize_row(const float* row, int64_t size, uint8_t* output) {
   along_wide_row(size, [&]<int N>(Constant<N>, int64_t i, int columns) PQ_INLINED {
     const auto values = read_floats<N>(row, i, columns);
     I32 codes[N];
-    PQ_UNROLL for (int v = 0; v < N; ++v) codes[v] = round_to_int(clamp(values.vectors[v] * inverse + float(zero_point), 0, 255));
+    PQ_FOR_UNROLLED (int v = 0; v < N; ++v)
+      codes[v] = round_to_int(clamp(values.vectors[v] * inverse + float(zero_point), 0, 255));
     store_codes(output + i, codes, columns);
   });
   return {scale, zero_point};

@@ -11,12 +11,14 @@ template <bool kAdds>
 class Requantizer {
  public:
   PQ_INLINE Requantizer(const Scaling& scaling, const Epilogue& e, int64_t corner, int columns)
-      : output_(static_cast<uint8_t*>(e.output.data) + corner), residual_(kAdds ? static_cast<uint8_t*>(e.residual.data) + corner : nullptr) {
-    const float inverse = 1 / e.output.scale, zero_point = e.output.zero_point, residual_scale = e.residual.scale * inverse;
+      : output_(static_cast<uint8_t*>(e.output.data) + corner),
+        residual_(kAdds ? static_cast<uint8_t*>(e.residual.data) + corner : nullptr) {
+    const float inverse = 1 / e.output.scale, zero_point = e.output.zero_point,
+                residual_scale = e.residual.scale * inverse;
     const float offset = zero_point - (kAdds ? e.residual.zero_point * residual_scale : 0);
     low_ = U8{} + uint8_t(round_to_int(clamp(splat(e.low * inverse + zero_point), 0, 255))[0]);
     high_ = clamp(splat(e.high * inverse + zero_point), 0, 255), residual_scale_ = splat(residual_scale);
-    PQ_UNROLL for (int v = 0; v < kTileColumns / kLanes; ++v) {
+    PQ_FOR_UNROLLED (int v = 0; v < kTileColumns / kLanes; ++v) {
       const bool is_used = v / kPerPanel * kPanel < columns;
       scales_[v] = is_used ? load<F32>(scaling.columns + v * kLanes) * inverse : F32{};
       biases_[v] = is_used ? load<F32>(scaling.bias + v * kLanes) * inverse + offset : F32{};
@@ -31,8 +33,9 @@ class Requantizer {
 
   // The codes of a panel that lies at `column` of a row, which starts at `start`.
   PQ_INLINE void panel_codes(const I32* sums, int64_t start, size_t column, int columns, I32* result) const {
-    const PanelValues added = kAdds ? Reader<Storage::kBytes>(Matrix{residual_}).read(start + column, columns) : PanelValues{};
-    PQ_UNROLL for (int v = 0; v < kPerPanel; ++v) result[v] = codes(sums[v], column / kLanes + v, added.vectors[v]);
+    const PanelValues added =
+        kAdds ? Reader<Storage::kBytes>(Matrix{residual_}).read(start + column, columns) : PanelValues{};
+    PQ_FOR_UNROLLED (int v = 0; v < kPerPanel; ++v) result[v] = codes(sums[v], column / kLanes + v, added.vectors[v]);
   }
 
   PQ_INLINE U8 clamped(U8 packed) const { return max(packed, low_); }
@@ -47,8 +50,9 @@ class Requantizer {
   template <int Panels>
   PQ_INLINE U8 pack(const I32* sums, int64_t start, size_t column, int columns) const {
     I32 all[4] = {};
-    PQ_UNROLL for (int i = 0; i < Panels; ++i) {
-      panel_codes(sums + i * kPerPanel, start, column + i * kPanel, i + 1 < Panels ? kPanel : columns - i * kPanel, all + i * kPerPanel);
+    PQ_FOR_UNROLLED (int i = 0; i < Panels; ++i) {
+      panel_codes(sums + i * kPerPanel, start, column + i * kPanel, i + 1 < Panels ? kPanel : columns - i * kPanel,
+                  all + i * kPerPanel);
     }
     return clamped(pack_bytes(all));
   }
@@ -76,19 +80,23 @@ void requantize(const Tile& tile, const Scaling& scaling, const Epilogue& epilog
       const int rows[2] = {r, min(r + 1, region.rows - 1)};
       const int64_t starts[2] = {row_start(region, stride, rows[0]), row_start(region, stride, rows[kRows - 1])};
       if constexpr (kPerPanel == 1) {
-        store_panels<panels>(to.output() + starts[0], to.template pack<panels>(sums(r, 0), starts[0], 0, columns), columns);
+        store_panels<panels>(to.output() + starts[0], to.template pack<panels>(sums(r, 0), starts[0], 0, columns),
+                             columns);
       } else {
         along_row(columns, [&](int64_t column, int count) PQ_INLINED {
           I32 codes[4];
-          PQ_UNROLL for (int i = 0; i < kRows; ++i) to.panel_codes(sums(rows[i], column), starts[i], column, count, codes + i * kPerPanel);
+          PQ_FOR_UNROLLED (int i = 0; i < kRows; ++i)
+            to.panel_codes(sums(rows[i], column), starts[i], column, count, codes + i * kPerPanel);
           const U8 bytes = to.clamped(pack_bytes(codes));
-          PQ_UNROLL for (int i = 0; i < kRows; ++i) store_first(to.output() + starts[i] + column, part_of(bytes, i), count);
+          PQ_FOR_UNROLLED (int i = 0; i < kRows; ++i)
+            store_first(to.output() + starts[i] + column, part_of(bytes, i), count);
         });
       }
     }
   };
   with_constant<kTilePanels>((region.columns + kPanel - 1) / kPanel, [&](auto panels) PQ_INLINED {
-    region.columns % kPanel ? write_rows(panels, region.columns) : write_rows(panels, panels * kPanel);  // a known width unrolls
+    region.columns % kPanel ? write_rows(panels, region.columns)
+                            : write_rows(panels, panels * kPanel);  // a known width unrolls
   });
 }
 

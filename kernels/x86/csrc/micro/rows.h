@@ -10,21 +10,22 @@ namespace {
 template <int Count, bool kFloors>
 PQ_INLINE void pack_chunks(Rows rows, RowChunk* packed) {
   Bytes16 highs[Count] = {}, lows[Count];
-  PQ_UNROLL for (Bytes16& low : lows) low = Bytes16{} + UINT8_MAX;
+  PQ_FOR_UNROLLED (Bytes16& low : lows) low = Bytes16{} + UINT8_MAX;
   for (int r = 0; r < rows.count; ++r) {
     const uint8_t* const row = rows.starts[r] + rows.offset;
-    PQ_UNROLL for (int i = 0; i < Count; ++i) {
+    PQ_FOR_UNROLLED (int i = 0; i < Count; ++i) {
       const Bytes16 bytes = load<Bytes16>(row + i * kChunk);
       highs[i] = max(highs[i], bytes), lows[i] = min(lows[i], bytes);
       store(packed[i].bytes[r], bytes);
     }
   }
-  PQ_UNROLL for (int i = 0; i < Count; ++i) {
+  PQ_FOR_UNROLLED (int i = 0; i < Count; ++i) {
     const Bytes16 floors = kFloors ? lows[i] & uint8_t(-kFloorUnit) : Bytes16{}, peaks = highs[i] - floors;
     store(packed[i].peaks, peaks), store(packed[i].floors, floors / kFloorUnit);
     packed[i].peak = largest(peaks);
     const U8 repeated = repeat(floors);
-    for (int r = 0; kFloors && r < rows.count; r += kBytes / kChunk) store(packed[i].bytes[r], load<U8>(packed[i].bytes[r]) - repeated);
+    for (int r = 0; kFloors && r < rows.count; r += kBytes / kChunk)
+      store(packed[i].bytes[r], load<U8>(packed[i].bytes[r]) - repeated);
   }
 }
 

@@ -1,4 +1,4 @@
-// Vectors of the level's width. Arithmetic uses the compiler's vector extension; only the
+// Vectors of the ISA's width. Arithmetic uses the compiler's vector extension; only the
 // operations that it lacks are written per instruction set.
 #pragma once
 
@@ -13,18 +13,19 @@
 #include <immintrin.h>
 #endif
 
-// Forced inlining and unrolling keep vectors in registers, and take most of the build's time. Builds that do not aim at speed go without.
+// Forced inlining and unrolling keep vectors in registers, and take most of the build's time. Builds that do not aim at
+// speed go without.
 #if PQ_BITS > 128 && defined(__OPTIMIZE__) && !defined(PQ_EMULATE)
 #define PQ_INLINED __attribute__((always_inline))
-#define PQ_UNROLL _Pragma("GCC unroll 24")
+#define PQ_FOR_UNROLLED _Pragma("GCC unroll 24") for
 #else
 #define PQ_INLINED
-#define PQ_UNROLL
+#define PQ_FOR_UNROLLED for
 #endif
 #define PQ_INLINE inline PQ_INLINED
 
 namespace pq {
-// Every level compiles these headers. Internal linkage keeps the linker from mixing their code.
+// Every ISA compiles these headers. Internal linkage keeps the linker from mixing their code.
 namespace {
 
 #if defined(PQ_VNNI)
@@ -36,7 +37,8 @@ constexpr int kStreamAhead = kVnni ? 2048 : 512;  // how many bytes ahead a stre
 constexpr int kBytes = PQ_BITS / 8;
 constexpr int kLanes = kBytes / 4;
 constexpr int kPerPanel = kPanel / kLanes;  // vectors of 32-bit lanes in a panel
-constexpr int kPanelsInRegisters = kBytes == 64 ? kTilePanels : 1;  // the sums of six rows of so many fill the registers
+constexpr int kPanelsInRegisters =
+    kBytes == 64 ? kTilePanels : 1;  // the sums of six rows of so many fill the registers
 
 typedef float F32 __attribute__((vector_size(kBytes)));
 typedef int32_t I32 __attribute__((vector_size(kBytes)));
@@ -80,9 +82,13 @@ PQ_INLINE void store(void* target, Vector vector) {
 
 // If either is NaN, both return b.
 template <class T>
-PQ_INLINE T max(T a, T b) { return a > b ? a : b; }
+PQ_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
 template <class T>
-PQ_INLINE T min(T a, T b) { return a < b ? a : b; }
+PQ_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
 
 PQ_INLINE F32 splat(float value) { return value - F32{}; }
 PQ_INLINE I32 splat(int32_t value) { return value - I32{}; }
@@ -149,7 +155,8 @@ PQ_INLINE I32 interleave_high(I32 a, I32 b) { return I32{a[2], b[2], a[3], b[3]}
 
 // Transposes the 4x4 dwords that four vectors have in each 128-bit lane.
 PQ_INLINE void transpose_lanes(I32 (&v)[4]) {
-  const I32 a = interleave_low(v[0], v[2]), b = interleave_low(v[1], v[3]), c = interleave_high(v[0], v[2]), d = interleave_high(v[1], v[3]);
+  const I32 a = interleave_low(v[0], v[2]), b = interleave_low(v[1], v[3]), c = interleave_high(v[0], v[2]),
+            d = interleave_high(v[1], v[3]);
   v[0] = interleave_low(a, b), v[1] = interleave_high(a, b), v[2] = interleave_low(c, d), v[3] = interleave_high(c, d);
 }
 
@@ -205,7 +212,9 @@ PQ_INLINE Vector load_widened(const Byte* p) {
   return vector;
 }
 template <class Narrow>
-PQ_INLINE I32 load_as_ints(const Narrow* p) { return load_widened<I32>(p); }
+PQ_INLINE I32 load_as_ints(const Narrow* p) {
+  return load_widened<I32>(p);
+}
 PQ_INLINE I16 load_as_words(const uint8_t* p) { return load_widened<I16>(p); }
 PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) {
   Bytes16 bytes;
@@ -224,7 +233,8 @@ PQ_INLINE F32 nearest_whole(F32 x) { return to_float(round_to_int(x)); }
 PQ_INLINE F32 times_power_of_two(F32 x, F32 power) { return x * F32((U32(round_to_int(power)) + 127) << 23); }
 #endif
 
-// Packs four vectors of codes, each 128-bit lane by itself, which undoes two rounds of interleaving. Negative ones become zero.
+// Packs four vectors of codes, each 128-bit lane by itself, which undoes two rounds of interleaving. Negative ones
+// become zero.
 PQ_INLINE U8 pack_lanes(const I32 (&codes)[4]) {
 #if PQ_BITS > 128
   const auto words = [&](int i) { return PQ_OP(packs_epi32)(Register(codes[i]), Register(codes[i + 1])); };
@@ -239,7 +249,8 @@ PQ_INLINE U8 pack_lanes(const I32 (&codes)[4]) {
 // The same in their order.
 PQ_INLINE U8 pack_bytes(const I32 (&codes)[4]) {
 #if PQ_BITS == 512
-  return U8(PQ_OP(permutexvar_epi32)(Register(I32{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}), Register(pack_lanes(codes))));
+  return U8(PQ_OP(permutexvar_epi32)(Register(I32{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}),
+                                     Register(pack_lanes(codes))));
 #elif PQ_BITS == 256
   return U8(_mm256_permutevar8x32_epi32(Register(pack_lanes(codes)), Register(I32{0, 4, 1, 5, 2, 6, 3, 7})));
 #else
@@ -270,7 +281,8 @@ PQ_INLINE Vector load_first(const void* source, int count) {
   }
 #endif
   uint8_t bytes[sizeof(Vector)] = {};
-  count == sizeof bytes / 2 ? __builtin_memcpy(bytes, source, sizeof bytes / 2) : __builtin_memcpy(bytes, source, count);
+  count == sizeof bytes / 2 ? __builtin_memcpy(bytes, source, sizeof bytes / 2)
+                            : __builtin_memcpy(bytes, source, count);
 #endif
   return load<Vector>(&bytes);
 }
@@ -279,8 +291,10 @@ template <class Vector>
 PQ_INLINE void store_first(void* target, Vector vector, int count) {
 #if PQ_BITS == 512 && !defined(PQ_EMULATE)
   if (__builtin_constant_p(count) && count == sizeof vector) return store(target, vector);
-  if constexpr (sizeof vector == 16) _mm_mask_storeu_epi8(target, (1 << count) - 1, __m128i(vector));
-  else _mm512_mask_storeu_epi8(target, ~0ull >> (64 - count), Register(vector));
+  if constexpr (sizeof vector == 16)
+    _mm_mask_storeu_epi8(target, (1 << count) - 1, __m128i(vector));
+  else
+    _mm512_mask_storeu_epi8(target, ~0ull >> (64 - count), Register(vector));
 #else
   if (count == sizeof vector) return store(target, vector);
   const Vector copy = vector;
@@ -292,7 +306,7 @@ template <class Vector>
 PQ_INLINE auto sum_lanes(Vector vector) {
   typedef __typeof__(+vector[0]) Quarter __attribute__((vector_size(16)));
   Quarter sum = load<Quarter>(&vector);
-  PQ_UNROLL for (int i = 16; i < kBytes; i += 16) sum += load<Quarter>(reinterpret_cast<char*>(&vector) + i);
+  PQ_FOR_UNROLLED (int i = 16; i < kBytes; i += 16) sum += load<Quarter>(reinterpret_cast<char*>(&vector) + i);
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
@@ -303,9 +317,11 @@ PQ_INLINE auto largest(Vector vector) {
   typedef Element Lane __attribute__((vector_size(16)));
   typedef std::uint64_t Halves __attribute__((vector_size(16)));
   Lane peak = load<Lane>(&vector);
-  PQ_UNROLL for (size_t i = 16; i < sizeof vector; i += 16) peak = max(peak, load<Lane>(reinterpret_cast<char*>(&vector) + i));
+  PQ_FOR_UNROLLED (size_t i = 16; i < sizeof vector; i += 16)
+    peak = max(peak, load<Lane>(reinterpret_cast<char*>(&vector) + i));
   peak = max(peak, Lane(Halves{Halves(peak)[1], 0}));
-  PQ_UNROLL for (size_t shift = 32; shift >= 8 * sizeof(Element); shift /= 2) peak = max(peak, Lane(Halves(peak) >> shift));
+  PQ_FOR_UNROLLED (size_t shift = 32; shift >= 8 * sizeof(Element); shift /= 2)
+    peak = max(peak, Lane(Halves(peak) >> shift));
   return Element(peak[0]);
 }
 
@@ -320,7 +336,7 @@ PQ_INLINE bool any(Vector mask) {
 
 PQ_INLINE U8 repeat(Bytes16 bytes) {
   U8 repeated;
-  PQ_UNROLL for (int i = 0; i < kBytes; i += 16) store(reinterpret_cast<char*>(&repeated) + i, bytes);
+  PQ_FOR_UNROLLED (int i = 0; i < kBytes; i += 16) store(reinterpret_cast<char*>(&repeated) + i, bytes);
   return repeated;
 }
 

@@ -23,7 +23,7 @@ constexpr int kWide = 4, kWideColumns = kWide * kLanes;
 
 template <class Function, int N, class... Others>
 PQ_INLINE Values<N> each(Function function, Values<N> first, Others... others) {
-  PQ_UNROLL for (int v = 0; v < N; ++v) first.vectors[v] = function(first.vectors[v], others.vectors[v]...);
+  PQ_FOR_UNROLLED (int v = 0; v < N; ++v) first.vectors[v] = function(first.vectors[v], others.vectors[v]...);
   return first;
 }
 
@@ -42,9 +42,10 @@ struct Reader {
     const uint8_t* source = static_cast<const uint8_t*>(data) + index * kSize;
     std::conditional_t<kSize == 1, Bytes16, PanelValues> whole;
     const bool masks = N == 1 && !__builtin_constant_p(columns);  // which costs less than a branch
-    if (masks || columns < kPanel) whole = load_first<decltype(whole)>(source, columns * kSize), source = reinterpret_cast<uint8_t*>(&whole);
+    if (masks || columns < kPanel)
+      whole = load_first<decltype(whole)>(source, columns * kSize), source = reinterpret_cast<uint8_t*>(&whole);
     Values<N> values;
-    PQ_UNROLL for (int v = 0; v < N; ++v) {
+    PQ_FOR_UNROLLED (int v = 0; v < N; ++v) {
       values.vectors[v] = kStorage == Storage::kBytes ? to_float(load_as_ints(source + v * kLanes) - zero_point) * scale
                                                       : load<F32>(source + v * kBytes);
     }
@@ -59,14 +60,16 @@ PQ_INLINE Values<N> read_floats(const float* row, int64_t index, int columns) {
 
 template <int N>
 PQ_INLINE void store_floats(float* target, Values<N> values) {
-  PQ_UNROLL for (int v = 0; v < N; ++v) store(target + v * kLanes, values.vectors[v]);
+  PQ_FOR_UNROLLED (int v = 0; v < N; ++v) store(target + v * kLanes, values.vectors[v]);
 }
 
 // The codes are from 0 to 255.
 template <int N>
 PQ_INLINE void store_codes(uint8_t* target, const I32 (&codes)[N], int columns) {
-  if constexpr (N == kWide) store_first(target, pack_bytes(codes), columns);
-  else store_first(target, to_bytes(codes), columns);
+  if constexpr (N == kWide)
+    store_first(target, pack_bytes(codes), columns);
+  else
+    store_first(target, to_bytes(codes), columns);
 }
 
 // Calls `body(index, columns)` for each panel of a row. For whole panels `columns` is a constant.
@@ -74,7 +77,7 @@ template <class Body>
 PQ_INLINE void along_row(int64_t size, Body body) {
   int64_t index = 0;
   if (__builtin_constant_p(size)) {
-    PQ_UNROLL for (; index + kPanel <= size; index += kPanel) body(index, kPanel);
+    PQ_FOR_UNROLLED (; index + kPanel <= size; index += kPanel) body(index, kPanel);
   }
   for (; index + kPanel <= size; index += kPanel) body(index, kPanel);
   if (index < size) body(index, int(size - index));

@@ -19,14 +19,14 @@ void winograd_input(const uint8_t* const* pixels, int64_t channels, int16_t* out
   for (int64_t c = 0; c < channels; c += 2 * kLanes) {
     I16 halfway[6][6], line[6];
     for (int y = 0; y < 6; ++y) {
-      PQ_UNROLL for (int x = 0; x < 6; ++x) line[x] = load_as_words(pixels[6 * y + x] + c);
+      PQ_FOR_UNROLLED (int x = 0; x < 6; ++x) line[x] = load_as_words(pixels[6 * y + x] + c);
       transform_input_line(line);
-      PQ_UNROLL for (int x = 0; x < 6; ++x) halfway[x][y] = line[x];
+      PQ_FOR_UNROLLED (int x = 0; x < 6; ++x) halfway[x][y] = line[x];
     }
     for (int x = 0; x < 6; ++x) {
-      PQ_UNROLL for (int y = 0; y < 6; ++y) line[y] = halfway[x][y];
+      PQ_FOR_UNROLLED (int y = 0; y < 6; ++y) line[y] = halfway[x][y];
       transform_input_line(line);
-      PQ_UNROLL for (int y = 0; y < 6; ++y) store(output + (6 * y + x) * point_stride + c, line[y]);
+      PQ_FOR_UNROLLED (int y = 0; y < 6; ++y) store(output + (6 * y + x) * point_stride + c, line[y]);
     }
   }
 }
@@ -46,15 +46,16 @@ void winograd_output(const int32_t* products, int64_t point_stride, int columns,
   for (int c = 0; c < columns; c += kLanes) {
     U32 halfway[4][6], line[6];
     for (int x = 0; x < 6; ++x) {
-      PQ_UNROLL for (int y = 0; y < 6; ++y) line[y] = load<U32>(products + (6 * y + x) * point_stride + c);
+      PQ_FOR_UNROLLED (int y = 0; y < 6; ++y) line[y] = load<U32>(products + (6 * y + x) * point_stride + c);
       transform_output_line(line);
-      PQ_UNROLL for (int y = 0; y < 4; ++y) halfway[y][x] = line[y];
+      PQ_FOR_UNROLLED (int y = 0; y < 4; ++y) halfway[y][x] = line[y];
     }
     const I32 offset = load<I32>(weight_sums + c) * zero_point;
     for (int y = 0; y < height; ++y) {  // each row overwrites what the one before had too many
-      PQ_UNROLL for (int x = 0; x < 6; ++x) line[x] = halfway[y][x];
+      PQ_FOR_UNROLLED (int x = 0; x < 6; ++x) line[x] = halfway[y][x];
       transform_output_line(line);
-      PQ_UNROLL for (int x = 0; x < 4; ++x) store(&tile.sums[y * width + x][c], (I32(line[x] * kInverseOfNine) >> 6) - offset);
+      PQ_FOR_UNROLLED (int x = 0; x < 4; ++x)
+        store(&tile.sums[y * width + x][c], (I32(line[x] * kInverseOfNine) >> 6) - offset);
     }
   }
 }

@@ -1,5 +1,6 @@
-// Compiled once per level: PQ_LEVEL names it, and PQ_BITS is its vector width.
-// A level with PQ_VNNI writes only its integer products, over the table of the plain level of its width.
+// Fills a table with the microkernels, as a file in isa/ compiles them. That file includes its GEMM kernel first.
+#pragma once
+
 #include "ceiling.h"
 #include "dense.h"
 #include "depthwise_lines.h"
@@ -10,30 +11,25 @@
 #include "quantize.h"
 #include "winograd.h"
 
-#if defined(PQ_VNNI)
-#include "gemm_vnni.h"
-#else
-#include "gemm.h"
-#include "rows.h"
-#endif
-
 namespace pq {
+namespace {
 
-void PQ_LEVEL(Microkernels& table) {
-  table.vnni = kVnni;
+// Those that multiply integers. Better instructions for that change nothing else.
+void install_integer_kernels(Microkernels& table) {
+  table.gemm = kGemm;
   table.panels_at_once = kPanelsInRegisters;
-  table.multiply = multiply;
-  table.multiply_streams = multiply_streams;
   table.multiply_registers = multiply_registers;
   table.multiply_grouped = multiply_grouped;
   table.multiply_grouped_streams = multiply_grouped_streams;
   table.multiply_pairs = multiply_dwords<I32>;
   table.depthwise_lines = depthwise_lines;
   table.depthwise_lines_to_bytes = depthwise_lines_to_bytes;
-#if defined(PQ_VNNI)
-  table.multiply_to_bytes = multiply_to_bytes;
-#else
-  table.pack_rows = pack_rows;
+}
+
+// A template, so that an ISA with a base does not compile these again.
+template <class Table>
+void install_all(Table& table) {
+  install_integer_kernels(table);
   table.depthwise = depthwise;
   table.winograd_input = winograd_input;
   table.winograd_output = winograd_output;
@@ -53,7 +49,7 @@ void PQ_LEVEL(Microkernels& table) {
   table.quantize_row = quantize_row;
   table.max_taps = max_taps;
   table.sum_taps = sum_taps;
-#endif
 }
 
+}  // namespace
 }  // namespace pq

@@ -7,18 +7,22 @@ namespace pq::ops {
 
 constexpr int64_t kLongestSum = INT32_MAX / (255 * 255);
 
-inline OwnedTensor int8_matmul(const Tensor& a, Floats a_qparams, const Tensor& b, Floats b_qparams, PQ_EPILOGUE_PARAMETERS) {
+inline OwnedTensor int8_matmul(const Tensor& a, Floats a_qparams, const Tensor& b, Floats b_qparams,
+                               PQ_EPILOGUE_PARAMETERS) {
   Shape shape = a.sizes().vec(), other = b.sizes().vec();
   const size_t rank = shape.size();
   require(rank >= 2 && other.size() == rank && std::equal(shape.begin(), shape.end() - 2, other.begin()) &&
-              shape[rank - 1] == other[rank - 2], "cannot multiply ", a.sizes(), " by ", b.sizes());
+              shape[rank - 1] == other[rank - 2],
+          "cannot multiply ", a.sizes(), " by ", b.sizes());
   require(!a_qparams.empty() && !b_qparams.empty(), "both factors must be quantized");
   const int64_t rows = shape[rank - 2], depth = shape[rank - 1], columns = other[rank - 1];
-  require(depth <= kLongestSum, "a sum of more than ", kLongestSum, " products could overflow; leave this matmul in float");
+  require(depth <= kLongestSum, "a sum of more than ", kLongestSum,
+          " products could overflow; leave this matmul in float");
   const Matrix left = matrix_of(a, a_qparams, "a"), right = matrix_of(b, b_qparams, "b");
   shape.back() = columns;
   Output output(shape, PQ_EPILOGUE);
-  if (!output.empty()) batched_matmul(left, right, output.tensor.numel() / (rows * columns), rows, depth, columns, output.epilogue);
+  if (!output.empty())
+    batched_matmul(left, right, output.tensor.numel() / (rows * columns), rows, depth, columns, output.epilogue);
   return output.result();
 }
 
@@ -40,13 +44,15 @@ class Strided {
 };
 
 inline OwnedTensor attention(const Tensor& query, Floats query_qparams, const Tensor& key, Floats key_qparams,
-                           const Tensor& value, Floats value_qparams, const std::optional<Tensor>& mask, bool causal,
-                           bool skip_masked_keys, double scale, PQ_EPILOGUE_PARAMETERS) {
-  require(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "query, key and value must be [batch, heads, tokens, features]");
+                             const Tensor& value, Floats value_qparams, const std::optional<Tensor>& mask, bool causal,
+                             bool skip_masked_keys, double scale, PQ_EPILOGUE_PARAMETERS) {
+  require(query.dim() == 4 && key.dim() == 4 && value.dim() == 4,
+          "query, key and value must be [batch, heads, tokens, features]");
   require(query_qparams.empty() == key_qparams.empty() && key_qparams.empty() == value_qparams.empty(),
           "query, key and value must be all quantized or all float");
   Attention p{query.size(0), query.size(1), key.size(1), query.size(2), key.size(2), query.size(3), value.size(3)};
-  require(p.key_heads > 0 && p.query_heads % p.key_heads == 0, "the heads of the keys must divide those of the queries");
+  require(p.key_heads > 0 && p.query_heads % p.key_heads == 0,
+          "the heads of the keys must divide those of the queries");
   require(p.features > 0 && p.features <= kLongestSum, "a head has from 1 to ", kLongestSum, " features");
   const Strided q(query, query.sizes(), query_qparams, kUint8, "query");
   const Strided k(key, {p.batch, p.key_heads, p.keys, p.features}, key_qparams, kUint8, "key");
