@@ -19,13 +19,13 @@ import results
 import torch
 import torch.nn.functional as F
 
-from pt2e_quant import files
-from pt2e_quant.batches import Call
+from pt2e_quant.base import files
+from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.cli.data import Data
 from pt2e_quant.cli.models import Model, open_model
+from pt2e_quant.flow.batches import Call
 from pt2e_quant.kernels.x86 import instruction_set
 from pt2e_quant.reporting.stopwatch import latencies
-from pt2e_quant.torch_internals import pytree
 
 EXISTING = click.Path(exists=True, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from llama import Llama
 
 import pt2e_quant as pq
-from pt2e_quant.batches import Call
+from pt2e_quant.flow.batches import Call
 from pt2e_quant.reporting.stopwatch import latencies
 
 PREFILL, DECODE, WINDOW = 128, 64, 512  # tokens

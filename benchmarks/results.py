@@ -8,7 +8,7 @@ from typing import Any
 import click
 from peers import FLOAT, OURS, PEERS
 
-from pt2e_quant import files
+from pt2e_quant.base import files
 from pt2e_quant.reporting.table import render_columns
 
 VERSION = 1

@@ -26,7 +26,7 @@ def read_fused(value: Node, chain: Sequence[Node]) -> Fused:
     for node in chain:
         if op_of(node) is torch.ops.aten.add:
             fused = fused._replace(residual=next(source for source in node.all_input_nodes if source is not value))
-        elif op_of(node) in ops.CURVES:
+        elif op_of(node) in ops.ACTIVATIONS:
             given = arguments(node)
             name = "gelu_tanh" if given.get("approximate") == "tanh" else op_name(node)
             fused = fused._replace(activation=name, slope=float(given.get("negative_slope", 0)))

@@ -3,10 +3,10 @@
 import torch
 from torch.fx import GraphModule, Node
 
+from pt2e_quant.base.torch_internals import OpOverload
 from pt2e_quant.graph import aliasing, strides
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.nodes import arguments, is_tensor, notes, op_of, operand, value
-from pt2e_quant.torch_internals import OpOverload
 
 aten = torch.ops.aten
 

@@ -95,9 +95,13 @@ class Prologues:
 
     def _gate(self, product: Node) -> Prologue | None:
         for gate, other in self._factors(product):
-            curve = self._before_casts(gate)
-            if op_of(curve) in ops.CURVES - {aten.leaky_relu} and sole_user(curve) and same_shape(curve, other):
-                return Prologue(operand(curve), read_fused(operand(curve), [curve]).activation, other)
+            activation = self._before_casts(gate)
+            if (
+                op_of(activation) in ops.ACTIVATIONS - {aten.leaky_relu}
+                and sole_user(activation)
+                and same_shape(activation, other)
+            ):
+                return Prologue(operand(activation), read_fused(operand(activation), [activation]).activation, other)
         return None
 
     def _scaling(self, product: Node) -> Prologue | None:
@@ -141,7 +145,7 @@ class Prologues:
 def is_gate(activation: Node, kernels: Collection[Any]) -> bool:
     """In a gated unit, leaving the activation to the product after it lets the two linear layers merge."""
     product = sole_user(activation)
-    if op_of(activation) not in ops.CURVES or product is None or op_of(product) is not aten.mul:
+    if op_of(activation) not in ops.ACTIVATIONS or product is None or op_of(product) is not aten.mul:
         return False
     # The other layer may be lowered by now, or not yet.
     others = [factor for factor in product.all_input_nodes if factor is not activation]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from pt2e_quant.flow.unlower import Ledger
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.constants import evaluate, identity
 from pt2e_quant.graph.nodes import arguments, attribute
@@ -16,7 +17,6 @@ from pt2e_quant.numerics import blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import Format
 from pt2e_quant.qdq.read import Quantized, dequantized
-from pt2e_quant.unlowering import Ledger
 
 Move = Callable[[Tensor], Tensor]  # puts each value somewhere else, and zeros in the gaps
 

@@ -1,16 +1,16 @@
 """Quantizes torch.export graphs, and runs them on exact, fast integer kernels."""
 
-from pt2e_quant import algorithms, patterns
-from pt2e_quant.api import lower, prepare_pt2e, prepare_qat_pt2e, quantize
-from pt2e_quant.backend import Backend, Rule
-from pt2e_quant.calibration import calibrate
-from pt2e_quant.config import QuantizationConfig, preset
+from pt2e_quant import algorithms, moved, patterns  # noqa: F401 - importing `moved` keeps old paths
+from pt2e_quant.algorithms.calibration import calibrate
+from pt2e_quant.api import convert_pt2e, lower, prepare_pt2e, prepare_qat_pt2e, quantize
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.ranks import this_rank_only
 from pt2e_quant.conformance import check_quantizer
-from pt2e_quant.convert import convert_pt2e
-from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.aoti import export_aoti, load_aoti
 from pt2e_quant.export.executorch import export_executorch
 from pt2e_quant.export.onnx import export_onnx
+from pt2e_quant.flow.lower import Backend, Rule
+from pt2e_quant.flow.quantizer import ComposableQuantizer, Quantizer
 from pt2e_quant.numerics.packing import pack, unpack
 from pt2e_quant.observers import (
     HistogramObserver,
@@ -20,9 +20,7 @@ from pt2e_quant.observers import (
     PerChannelMinMaxObserver,
 )
 from pt2e_quant.qtensor import QTensor, implements, quantize_tensor, quantize_weights
-from pt2e_quant.quantizer import ComposableQuantizer, Quantizer
-from pt2e_quant.ranks import this_rank_only
-from pt2e_quant.recipe import Recipe
+from pt2e_quant.quantizers.recipe import Recipe
 from pt2e_quant.reporting import report
 from pt2e_quant.reporting.profiling import profile
 from pt2e_quant.specs import (
@@ -33,9 +31,10 @@ from pt2e_quant.specs import (
     SharedQuantizationSpec,
     product_of_scales,
 )
+from pt2e_quant.specs.presets import QuantizationConfig, preset
 from pt2e_quant.storage import load, save
 from pt2e_quant.training.fp8 import prepare_fp8_training
-from pt2e_quant.training.qat.blueprint import freeze
+from pt2e_quant.training.qat.inference_graph import freeze
 from pt2e_quant.training.sparsity import prepare_sparse_training, prune_2_4
 from pt2e_quant.tuning import tune
 

@@ -8,23 +8,26 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from pt2e_quant.algorithms.recovery import Algorithms
-from pt2e_quant.annotation import parts_of
-from pt2e_quant.backend import Backend, lower_with
-from pt2e_quant.calibration import Batch, calibrate
-from pt2e_quant.config import QuantizationConfig
-from pt2e_quant.convert import convert_opened, convert_pt2e
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.export.tracing import trace
-from pt2e_quant.files import PathLike
-from pt2e_quant.graph.modules import Program, editable_copy, opened
+from pt2e_quant.algorithms.calibration import calibrate
+from pt2e_quant.algorithms.runs.recovery import Algorithms
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.files import PathLike
+from pt2e_quant.flow.annotate import parts_of
+from pt2e_quant.flow.batches import Batch
+from pt2e_quant.flow.convert import convert_opened
+from pt2e_quant.flow.lower import Backend, lower_with
+from pt2e_quant.flow.prepare import needs_calibration, prepare
+from pt2e_quant.flow.quantizer import Quantizer
+from pt2e_quant.flow.tracing import trace
+from pt2e_quant.graph import branches
+from pt2e_quant.graph.modules import Program, editable_copy, finish, opened
+from pt2e_quant.layers.records import describe_layers, require_none_in_float
 from pt2e_quant.lowering import cuda, x86
-from pt2e_quant.prepare import needs_calibration, prepare
-from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import XNNPACKQuantizer
+from pt2e_quant.quantizers.recipe import Recipe, configure
 from pt2e_quant.quantizers.torchao_adapter import adapt
-from pt2e_quant.recipe import Recipe, configure
-from pt2e_quant.records import describe_layers, require_none_in_float
+from pt2e_quant.specs.presets import QuantizationConfig
+from pt2e_quant.training.qat.inference_graph import as_calibrated, trained_part
 from pt2e_quant.training.qat.prepare import is_prepared, prepare_qat
 
 BACKENDS = {"x86": x86.BACKEND, "cuda": cuda.BACKEND, "xnnpack": Backend(XNNPACKQuantizer)}
@@ -54,6 +57,18 @@ def prepare_qat_pt2e(program: Program, quantizer: Any = None, *, learn_scales: b
     if is_prepared(program) and quantizer is not None:
         warnings.warn("A prepared model keeps its specs, so the quantizer is not used. Leave it out.", stacklevel=2)
     return prepare_qat(program, [] if is_prepared(program) else parts_of(quantizer, adapt), learn_scales=learn_scales)
+
+
+def convert_pt2e(prepared: GraphModule, *, fold_quantize: bool = True) -> GraphModule:
+    """Return the quantize/dequantize graph of a calibrated or trained model.
+
+    Weights become integers. With `fold_quantize=False` they stay float, behind a quantize op.
+    """
+    if (trained := trained_part(prepared)) is not None:
+        prepared = as_calibrated(trained)
+    model = convert_opened(prepared, fold_quantize=fold_quantize)
+    branches.hoist_constants(model)
+    return finish(model)
 
 
 def lower(converted: Program, backend: str | Backend, *, strict: bool = False) -> GraphModule:

@@ -9,15 +9,15 @@ from dataclasses import replace
 from torch.fx import GraphModule
 
 from pt2e_quant import patterns
-from pt2e_quant.config import QuantizationConfig, for_convolutions
+from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import value
 from pt2e_quant.kernels.cuda.packing import FP8_BLOCK
 from pt2e_quant.patterns import Match
-from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers.experts import annotate_experts
 from pt2e_quant.quantizers.layers import LAYER, RECURRENT, annotate_tables, in_runnable_groups
 from pt2e_quant.specs import QuantizationSpec
+from pt2e_quant.specs.presets import QuantizationConfig, for_convolutions
 
 
 class CUDAQuantizer(Quantizer):

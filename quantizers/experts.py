@@ -4,11 +4,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pt2e_quant import patterns
+from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import is_tensor, op_of, value
 from pt2e_quant.layers import Reason, leave_in_float
 from pt2e_quant.patterns import Match, annotate_node
-from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers.layers import in_runnable_groups
 
 EXPERTS = patterns.layer(ops.EXPERTS)

@@ -4,11 +4,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pt2e_quant import patterns
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, describe, operand, same_shape, value
 from pt2e_quant.patterns import Match, Pattern, Step
-from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.specs import QuantizationSpec
 
 aten = torch.ops.aten
@@ -23,8 +23,8 @@ def _is_residual(add: Node) -> bool:
 
 
 RESIDUAL = patterns.ADD.where(_is_residual)
-CURVE = Step(ops.CURVES)
-EPILOGUE = (RESIDUAL, CURVE, patterns.CLAMP)
+ACTIVATION = Step(ops.ACTIVATIONS)
+EPILOGUE = (RESIDUAL, ACTIVATION, patterns.CLAMP)
 LAYER = patterns.layer(ops.LAYERS, then=EPILOGUE)
 RECURRENT = Pattern(patterns.layer(ops.RECURRENT).first.where(lambda node: "batch_first" in arguments(node)))
 EMBEDDING = patterns.layer({aten.embedding})

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import all_nodes, attribute, describe
 from pt2e_quant.observers.given import ForeignObserver
-from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.specs import (
     ANNOTATION,
     DerivedQuantizationSpec,

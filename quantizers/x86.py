@@ -10,16 +10,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pt2e_quant import patterns
-from pt2e_quant.config import QuantizationConfig, for_convolutions
+from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, is_float, is_written, op_of, operand, value
 from pt2e_quant.kernels.x86 import grouped
 from pt2e_quant.patterns import Match, Pattern, Step, annotate_node
-from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import flow
 from pt2e_quant.quantizers.experts import annotate_experts
 from pt2e_quant.quantizers.layers import (
-    CURVE,
+    ACTIVATION,
     EPILOGUE,
     LAYER,
     RECURRENT,
@@ -28,6 +27,7 @@ from pt2e_quant.quantizers.layers import (
     in_runnable_groups,
 )
 from pt2e_quant.specs import QuantizationSpec
+from pt2e_quant.specs.presets import QuantizationConfig, for_convolutions
 
 aten = torch.ops.aten
 
@@ -51,8 +51,8 @@ MATMUL = Pattern(
     EPILOGUE,
 )
 ATTENTION = patterns.op(ops.ATTENTION)
-SUM = Pattern(RESIDUAL, (CURVE, patterns.CLAMP))
-ACTIVATION = Pattern(CURVE | patterns.CLAMP)
+SUM = Pattern(RESIDUAL, (ACTIVATION, patterns.CLAMP))
+LONE_ACTIVATION = Pattern(ACTIVATION | patterns.CLAMP)
 AVERAGE_POOL = Pattern(Step(ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL, _is_batched))
 MAX_POOL = Pattern(Step(ops.MAX_POOL, _is_batched))
 CAT = patterns.cat()
@@ -61,7 +61,7 @@ MOVEMENT = Pattern(Step(ops.MOVEMENT | {aten.upsample_nearest2d, aten.pixel_shuf
 
 _SHORTEST_SUM = 8  # shorter products are mostly geometry, where rounding costs much and gains nothing
 _PICTURE_CHANNELS = 4  # at most
-_REQUANTIZING = (SUM, ACTIVATION, AVERAGE_POOL)
+_REQUANTIZING = (SUM, LONE_ACTIVATION, AVERAGE_POOL)
 _MOVING = (MAX_POOL, CAT, MOVEMENT)
 
 

@@ -6,16 +6,16 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pt2e_quant import patterns
-from pt2e_quant.config import INT8_WEIGHTS, QuantizationConfig
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, describe, is_float, is_written, op_of, value
 from pt2e_quant.numerics import blocks
 from pt2e_quant.numerics.formats import FORMATS
 from pt2e_quant.patterns import Match, Pattern, Step
-from pt2e_quant.quantizer import Quantizer
 from pt2e_quant.quantizers import flow
 from pt2e_quant.specs import ANNOTATION
+from pt2e_quant.specs.presets import INT8_WEIGHTS, QuantizationConfig
 
 aten = torch.ops.aten
 

@@ -18,12 +18,12 @@ import click
 import torch
 
 import pt2e_quant as pq
-from pt2e_quant.algorithms.recovery import _BY_NAME, BEST
+from pt2e_quant.algorithms.runs.recovery import _BY_NAME, BEST
 from pt2e_quant.api import BACKENDS
 from pt2e_quant.cli.main import commands
-from pt2e_quant.config import PRESETS
 from pt2e_quant.kernels import cuda
 from pt2e_quant.numerics.formats import FORMATS
+from pt2e_quant.specs.presets import PRESETS
 
 ROOT = Path(pq.__file__).parent
 PACKAGES = ["algorithms", "hf", "observers", "patterns", "qtensor", "quantizers", "kernels.cuda", "kernels.x86"]

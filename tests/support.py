@@ -15,7 +15,7 @@ import pt2e_quant as pq
 from pt2e_quant.quantizers import X86Quantizer
 
 # What the kernels' epilogues compute, by their names.
-CURVES = {
+ACTIVATIONS = {
     "none": lambda x: x,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),

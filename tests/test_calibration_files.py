@@ -12,9 +12,9 @@ from PIL import Image
 from torch import nn
 
 import pt2e_quant as pq
-from pt2e_quant.batches import Call
 from pt2e_quant.cli.data import Data
 from pt2e_quant.cli.models import Model
+from pt2e_quant.flow.batches import Call
 
 GRAY = np.arange(256).reshape(16, 16)
 BYTES, WORDS = GRAY.astype("uint8"), (GRAY * 257).astype("uint16")

@@ -24,9 +24,9 @@ def one_layer(after=lambda m, y: y, **members):
 
 def test_a_wrong_file_is_not_written_and_the_op_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(TRANSLATIONS, aten.tanh.default, lambda x: opset21.Softsign(x))
-    model, example = one_layer(lambda m, y: m.curve(y).flip(0), curve=nn.Tanh())
+    model, example = one_layer(lambda m, y: m.activation(y).flip(0), activation=nn.Tanh())
     (path := tmp_path / "model.onnx").write_text("the last good one")
-    with pytest.raises(pq.QuantizationError, match=r"(?s)ONNX Runtime it differs.*cause is tanh in 'curve'"):
+    with pytest.raises(pq.QuantizationError, match=r"(?s)ONNX Runtime it differs.*cause is tanh in 'activation'"):
         pq.export_onnx(model, example, path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["the last good one"]
     pq.export_onnx(model, example, path, check=False)

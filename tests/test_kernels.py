@@ -12,7 +12,7 @@ from pt2e_quant.kernels.x86 import grouped, packing
 from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import as_format
-from support import CURVES
+from support import ACTIVATIONS
 
 seeds, zero_points, threads = st.integers(0, 2**31), st.integers(0, 255), st.integers(1, 3)
 kinds = st.sampled_from(["small", "typical", "uniform", "extreme", "highest"])
@@ -321,8 +321,8 @@ def test_prologue(rows, inputs, kind, thread_count, seed):
     both = torch.randn(2, rows, 2 * inputs) + 1
     x, other = (both if seed % 2 else both.transpose(0, 1)).chunk(2, dim=-1)
     weight, bias = (torch.randn(inputs) if seed % n else None for n in (3, 5))
-    if kind in CURVES:
-        prologue, expected = (kind, other), CURVES[kind](x) * other
+    if kind in ACTIVATIONS:
+        prologue, expected = (kind, other), ACTIVATIONS[kind](x) * other
     elif kind == "scale":
         prologue, expected = (kind, factor := torch.randn(inputs)), x * factor
     else:
@@ -346,23 +346,23 @@ def test_a_token_that_is_not_finite_stays_so_and_spares_the_others():
 
 
 @given(
-    st.sampled_from(list(CURVES)),
+    st.sampled_from(list(ACTIVATIONS)),
     st.integers(0, 20000),
     st.sampled_from([None, "bytes", "floats"]),
     st.booleans(),
     st.booleans(),
     seeds,
 )
-def test_epilogue(curve, size, residual_kind, clamps, quantizes, seed):
+def test_epilogue(activation, size, residual_kind, clamps, quantizes, seed):
     torch.manual_seed(seed)
     x, codes = torch.randn(size) * torch.logspace(-3, 2, size), values("uniform", (size,), 0, 255)
     added = (codes.float() - 100) * 0.02
     residual = {None: (None, []), "bytes": (codes, [0.02, 100]), "floats": (added, [])}[residual_kind]
-    expected = CURVES[curve]((x + added if residual_kind else x).double()).clamp(
+    expected = ACTIVATIONS[activation]((x + added if residual_kind else x).double()).clamp(
         *((-1, 6) if clamps else (-math.inf, math.inf))
     )
     result = x86.int8_pointwise(
-        x, [], *residual, curve, 0.25, [-1, 6] if clamps else [], [0.05, 31] if quantizes else []
+        x, [], *residual, activation, 0.25, [-1, 6] if clamps else [], [0.05, 31] if quantizes else []
     )
     if quantizes:
         assert ((result - (expected / 0.05 + 31).clamp(0, 255)).abs() <= 0.501).all()

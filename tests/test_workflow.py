@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import pt2e_quant as pq
-from pt2e_quant.config import PRESETS
 from pt2e_quant.quantizers import X86Quantizer
+from pt2e_quant.specs.presets import PRESETS
 from support import (
     Net,
     batches,

@@ -11,7 +11,7 @@ from torch import nn
 
 import pt2e_quant as pq
 from pt2e_quant.api import BACKENDS
-from pt2e_quant.config import PRESETS
+from pt2e_quant.specs.presets import PRESETS
 
 HEADING = """# What runs where
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pt2e_quant.torch_internals import size_range
+from pt2e_quant.base.torch_internals import size_range
 
 # The most rows of each band, and those that its tiles are chosen for.
 _BANDS = ((1, 1), (16, 16), (128, 64), (None, 2048))

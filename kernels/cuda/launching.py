@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import is_fake, size_range, with_signature
 from pt2e_quant.kernels.cuda import cards, tuning
 from pt2e_quant.kernels.cuda.cards import Card
 from pt2e_quant.kernels.cuda.library import NAMESPACE, Epilogue
 from pt2e_quant.kernels.cuda.tiles import Tiles
-from pt2e_quant.torch_internals import is_fake, size_range, with_signature
 
 _INTERPRETED = cards.interpreted()  # Triton too decides when a kernel is defined
 

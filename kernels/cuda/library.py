@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 
 NAMESPACE = "pt2e_quant_cuda"
 EPILOGUE_SCHEMA = (

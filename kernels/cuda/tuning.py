@@ -12,7 +12,7 @@ import triton
 import triton.testing
 from triton.runtime.errors import OutOfResources
 
-from pt2e_quant import files
+from pt2e_quant.base import files
 from pt2e_quant.kernels.cuda.tiles import Tiles
 
 _winners: dict[str, Tiles] = {}

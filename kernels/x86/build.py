@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from pt2e_quant import files
-from pt2e_quant.errors import KernelBuildError
+from pt2e_quant.base import files
+from pt2e_quant.base.errors import KernelBuildError
 from pt2e_quant.kernels.x86 import entry_points
 
 SOURCES = Path(__file__).with_name("csrc")

@@ -5,7 +5,7 @@ import functools
 import threading
 import warnings
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.kernels.x86 import build
 
 _loading = threading.Lock()

@@ -1,6 +1,6 @@
 """The CUDA backend."""
 
-from pt2e_quant.backend import Backend
+from pt2e_quant.flow.lower import Backend
 from pt2e_quant.lowering import layout
 from pt2e_quant.lowering.cuda import embedding, experts, layers, merging, placement, prologue
 from pt2e_quant.qdq.write import use_own_token_scales

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.decoding import islands, rotary
 from pt2e_quant.decoding.cache import KVCache, with_cache
-from pt2e_quant.errors import QuantizationError
 from pt2e_quant.kernels.cuda import NAMESPACE
 
 _MOST_STEPS = 8  # batch sizes that keep their graph

@@ -3,11 +3,11 @@
 import torch
 from torch.fx import Node
 
-from pt2e_quant.backend import Rule
+from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import operand, value
 from pt2e_quant.kernels.cuda import packing
-from pt2e_quant.lowering.cuda import products
+from pt2e_quant.lowering.cuda import gemm
 from pt2e_quant.lowering.tables import read_table, tied_layer
 from pt2e_quant.patterns import Match
 from pt2e_quant.quantizers.layers import EMBEDDING
@@ -17,17 +17,17 @@ aten = torch.ops.aten
 
 def _lower(match: Match, build: Builder) -> Node:
     table, tied, rows = read_table(match), tied_layer(match), match.arguments["indices"]
-    if table.is_plain_int8 and (tied is None or products.multiplies_bytes(operand(tied), table, None)):
-        codes, scale = (build.call(aten.embedding.default, t, rows) for t in products.byte_matrix(build, table)[:2])
+    if table.is_plain_int8 and (tied is None or gemm.multiplies_bytes(operand(tied), table, None)):
+        codes, scale = (build.call(aten.embedding.default, t, rows) for t in gemm.byte_matrix(build, table)[:2])
         values = build.call(aten.mul.Tensor, codes, scale)
     else:
         inputs = table.codes.shape[1]
         values = build.inline(
             lambda r, *w: packing.gather(packing.NarrowWeights(*w), r, inputs, table.format),
             rows,
-            *products.narrow_matrix(build, table),
+            *gemm.narrow_matrix(build, table),
         )
     return build.cast(values, value(match.output).dtype)
 
 
-RULE = Rule(EMBEDDING, _lower, lambda match: products.narrow_refusal(read_table(match)))
+RULE = Rule(EMBEDDING, _lower, lambda match: gemm.narrow_refusal(read_table(match)))

@@ -2,10 +2,10 @@
 
 from torch.fx import Node
 
-from pt2e_quant.backend import Rule
+from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.kernels.cuda import load
-from pt2e_quant.lowering.cuda import products
+from pt2e_quant.lowering.cuda import gemm
 from pt2e_quant.lowering.tables import read_table
 from pt2e_quant.patterns import Match
 from pt2e_quant.quantizers.experts import EXPERTS
@@ -14,8 +14,8 @@ from pt2e_quant.quantizers.experts import EXPERTS
 def _lower(match: Match, build: Builder) -> Node:
     x, _, experts, count = match.arguments.values()
     stack = read_table(match)
-    matrix = products.narrow_matrix(build, stack)
+    matrix = gemm.narrow_matrix(build, stack)
     return build.call(load().narrow_experts.default, x, experts, count, stack.codes.shape[1], *matrix)
 
 
-RULE = Rule(EXPERTS, _lower, lambda match: products.narrow_refusal(read_table(match)))
+RULE = Rule(EXPERTS, _lower, lambda match: gemm.narrow_refusal(read_table(match)))

@@ -7,12 +7,12 @@ import torch
 from torch.fx import Node
 
 from pt2e_quant import patterns
-from pt2e_quant.backend import Rule
+from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import op_of
 from pt2e_quant.kernels.cuda import Epilogue, load, packing
-from pt2e_quant.lowering.cuda import products
+from pt2e_quant.lowering.cuda import gemm
 from pt2e_quant.lowering.fused import read_fused
 from pt2e_quant.lowering.layers import output_axis, read_layer, scales_refusal
 from pt2e_quant.lowering.layout import from_kernel, with_channels_last
@@ -29,15 +29,15 @@ def _check(match: Match) -> str | None:
     if refusal := scales_refusal(match):
         return refusal
     weights, window = read_layer(match)
-    return None if products.multiplies_bytes(match.input, weights, window) else products.narrow_refusal(weights)
+    return None if gemm.multiplies_bytes(match.input, weights, window) else gemm.narrow_refusal(weights)
 
 
 def _lower(match: Match, build: Builder) -> Node:
     weights, window = read_layer(match)
     epilogue = _epilogue(build, match, weights, channels_last=window is not None)
-    y = products.multiply(build, match.input, weights, window, epilogue)
+    y = gemm.multiply(build, match.input, weights, window, epilogue)
     if window is None:
-        y.meta[products.UNPACKED] = weights
+        y.meta[gemm.UNPACKED] = weights
     if output_axis(match):
         y = Phases(match).interleave(build, y)
     return from_kernel(build, y, match.output, channels_last=window is not None)
@@ -48,7 +48,7 @@ def _epilogue(build: Builder, match: Match, weights: Weights, *, channels_last: 
     if residual is not None and channels_last:
         residual = with_channels_last(build, residual)
     low, high = (bound if math.isfinite(bound) else None for bound in bounds)
-    epilogue = Epilogue(products.bias_for(build, weights), residual, activation, slope, low, high)
+    epilogue = Epilogue(gemm.bias_for(build, weights), residual, activation, slope, low, high)
     if output is None:
         return epilogue
     rounding = packing.rounding(output.scale, output.zero_point, output.format, weights.codes.device)

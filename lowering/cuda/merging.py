@@ -11,7 +11,7 @@ from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import arguments, attribute, is_written, operand, value
 from pt2e_quant.kernels.cuda import load
 from pt2e_quant.kernels.cuda.packing import NarrowWeights
-from pt2e_quant.lowering.cuda import products
+from pt2e_quant.lowering.cuda import gemm
 from pt2e_quant.lowering.merging import merge_siblings
 from pt2e_quant.lowering.weights import Weights, concatenated
 
@@ -19,14 +19,14 @@ _BYTE_MATRIX = ("weight", "weight_scale", "weight_sums")
 
 
 def merge_sibling_linears(model: GraphModule) -> None:
-    unpacked = {node: node.meta.pop(products.UNPACKED) for node in model.graph.nodes if products.UNPACKED in node.meta}
+    unpacked = {node: node.meta.pop(gemm.UNPACKED) for node in model.graph.nodes if gemm.UNPACKED in node.meta}
     packed_forms: dict[tuple[Any, ...], dict[str, Any]] = defaultdict(dict)  # for layers that run several times
 
     def join(build: Builder, nodes: list[Node]) -> dict[str, Any]:
         weights = concatenated([unpacked.pop(node) for node in nodes], packed_forms[tuple(map(_stored_name, nodes))])
         is_narrow = nodes[0].target is load().narrow_linear.default
-        matrix = products.narrow_matrix(build, weights) if is_narrow else products.byte_matrix(build, weights)
-        return dict(zip(_matrix_names(nodes[0]), matrix, strict=True), bias=products.bias_for(build, weights))
+        matrix = gemm.narrow_matrix(build, weights) if is_narrow else gemm.byte_matrix(build, weights)
+        return dict(zip(_matrix_names(nodes[0]), matrix, strict=True), bias=gemm.bias_for(build, weights))
 
     merge_siblings(model, _keys(model, unpacked).get, join)
 

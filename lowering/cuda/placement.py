@@ -4,7 +4,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pt2e_quant import layers
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import describe, value
 from pt2e_quant.kernels.cuda import cards, load

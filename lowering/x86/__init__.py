@@ -1,6 +1,6 @@
 """The x86 backend."""
 
-from pt2e_quant.backend import Backend
+from pt2e_quant.flow.lower import Backend
 from pt2e_quant.lowering import layout
 from pt2e_quant.lowering.x86 import (
     attention,
@@ -8,7 +8,7 @@ from pt2e_quant.lowering.x86 import (
     between_layers,
     embedding,
     experts,
-    int8_products,
+    int8_gemm,
     layers,
     lookups,
     merging,
@@ -39,6 +39,6 @@ BACKEND = Backend(
         prologue.PROLOGUES.fuse,
         prologue.lower_norms,
         use_own_token_scales,
-        int8_products.own_derived_weights,
+        int8_gemm.own_derived_weights,
     ),
 )

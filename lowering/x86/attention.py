@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from pt2e_quant import patterns
-from pt2e_quant.backend import Rule
+from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import is_written, op_of, operand, same_shape, value, write_between

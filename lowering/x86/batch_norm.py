@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from pt2e_quant import patterns
-from pt2e_quant.backend import Rule
+from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import arguments, is_stored, op_of, operand, value, write_between
@@ -16,7 +16,7 @@ from pt2e_quant.lowering.layout import from_kernel
 from pt2e_quant.lowering.x86.epilogue import REQUANTIZE, epilogue_for, requantizing
 from pt2e_quant.lowering.x86.operands import to_kernel
 from pt2e_quant.patterns import Match
-from pt2e_quant.quantizers.layers import CURVE
+from pt2e_quant.quantizers.layers import ACTIVATION
 
 
 def _check(match: Match) -> str | None:
@@ -42,4 +42,4 @@ def _parts(x: Node, reader: Node) -> list[Node]:
     return parts if all(value(part).dim() == value(x).dim() for part in parts) else [x]
 
 
-RULE = Rule(requantizing(patterns.op(torch.ops.aten.batch_norm, (CURVE, patterns.CLAMP))), _lower, _check)
+RULE = Rule(requantizing(patterns.op(torch.ops.aten.batch_norm, (ACTIVATION, patterns.CLAMP))), _lower, _check)

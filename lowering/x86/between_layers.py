@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from pt2e_quant.backend import Rule
+from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.nodes import is_stored, op_of, per_axis, value
@@ -130,6 +130,6 @@ RULES = (
     Rule(requantizing(fusions.MOVEMENT), _lower_movement, _check_only_moves_codes),
     Rule(requantizing(fusions.AVERAGE_POOL), _lower_average_pool, _check_has_bytes),
     Rule(requantizing(fusions.SUM), _lower_pointwise, _check_has_bytes),
-    Rule(requantizing(fusions.ACTIVATION), _lower_pointwise, _check_has_bytes),
+    Rule(requantizing(fusions.LONE_ACTIVATION), _lower_pointwise, _check_has_bytes),
     Rule(Pattern(REQUANTIZE), _lower_pointwise, _check_is_activation),
 )

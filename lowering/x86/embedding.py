@@ -3,12 +3,12 @@
 import torch
 from torch.fx import Node
 
-from pt2e_quant.backend import Rule
+from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import operand, value
 from pt2e_quant.kernels.x86 import grouped
 from pt2e_quant.lowering.tables import read_table, tied_layer
-from pt2e_quant.lowering.x86 import grouped_products, int8_products
+from pt2e_quant.lowering.x86 import int8_gemm, low_bit_gemm
 from pt2e_quant.patterns import Match
 from pt2e_quant.quantizers.layers import EMBEDDING
 
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 def _lower(match: Match, build: Builder) -> Node:
     table, rows, inputs = read_table(match), match.arguments["indices"], value(match.weight).shape[1]
     format, tied = table.format, tied_layer(match)
-    if table.is_plain_int8 and (tied is None or int8_products.takes(operand(tied), table, None)):
+    if table.is_plain_int8 and (tied is None or int8_gemm.takes(operand(tied), table, None)):
         # The scale comes first, because looking it up refuses an index that is out of range.
         scale = build.call(aten.embedding.default, build.constant(table.qparams.scale, f"{table.name}_scales"), rows)
         if tied is None:
@@ -26,16 +26,16 @@ def _lower(match: Match, build: Builder) -> Node:
         else:
             codes = build.inline(
                 lambda w, r: grouped.gather_codes(w, r, inputs, format),
-                int8_products.packed_matrix(build, table)[0],
+                int8_gemm.packed_matrix(build, table)[0],
                 rows,
             )
         values = build.call(aten.mul.Tensor, codes, scale)
     else:
-        packed = grouped_products.packed_matrix(build, table)
+        packed = low_bit_gemm.packed_matrix(build, table)
         values = build.inline(
             lambda r, *w: grouped.gather(grouped.GroupedWeights(*w), r, inputs, format), rows, *packed
         )
     return build.cast(values, value(match.output).dtype)
 
 
-RULE = Rule(EMBEDDING, _lower, lambda match: grouped_products.refusal(read_table(match)))
+RULE = Rule(EMBEDDING, _lower, lambda match: low_bit_gemm.refusal(read_table(match)))

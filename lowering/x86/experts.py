@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from pt2e_quant.backend import Rule
+from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.experts import by_expert, can_read, own_outputs
 from pt2e_quant.kernels.x86 import schemas
@@ -16,7 +16,7 @@ from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
 from pt2e_quant.kernels.x86.packing import PANEL
 from pt2e_quant.lowering.layout import from_kernel
 from pt2e_quant.lowering.tables import read_table
-from pt2e_quant.lowering.x86 import grouped_products
+from pt2e_quant.lowering.x86 import low_bit_gemm
 from pt2e_quant.patterns import Match
 from pt2e_quant.quantizers.experts import EXPERTS
 
@@ -56,9 +56,9 @@ DECOMPOSITIONS = {x86.grouped_experts.default: grouped_experts}  # a package can
 
 def _lower(match: Match, build: Builder) -> Node:
     x, _, experts, count = match.arguments.values()
-    operands = grouped_products.operands(build, x, read_table(match), None)
+    operands = low_bit_gemm.operands(build, x, read_table(match), None)
     y = build.call(x86.grouped_experts.default, *operands, experts, count)
     return from_kernel(build, y, match.output, channels_last=False)
 
 
-RULE = Rule(EXPERTS, _lower, lambda match: grouped_products.refusal(read_table(match)))
+RULE = Rule(EXPERTS, _lower, lambda match: low_bit_gemm.refusal(read_table(match)))

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from pt2e_quant.backend import Rule
+from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import op_of
@@ -15,7 +15,7 @@ from pt2e_quant.lowering.prologue import is_gate
 from pt2e_quant.lowering.transposed import Phases
 from pt2e_quant.lowering.weights import Weights
 from pt2e_quant.lowering.windows import Window
-from pt2e_quant.lowering.x86 import grouped_products, int8_products
+from pt2e_quant.lowering.x86 import int8_gemm, low_bit_gemm
 from pt2e_quant.lowering.x86.epilogue import Epilogue, epilogue_for, requantizing
 from pt2e_quant.lowering.x86.prologue import LINEARS
 from pt2e_quant.patterns import Match, Pattern
@@ -24,13 +24,13 @@ from pt2e_quant.quantizers.layers import LAYER
 
 def refusal(x: Node, weights: Weights, window: Window | None = None) -> str | None:
     """Say why no kernel can multiply these, or return None."""
-    if int8_products.takes(x, weights, window):
+    if int8_gemm.takes(x, weights, window):
         return None if packing.sums_fit(weights.codes) else "its sums could overflow 32 bits"
-    return grouped_products.refusal(weights)
+    return low_bit_gemm.refusal(weights)
 
 
 def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, epilogue: Epilogue) -> Node:
-    products = int8_products if int8_products.takes(x, weights, window) else grouped_products
+    products = int8_gemm if int8_gemm.takes(x, weights, window) else low_bit_gemm
     result: Node = products.multiply(build, x, weights, window, epilogue)
     return result
 

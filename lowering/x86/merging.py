@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from pt2e_quant.flow.unlower import Ledger
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import arguments, attribute, is_written, op_of, operand, value
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.kernels.x86.packing import PANEL
 from pt2e_quant.lowering.merging import merge_siblings
-from pt2e_quant.unlowering import Ledger
 
 aten = torch.ops.aten
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import describe, is_stored, is_tensor, operand, value
 from pt2e_quant.kernels.x86 import instruction_set, schemas

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from pt2e_quant.backend import Rule
+from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import layer_name, op_name, value
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.weights import Weights, read_weights
-from pt2e_quant.lowering.x86 import grouped_products, layers
+from pt2e_quant.lowering.x86 import layers, low_bit_gemm
 from pt2e_quant.lowering.x86.epilogue import Epilogue
 from pt2e_quant.lowering.x86.operands import to_kernel
 from pt2e_quant.patterns import Match
@@ -45,7 +45,7 @@ def _check(match: Match) -> str | None:
     if match.arguments["num_layers"] > 1:
         return "its layers are stacked; prepare_pt2e splits them"
     refusals = (
-        layers.refusal(match.input, each.for_input) or grouped_products.refusal(each.for_state)
+        layers.refusal(match.input, each.for_input) or low_bit_gemm.refusal(each.for_state)
         for each in _directions(match)
     )
     return next(filter(None, refusals), None)
@@ -63,10 +63,8 @@ def _lower(match: Match, build: Builder) -> list[Node]:
             *(build.call(aten.select.int, state, 0, index) for state in initial),
         )
         from_input, first_output, *memory = (to_kernel(build, tensor, channels_last=False) for tensor in tensors)
-        weights = grouped_products.packed_matrix(build, direction.for_state)
-        projection = (
-            grouped_products.packed_matrix(build, direction.projection) if direction.projection else _NO_PROJECTION
-        )
+        weights = low_bit_gemm.packed_matrix(build, direction.for_state)
+        projection = low_bit_gemm.packed_matrix(build, direction.projection) if direction.projection else _NO_PROJECTION
         arguments = (from_input, first_output, memory[0] if memory else None, op_name(match.node), bool(index))
         rows = build.call(x86.recurrent.default, *arguments, *weights, *projection)
         width = value(first_output).shape[1]

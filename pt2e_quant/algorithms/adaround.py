@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pt2e_quant.algorithms.engine import search
-from pt2e_quant.algorithms.engine.algorithm import Algorithm
-from pt2e_quant.algorithms.engine.layer import Layer
-from pt2e_quant.algorithms.engine.least_squares import quadratic_of
+from pt2e_quant.algorithms.algorithm import Algorithm
+from pt2e_quant.algorithms.fitting import search
+from pt2e_quant.algorithms.fitting.layer import Layer
+from pt2e_quant.algorithms.fitting.least_squares import quadratic_of
 from pt2e_quant.numerics.formats import Format
 
 _DAMPING = 0.01

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from pt2e_quant.algorithms.engine.algorithm import Algorithm
-from pt2e_quant.algorithms.engine.layer import Layer, match_means
+from pt2e_quant.algorithms.algorithm import Algorithm
+from pt2e_quant.algorithms.fitting.layer import Layer, match_means
 
 
 @dataclass(frozen=True)

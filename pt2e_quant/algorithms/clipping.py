@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from pt2e_quant.algorithms.engine import search
-from pt2e_quant.algorithms.engine.algorithm import Algorithm
-from pt2e_quant.algorithms.engine.layer import Layer
+from pt2e_quant.algorithms.algorithm import Algorithm
+from pt2e_quant.algorithms.fitting import search
+from pt2e_quant.algorithms.fitting.layer import Layer
 
 
 @dataclass(frozen=True)

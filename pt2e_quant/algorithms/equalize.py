@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pt2e_quant.algorithms.engine.algorithm import Algorithm
-from pt2e_quant.algorithms.engine.channels import Channels
+from pt2e_quant.algorithms.algorithm import Algorithm
+from pt2e_quant.algorithms.transforms.channels import Channels
 
 _SETTLED = 0.02  # as the logarithm of a factor
 _DEAD = 1e-6  # a range, as a share of the largest

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pt2e_quant.algorithms.engine import search
-from pt2e_quant.algorithms.engine.algorithm import Algorithm
-from pt2e_quant.algorithms.engine.layer import Layer
+from pt2e_quant.algorithms.algorithm import Algorithm
+from pt2e_quant.algorithms.fitting import search
+from pt2e_quant.algorithms.fitting.layer import Layer
 from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
 

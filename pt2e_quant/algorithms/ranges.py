@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.algorithms.engine.influence import Exposure, Influence, has_free_range
-from pt2e_quant.algorithms.engine.layer import FittedObserver
+from pt2e_quant.algorithms.fitting.layer import FittedObserver
+from pt2e_quant.algorithms.statistics.influence import Exposure, Influence, has_free_range
+from pt2e_quant.flow.prepare import observer_nodes
+from pt2e_quant.flow.simulation import is_constant
 from pt2e_quant.graph.nodes import attribute
 from pt2e_quant.numerics import affine
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.observers import Observer
-from pt2e_quant.prepare import observer_nodes
-from pt2e_quant.simulation import is_constant
 
 _STRETCHES = torch.logspace(0, 3, 25, base=2, dtype=torch.float64)  # of each end of the observer's range
 _DEVIATIONS = torch.linspace(-4, 4, 17, dtype=torch.float64)

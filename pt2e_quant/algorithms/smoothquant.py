@@ -4,17 +4,20 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pt2e_quant.algorithms.engine import search
-from pt2e_quant.algorithms.engine.algorithm import Algorithm
-from pt2e_quant.algorithms.engine.channels import Channels, tamed
-from pt2e_quant.algorithms.engine.layer import Layer
+from pt2e_quant.algorithms.algorithm import Algorithm
+from pt2e_quant.algorithms.fitting import search
+from pt2e_quant.algorithms.fitting.layer import Layer
+from pt2e_quant.algorithms.transforms.channels import Channels, tamed
 
-_STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 1.0)
+_ALPHAS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 1.0)
 
 
 @dataclass(frozen=True)
 class SmoothQuant(Algorithm):
-    """At a `strength` of 1 all channels get the same peak, and at 0 all weights do. None searches it for each layer."""
+    """`strength` is the paper's alpha. At 1 all channels get the same peak, and at 0 all weights do.
+
+    None searches it for each layer.
+    """
 
     strength: float | None = None
 
@@ -30,5 +33,5 @@ class SmoothQuant(Algorithm):
         search.clip_by_activations(layer)
 
     def candidates(self, channels: Channels) -> list[Tensor]:
-        strengths = _STRENGTHS if self.strength is None else (self.strength,)
-        return [channels.activation_peaks**each / channels.weight_peaks ** (1 - each) for each in strengths]
+        alphas = _ALPHAS if self.strength is None else (self.strength,)
+        return [channels.activation_peaks**alpha / channels.weight_peaks ** (1 - alpha) for alpha in alphas]

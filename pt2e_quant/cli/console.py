@@ -16,8 +16,8 @@ import click
 import torch
 
 import pt2e_quant
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.torch_internals import pytree
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import pytree
 
 
 class Result(NamedTuple):

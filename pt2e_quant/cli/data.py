@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pt2e_quant.batches import Call
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.cli.models import Model
 from pt2e_quant.cli.pictures import plain_preparation, read_pictures
 from pt2e_quant.cli.sampling import draw, in_batches
 from pt2e_quant.cli.tensors import READERS, read_tensors
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.flow.batches import Call
 
 
 @dataclass(frozen=True)

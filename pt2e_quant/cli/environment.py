@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.export.tracing import require
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.flow.tracing import require
 from pt2e_quant.kernels.cuda import cards
 from pt2e_quant.kernels.x86 import build, instruction_set
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch.fx import GraphModule
 
 import pt2e_quant as pq
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.cli.job import Job
-from pt2e_quant.errors import QuantizationError
 from pt2e_quant.export.runtimes import load_executorch, load_onnx
-from pt2e_quant.export.tracing import require
-from pt2e_quant.torch_internals import pytree
+from pt2e_quant.flow.tracing import require
 
 Runner = Callable[..., Any]
 

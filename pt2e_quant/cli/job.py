@@ -11,11 +11,11 @@ from torch.fx import GraphModule
 
 import pt2e_quant as pq
 from pt2e_quant.api import backend_named, quantizer_for
-from pt2e_quant.batches import Call
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.cli.data import Data
 from pt2e_quant.cli.models import Model, open_model
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.torch_internals import pytree
+from pt2e_quant.flow.batches import Call
 
 _BATCHES_TO_COMPARE = 16
 

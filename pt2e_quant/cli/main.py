@@ -10,13 +10,13 @@ import click
 import torch
 
 import pt2e_quant as pq
-from pt2e_quant import files
 from pt2e_quant.api import BACKENDS
+from pt2e_quant.base import files
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.cli import environment
 from pt2e_quant.cli.console import Result, prints_result
 from pt2e_quant.cli.formats import format_of
 from pt2e_quant.cli.job import Job
-from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.reporting import stopwatch
 from pt2e_quant.reporting.errors import output_sqnr

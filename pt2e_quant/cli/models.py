@@ -11,11 +11,11 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from pt2e_quant.batches import Call
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.export.tracing import require, trace
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import pytree
+from pt2e_quant.flow.batches import Call
+from pt2e_quant.flow.tracing import require, trace
 from pt2e_quant.graph.guard import DynamicSize, Input, InputGuard
-from pt2e_quant.torch_internals import pytree
 
 _EXAMPLE_TOKENS, _MOST_TOKENS = 128, 512
 

@@ -11,10 +11,10 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from pt2e_quant.batches import progress
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.cli.models import Model
 from pt2e_quant.cli.sampling import Sample, draw
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.flow.batches import progress
 
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _NAMES_SHOWN = 5  # of the files that have one suffix and one reason

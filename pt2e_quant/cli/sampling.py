@@ -8,8 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from pt2e_quant.batches import Call
 from pt2e_quant.cli.models import Model
+from pt2e_quant.flow.batches import Call
 
 Item = TypeVar("Item")
 Sample = tuple[Tensor, ...]  # a tensor for each input, without the batch axis

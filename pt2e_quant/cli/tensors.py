@@ -12,9 +12,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.cli.models import Model
 from pt2e_quant.cli.sampling import Sample, draw
-from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.guard import Input
 
 # None of them runs code from the file, and all but the one for .npz map it, and read only the samples that are drawn.

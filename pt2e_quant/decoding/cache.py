@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.decoding import attention
-from pt2e_quant.errors import QuantizationError
 from pt2e_quant.graph.nodes import all_nodes
 
 _LEAST_CAPACITY = 64

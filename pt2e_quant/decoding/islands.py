@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
 
+from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.graph import aliasing, regions
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.torch_internals import pytree
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 

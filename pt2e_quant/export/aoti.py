@@ -15,13 +15,14 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from pt2e_quant import files
-from pt2e_quant.calibration import Batch, Call
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base import files
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import compile_package, pytree
 from pt2e_quant.export.package import DEVICES_KEY, GUARD_KEY, RELATIONS_KEY, Package
 from pt2e_quant.export.proof import Runtime, prove
-from pt2e_quant.export.tracing import trace
 from pt2e_quant.export.unread_tokens import drop_unread_tokens
+from pt2e_quant.flow.batches import Batch, Call
+from pt2e_quant.flow.tracing import trace
 from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.graph.nodes import all_nodes, is_tensor, value
@@ -30,7 +31,6 @@ from pt2e_quant.lowering.x86 import experts
 from pt2e_quant.qdq.plain import DECOMPOSITIONS
 from pt2e_quant.qtensor.creation import with_kernel_layouts
 from pt2e_quant.qtensor.tensor import QTensor
-from pt2e_quant.torch_internals import compile_package, pytree
 
 _linking = threading.Lock()
 _TUNING = {"cpp.min_chunk_size": 8192}  # a thread takes longer to start than it does for fewer elements

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 
-from pt2e_quant.batches import copied
+from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.export.rounding import Rerounding
+from pt2e_quant.flow.batches import copied
 from pt2e_quant.graph import devices
 from pt2e_quant.graph.modules import editable_copy, written_buffers
-from pt2e_quant.torch_internals import pytree
 
 Results = list[list[Tensor]]  # the outputs of each call
 

@@ -12,19 +12,19 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from pt2e_quant import files
-from pt2e_quant.calibration import Batch, Call
+from pt2e_quant.base import files
 from pt2e_quant.export import xnnpack_limits, xnnpack_spelling
 from pt2e_quant.export.proof import Runtime, can_import, converting, prove, warn_untried
 from pt2e_quant.export.runtimes import in_executorch_layout, load_executorch
-from pt2e_quant.export.tracing import require, trace
+from pt2e_quant.flow.batches import Batch, Call
+from pt2e_quant.flow.tracing import require, trace
+from pt2e_quant.flow.unlower import calls_our_kernels, unlowered
 from pt2e_quant.graph import branches
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.guard import DynamicSize, Input, InputGuard
 from pt2e_quant.graph.modules import editable_copy, finish, opened
 from pt2e_quant.graph.nodes import all_nodes, graphs, layer_name, value
 from pt2e_quant.qdq.read import dequantized
-from pt2e_quant.unlowering import calls_our_kernels, unlowered
 
 _LAYERS = ("linear", "convolution", "addmm", "mm")
 

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from pt2e_quant import files
-from pt2e_quant.calibration import Batch
+from pt2e_quant.base import files
 from pt2e_quant.export import onnx_pools
 from pt2e_quant.export.proof import Runtime, can_import, converting, prove
 from pt2e_quant.export.runtimes import load_onnx
-from pt2e_quant.export.tracing import require, trace
+from pt2e_quant.flow.batches import Batch
+from pt2e_quant.flow.tracing import require, trace
+from pt2e_quant.flow.unlower import unlowered
 from pt2e_quant.graph import branches
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.guard import GUARD
@@ -28,7 +29,6 @@ from pt2e_quant.qdq.ops import own, standard
 from pt2e_quant.qdq.plain import DECOMPOSITIONS
 from pt2e_quant.qdq.read import Quantized, dequantized
 from pt2e_quant.qdq.write import static_codec
-from pt2e_quant.unlowering import unlowered
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ import numpy as np
 from onnxscript import ir
 from onnxscript import opset21 as op
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.qdq.ops import standard
 
 _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, less room for the graph

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import load_package, pytree
 from pt2e_quant.graph.guard import InputGuard
-from pt2e_quant.torch_internals import load_package, pytree
 
 GUARD_KEY = "pt2e_quant_inputs_v1"  # in the package's metadata
 RELATIONS_KEY = "pt2e_quant_relations_v1"

@@ -4,12 +4,12 @@ import operator
 
 from torch.fx import GraphModule, Node
 
+from pt2e_quant.base.torch_internals import call_signature, pytree, set_call_signature
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.constants import ancestors, find_constants
 from pt2e_quant.graph.modules import editable_copy, finish
 from pt2e_quant.graph.nodes import is_tensor, op_of, operand, sole_user
 from pt2e_quant.qdq.ops import CHOOSE, DEQUANTIZE, QUANTIZE, standard
-from pt2e_quant.torch_internals import call_signature, pytree, set_call_signature
 
 
 def steps(model: GraphModule) -> list[Node]:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.batches import Batch, Call, flattener
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.export import prefixes
 from pt2e_quant.export.comparison import Difference, Reference
 from pt2e_quant.export.isolation import RuntimeFailure, run_apart
+from pt2e_quant.flow.batches import Batch, Call, flattener
 from pt2e_quant.graph import devices
 from pt2e_quant.graph.modules import written_buffers
 from pt2e_quant.graph.nodes import describe, op_name

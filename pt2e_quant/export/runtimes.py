@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pt2e_quant.torch_internals import pytree
+from pt2e_quant.base.torch_internals import pytree
 
 
 def load_executorch(path: Path) -> Callable[..., list[Any]]:

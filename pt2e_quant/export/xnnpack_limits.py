@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import all_nodes, arguments, describe, is_stored, op_of, sole_user, value
 from pt2e_quant.numerics.formats import FORMATS

@@ -6,9 +6,9 @@ import torch
 from networkx.utils import UnionFind
 from torch.fx import Graph, Node
 
+from pt2e_quant.base.torch_internals import OpOverload, pytree, schema
 from pt2e_quant.graph import regions
 from pt2e_quant.graph.nodes import arguments, is_written, op_of
-from pt2e_quant.torch_internals import OpOverload, pytree, schema
 
 aten = torch.ops.aten
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from pt2e_quant.base.torch_internals import fake_mode_of, has_child, inferring_shapes
 from pt2e_quant.graph import nodes
-from pt2e_quant.torch_internals import fake_mode_of, has_child, inferring_shapes
 
 aten = torch.ops.aten
 

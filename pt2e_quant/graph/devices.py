@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from pt2e_quant.base.torch_internals import fake_mode_of, inferring_shapes, pytree
 from pt2e_quant.graph.nodes import all_nodes, attribute, graphs, is_tensor, value
-from pt2e_quant.torch_internals import fake_mode_of, inferring_shapes, pytree
 
 CPU = torch.device("cpu")
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pt2e_quant.torch_internals import is_fake
+from pt2e_quant.base.torch_internals import is_fake
 
 
 def can_read(experts: Tensor) -> bool:

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.graph import devices, relations
-from pt2e_quant.graph.nodes import is_tensor, value
-from pt2e_quant.torch_internals import (
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import (
     TORCH_GUARD,
     call_signature,
     keep_call,
@@ -22,6 +20,8 @@ from pt2e_quant.torch_internals import (
     recurrent_layers_of_any_length,
     size_range,
 )
+from pt2e_quant.graph import devices, relations
+from pt2e_quant.graph.nodes import is_tensor, value
 
 GUARD = "input_guard"
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import TORCH_GUARD, call_signature, set_call_signature
 from pt2e_quant.graph import aliasing, branches, devices, guard
 from pt2e_quant.graph.nodes import all_nodes, attribute, is_tensor
 from pt2e_quant.graph.state import Model
-from pt2e_quant.torch_internals import TORCH_GUARD, call_signature, set_call_signature
 
 Program = ExportedProgram | nn.Module
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.torch_internals import OpOverload, schema
+from pt2e_quant.base.torch_internals import OpOverload, schema
 
 _NOTES = "pt2e_quant"
 

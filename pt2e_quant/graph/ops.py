@@ -21,7 +21,9 @@ ATTENTION = frozenset({aten.scaled_dot_product_attention})
 SOFTMAX = frozenset({aten.softmax, aten.log_softmax, aten._softmax, aten._log_softmax, aten._safe_softmax})
 
 CLAMPS = frozenset({aten.relu, aten.relu6, aten.hardtanh, aten.clamp, aten.clip, aten.clamp_min, aten.clamp_max})
-CURVES = frozenset({aten.gelu, aten.silu, aten.sigmoid, aten.tanh, aten.hardswish, aten.hardsigmoid, aten.leaky_relu})
+ACTIVATIONS = frozenset(
+    {aten.gelu, aten.silu, aten.sigmoid, aten.tanh, aten.hardswish, aten.hardsigmoid, aten.leaky_relu}
+)
 
 MAX_POOL = frozenset({aten.max_pool1d, aten.max_pool2d, aten.max_pool3d})
 AVERAGE_POOL = frozenset({aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d})

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from pt2e_quant.base.torch_internals import OpOverload, pytree
 from pt2e_quant.graph.nodes import attribute
-from pt2e_quant.torch_internals import OpOverload, pytree
 
 
 def bodies(node: Node) -> list[tuple[GraphModule, dict[Node, Any]]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pt2e_quant.torch_internals import assumptions
+from pt2e_quant.base.torch_internals import assumptions
 
 Relation = Any
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
+from pt2e_quant.base.torch_internals import TORCH_GUARD, OpOverload, call_signature, set_call_signature
 from pt2e_quant.graph.nodes import attribute
-from pt2e_quant.torch_internals import TORCH_GUARD, OpOverload, call_signature, set_call_signature
 
 _PLAIN_META = ("custom", "nn_module_stack", "stack_trace")
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.errors import StateError
+from pt2e_quant.base.errors import StateError
+from pt2e_quant.base.torch_internals import EXTRA_STATE, TORCH_GUARD, OpOverload, pytree
 from pt2e_quant.graph.fingerprints import bytes_of, fingerprint
 from pt2e_quant.graph.guard import GUARD
 from pt2e_quant.graph.nodes import all_nodes, arguments, attribute
 from pt2e_quant.graph.sketch import Sketch, tensors_of
-from pt2e_quant.torch_internals import EXTRA_STATE, TORCH_GUARD, OpOverload, pytree
 
 INITIAL_STATE = "pt2e_quant_initial_state"  # in a prepared module's meta: the buffers as they were before calibration
 _REMEDY = "Quantize both models in the same way, or move the whole model with pt2e_quant.save and pt2e_quant.load."

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from pt2e_quant.base.torch_internals import size_range
 from pt2e_quant.graph import aliasing
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import is_tensor, op_of, operand, value
-from pt2e_quant.torch_internals import size_range
 
 aten = torch.ops.aten
 

@@ -1,6 +1,6 @@
 """Quantizes a transformers language model in one call, through the same steps as any other model."""
 
-from pt2e_quant.export.tracing import require
+from pt2e_quant.flow.tracing import require
 
 require("transformers", "hf")
 

@@ -8,10 +8,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from pt2e_quant import api
-from pt2e_quant.algorithms.recovery import Algorithms
-from pt2e_quant.backend import Backend
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.files import PathLike
+from pt2e_quant.algorithms.runs.recovery import Algorithms
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.files import PathLike
+from pt2e_quant.flow.lower import Backend
 from pt2e_quant.hf import inputs, tracing
 from pt2e_quant.hf.model import serving
 from pt2e_quant.kernels.cuda import cards

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 
 
 class Inputs(NamedTuple):

@@ -13,8 +13,8 @@ from torch.fx import GraphModule
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.decoding.cache import KVCache, with_cache
-from pt2e_quant.errors import QuantizationError
 from pt2e_quant.hf import inputs, tracing
 from pt2e_quant.hf.tracing import CACHE
 from pt2e_quant.lowering.cuda import decoding

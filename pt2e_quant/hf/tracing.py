@@ -14,10 +14,10 @@ from torch.export import Dim, ExportedProgram
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from pt2e_quant.batches import Call
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.decoding.attention import CAUSAL_ATTENTION
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.export import tracing
+from pt2e_quant.flow import tracing
+from pt2e_quant.flow.batches import Call
 from pt2e_quant.hf.inputs import Inputs
 
 # transformers has renamed this argument and output.

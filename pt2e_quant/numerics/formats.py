@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from pt2e_quant import ranks
+from pt2e_quant.base import ranks
 from pt2e_quant.observers.base import Observer
 
 _State = dict[str, Tensor]

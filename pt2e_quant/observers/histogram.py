@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.numerics import affine
 from pt2e_quant.observers.base import Observer
 from pt2e_quant.observers.min_max import MinMaxObserver, ordinary_extremes

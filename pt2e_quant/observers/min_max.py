@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.numerics import blocks
 from pt2e_quant.numerics.blocks import Block
 from pt2e_quant.observers.base import Observer, is_ordinary, largest_ordinary

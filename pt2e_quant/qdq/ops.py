@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pt2e_quant import torch_internals  # noqa: F401 - defines the standard ops
+from pt2e_quant.base import torch_internals  # noqa: F401 - defines the standard ops
 from pt2e_quant.numerics import affine
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import as_format

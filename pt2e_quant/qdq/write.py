@@ -95,7 +95,7 @@ def use_own_token_scales(model: GraphModule) -> None:
         sizes = list(blocks.resolve((1, -1), value(x).dim()))
         both = build.call(own.choose_qparams.default, x, format.name, format.min, format.max, sizes, False)
         for item in list(node.users):
-            replace(item, build.item(both, item.args[1]))  # type: ignore[arg-type]
+            replace(item, build.item(both, item.args[1]))
         model.graph.erase_node(node)
 
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pt2e_quant.config import ConfigLike, as_config
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.numerics import affine, block_scales, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import Format, as_format
 from pt2e_quant.observers import MinMaxObserver
-from pt2e_quant.qtensor import layouts, products
+from pt2e_quant.qtensor import gemm, layouts
 from pt2e_quant.qtensor.layouts import Description
 from pt2e_quant.qtensor.tensor import QTensor, from_codes, stored
 from pt2e_quant.specs import FormatLike, QuantizationSpec
+from pt2e_quant.specs.presets import ConfigLike, as_config
 
 
 @torch.no_grad()
@@ -128,7 +128,7 @@ def with_kernel_layouts(model: nn.Module) -> nn.Module:
     for weight in model.parameters():
         if isinstance(weight, QTensor) and stored(weight)[1].layout == layouts.FLAT:
             description = stored(weight)[1]._replace(shape=tuple(weight.shape), block=weight.block)
-            laid_out = products.for_kernels(
+            laid_out = gemm.for_kernels(
                 weight.int_repr(), QParams(weight.q_scale(), weight.q_zero_point()), description
             )
             copies[id(weight)] = nn.Parameter(QTensor(*laid_out, weight.dtype), requires_grad=False)
@@ -155,7 +155,7 @@ def _quantized(weight: Tensor, spec: QuantizationSpec, activations: str | None, 
     try:
         block_scales.require_representable(qparams.scale, spec.format, "its observer")
         codes = affine.quantize_in_parts(weight.detach(), qparams, spec.format, description.block)
-        return QTensor(*products.for_kernels(codes, qparams, description), weight.dtype)
+        return QTensor(*gemm.for_kernels(codes, qparams, description), weight.dtype)
     except QuantizationError as error:
         raise QuantizationError(f"Cannot quantize '{name}': {error}") from None
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pt2e_quant.errors import UnsupportedWriteError
-from pt2e_quant.torch_internals import is_fake, make_wrapper_tensor, pytree, schema, without_torch_function
+from pt2e_quant.base.errors import UnsupportedWriteError
+from pt2e_quant.base.torch_internals import is_fake, make_wrapper_tensor, pytree, schema, without_torch_function
 
 Wrapper = TypeVar("Wrapper", bound=Tensor)
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pt2e_quant.base.torch_internals import is_fake
 from pt2e_quant.numerics.affine import QParams
-from pt2e_quant.qtensor import products
+from pt2e_quant.qtensor import gemm
 from pt2e_quant.qtensor.layouts import ROWS, Description
 from pt2e_quant.qtensor.tensor import CUT, QTensor, alias_of, axes_of, from_codes, implements, marked, stored
-from pt2e_quant.torch_internals import is_fake
 
 aten = torch.ops.aten
 
@@ -56,7 +56,7 @@ def _copy(
         return NotImplemented
     if repacks:
         x = _Unpacked.of(x).packed_like(x)
-    return QTensor(*products.moved(*stored(x), torch.device(device or x.device)), dtype or x.dtype, axes_of(x))
+    return QTensor(*gemm.moved(*stored(x), torch.device(device or x.device)), dtype or x.dtype, axes_of(x))
 
 
 @implements(aten.permute)

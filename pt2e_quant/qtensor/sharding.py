@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import AFTER_GATHERING, ALL_GATHER, all_gather, called_by_fsdp
 from pt2e_quant.numerics import blocks
 from pt2e_quant.qtensor import layouts
 from pt2e_quant.qtensor.tensor import QTensor, alias_of, axes_of, implements, stored
-from pt2e_quant.torch_internals import AFTER_GATHERING, ALL_GATHER, all_gather, called_by_fsdp
 
 aten = torch.ops.aten
 

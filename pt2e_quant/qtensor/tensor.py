@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import make_wrapper_tensor, pytree, without_torch_function
 from pt2e_quant.numerics import affine
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.blocks import Sizes
 from pt2e_quant.numerics.formats import Format
 from pt2e_quant.qtensor import fallback, layouts
 from pt2e_quant.qtensor.layouts import Description, Parts
-from pt2e_quant.torch_internals import make_wrapper_tensor, pytree, without_torch_function
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 _handlers: dict[Any, Callable[..., Any]] = {}

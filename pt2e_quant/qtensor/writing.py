@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.qtensor import fallback, layouts, products, sharding
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import is_fake, without_torch_function
+from pt2e_quant.qtensor import fallback, gemm, layouts, sharding
 from pt2e_quant.qtensor.tensor import CUT, QTensor, axes_of, derivation, implements, stored
-from pt2e_quant.torch_internals import is_fake, without_torch_function
 
 aten = torch.ops.aten
 
@@ -32,7 +32,7 @@ def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> An
     fits &= description.zero == kept.zero
     if not fits and derivation(target):
         raise fallback.refused_write("A write through .data, .detach() or a transpose")
-    products.forget_kernel_form(old)
+    gemm.forget_kernel_form(old)
     parts = {name: old[name].copy_(part) if fits else part.to(target.device, copy=True) for name, part in new.items()}
     QTensor.__init__(target, parts, description, target.dtype, axes_of(target))
     return target

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from pt2e_quant import files
-from pt2e_quant.batches import Batch
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base import files
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.flow.batches import Batch
+from pt2e_quant.flow.prepare import observer_nodes
 from pt2e_quant.graph.modules import Program, opened
 from pt2e_quant.graph.nodes import graphs
-from pt2e_quant.prepare import observer_nodes
-from pt2e_quant.records import LOWERED, Layer, describe_layers, one_for_each_weight
+from pt2e_quant.layers.records import LOWERED, Layer, describe_layers, one_for_each_weight
 from pt2e_quant.reporting import eager, page, table
 from pt2e_quant.reporting.errors import measure_errors
 from pt2e_quant.reporting.histograms import Histogram

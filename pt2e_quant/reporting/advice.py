@@ -1,6 +1,6 @@
 """What to try on a layer that has much error."""
 
-from pt2e_quant.records import Layer
+from pt2e_quant.layers.records import Layer
 from pt2e_quant.reporting.histograms import Histogram
 
 _NOTABLE_CLIPPING = 1e-4

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from pt2e_quant.batches import Batch, calls
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.flow.batches import Batch, calls
 from pt2e_quant.layers import Reason
+from pt2e_quant.layers.records import Layer
 from pt2e_quant.numerics import blocks
 from pt2e_quant.numerics.formats import as_format
-from pt2e_quant.qtensor import QTensor, products
+from pt2e_quant.qtensor import QTensor, gemm
 from pt2e_quant.qtensor.creation import copy_sharing_parameters, named_weights, writes_to_its_table
 from pt2e_quant.qtensor.tensor import stored
-from pt2e_quant.records import Layer
 from pt2e_quant.reporting.errors import Noise
 from pt2e_quant.specs import Encoding
 
@@ -66,7 +66,7 @@ def _describe(name: str, module: nn.Module, weight: Tensor) -> Layer:
     encoding = Encoding(weight.format, blocks.as_block(weight.block), not weight.q_zero_point().any(), False)
     if is_table:
         return replace(layer, weights=str(encoding), kernel="a lookup of codes")
-    kernel, in_integers = products.kernel_for(parts, description)
+    kernel, in_integers = gemm.kernel_for(parts, description)
     if description.activations:
         inputs = as_format(description.activations)
         layer = replace(layer, activations=str(Encoding(inputs, (1, -1), not inputs.is_integer, True)))

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.batches import Call
+from pt2e_quant.flow.batches import Call
 from pt2e_quant.graph.nodes import all_nodes, notes
-from pt2e_quant.records import is_layer
+from pt2e_quant.layers.records import is_layer
 from pt2e_quant.reporting.stopwatch import Stopwatch
 
 _RUNS = 3

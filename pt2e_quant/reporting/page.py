@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 import jinja2
 
-from pt2e_quant.records import Layer
+from pt2e_quant.layers.records import Layer
 from pt2e_quant.reporting import table
 from pt2e_quant.reporting.advice import advice_for
 from pt2e_quant.reporting.histograms import Histogram

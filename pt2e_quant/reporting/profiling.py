@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from torch.fx import GraphModule
 
-from pt2e_quant.calibration import Batch, Call
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.flow.batches import Batch, Call
 from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.graph.nodes import layer_name, notes, op_name
 from pt2e_quant.kernels.x86.library import byte_multiply_ceiling
 from pt2e_quant.layers import multiply_adds
-from pt2e_quant.records import LOWERED
+from pt2e_quant.layers.records import LOWERED
 from pt2e_quant.reporting.stopwatch import Stopwatch
 from pt2e_quant.reporting.table import render_columns
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.batches import Call, copied, flattener
-from pt2e_quant.simulation import Simulation
-from pt2e_quant.torch_internals import pytree
+from pt2e_quant.base.torch_internals import pytree
+from pt2e_quant.flow.batches import Call, copied, flattener
+from pt2e_quant.flow.simulation import Simulation
 
 _ROUNDS = 5
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pt2e_quant.records import Layer
+from pt2e_quant.layers.records import Layer
 
 
 def render(layers: Sequence[Layer], integer_share: float, sqnr: float | None) -> str:

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from pt2e_quant import files
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base import files
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.flow.prepare import observer_nodes
+from pt2e_quant.flow.unlower import unlowered
 from pt2e_quant.graph import aliasing, devices
 from pt2e_quant.graph.fingerprints import bytes_of, checksum
 from pt2e_quant.graph.modules import Program, editable_copy
 from pt2e_quant.graph.nodes import all_nodes, attribute, describe, graphs, op_of
-from pt2e_quant.prepare import observer_nodes
 from pt2e_quant.storage.modules import decode_module, encode_module
 from pt2e_quant.storage.tensors import TensorReader, TensorWriter
-from pt2e_quant.unlowering import unlowered
 
 FORMAT = "pt2e_quant"
 VERSION = 2

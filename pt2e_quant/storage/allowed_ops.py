@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import OpOverload, has_dispatcher_kernel, schema
 from pt2e_quant.decoding import attention  # noqa: F401 - defines an op that a saved graph may call
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.torch_internals import OpOverload, has_dispatcher_kernel, schema
 
 _ON_SIZES = ("getitem", "add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "pos", "abs", "pow")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "not_")

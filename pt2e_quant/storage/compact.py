@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.numerics.packing import TWO_OF_FOUR, pack, unpack
 
 _POSITION = "uint3"  # an index into TWO_OF_FOUR

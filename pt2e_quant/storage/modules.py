@@ -11,13 +11,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import TORCH_GUARD, call_signature, set_call_signature
 from pt2e_quant.graph.guard import GUARD, InputGuard
 from pt2e_quant.graph.nodes import attribute, note, notes
 from pt2e_quant.graph.state import Model
 from pt2e_quant.storage.allowed_ops import name_of, op_named
 from pt2e_quant.storage.values import decode_structure, decode_value, encode_structure, encode_value
-from pt2e_quant.torch_internals import TORCH_GUARD, call_signature, set_call_signature
 
 _PATH = re.compile(r"[\w\- ]+(\.[\w\- ]+)*")
 

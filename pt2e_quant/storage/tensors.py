@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.graph.constants import identity
 from pt2e_quant.graph.fingerprints import bytes_of
 from pt2e_quant.graph.modules import opened

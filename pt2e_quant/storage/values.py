@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.torch_internals import pytree
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import pytree
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _CONTAINERS = {"tuple": tuple, "list": list, "dict": dict, "OrderedDict": OrderedDict}

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import constant_when_compiled
 from pt2e_quant.kernels import cuda
 from pt2e_quant.kernels.cuda import cards
 from pt2e_quant.kernels.cuda.packing import FP8_BLOCK
@@ -16,7 +17,6 @@ from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.blocks import Sizes
 from pt2e_quant.numerics.formats import FORMATS
-from pt2e_quant.torch_internals import constant_when_compiled
 from pt2e_quant.training.linears import Product, compute_dtype, with_products
 
 _FORMAT = FORMATS["fp8_e4m3"]

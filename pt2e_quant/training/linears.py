@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # takes what F.linear does
 # Takes a matrix's name, the matrix, and the product that an earlier call has given it.

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pt2e_quant import ranks
-from pt2e_quant.batches import Batch, feed
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base import ranks
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import constant_when_compiled
+from pt2e_quant.flow.batches import Batch, feed
 from pt2e_quant.numerics.affine import ELEMENTS_AT_ONCE
 from pt2e_quant.numerics.packing import TWO_OF_FOUR
-from pt2e_quant.torch_internals import constant_when_compiled
 from pt2e_quant.training.linears import Linear, MultiheadAttention, Product, compute_dtype, with_products
 
 # The 90 masks of a 4×4 tile that keep two of each row and of each column.

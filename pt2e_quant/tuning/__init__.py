@@ -10,18 +10,18 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from pt2e_quant.algorithms.engine.store import Store
-from pt2e_quant.algorithms.recovery import Algorithms
+from pt2e_quant.algorithms.runs.recovery import Algorithms
+from pt2e_quant.algorithms.statistics.store import Store
 from pt2e_quant.api import DEFAULT_CONFIG, backend_named
-from pt2e_quant.backend import Backend
-from pt2e_quant.batches import Batch, calls, copied
-from pt2e_quant.config import QuantizationConfig, preset
-from pt2e_quant.errors import QuantizationError
-from pt2e_quant.export.tracing import trace
-from pt2e_quant.quantizer import Quantizer
-from pt2e_quant.ranks import this_rank_only
-from pt2e_quant.recipe import Recipe
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.ranks import this_rank_only
+from pt2e_quant.flow.batches import Batch, calls, copied
+from pt2e_quant.flow.lower import Backend
+from pt2e_quant.flow.quantizer import Quantizer
+from pt2e_quant.flow.tracing import trace
+from pt2e_quant.quantizers.recipe import Recipe
 from pt2e_quant.reporting.table import render_columns
+from pt2e_quant.specs.presets import QuantizationConfig, preset
 from pt2e_quant.tuning.ranking import Ranking
 from pt2e_quant.tuning.trials import Bench, Trial, Workload
 

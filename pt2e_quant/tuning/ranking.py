@@ -9,24 +9,24 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule
 
-from pt2e_quant.algorithms.best import rescaling_for
-from pt2e_quant.algorithms.engine import stages
-from pt2e_quant.algorithms.engine.checkpoint import Checkpoint
-from pt2e_quant.algorithms.engine.data import stored
-from pt2e_quant.algorithms.recovery import methods_of
+from pt2e_quant.algorithms.runs import stages
+from pt2e_quant.algorithms.runs.best import rescaling_for
+from pt2e_quant.algorithms.runs.checkpoint import Checkpoint
+from pt2e_quant.algorithms.runs.recovery import methods_of
+from pt2e_quant.algorithms.statistics.data import stored
 from pt2e_quant.api import prepare_pt2e, quantizer_for
-from pt2e_quant.backend import lower_with
-from pt2e_quant.batches import Call
-from pt2e_quant.config import as_config, preset
-from pt2e_quant.convert import convert_opened
-from pt2e_quant.errors import NothingAnnotatedError
+from pt2e_quant.base.errors import NothingAnnotatedError
+from pt2e_quant.flow.batches import Call
+from pt2e_quant.flow.convert import convert_opened
+from pt2e_quant.flow.lower import lower_with
 from pt2e_quant.graph.modules import opened
 from pt2e_quant.graph.nodes import all_nodes, layer_name, notes
 from pt2e_quant.graph.normalize import normalize
 from pt2e_quant.layers import multiply_adds
-from pt2e_quant.recipe import Recipe
-from pt2e_quant.records import LOWERED, is_layer
+from pt2e_quant.layers.records import LOWERED, is_layer
+from pt2e_quant.quantizers.recipe import Recipe
 from pt2e_quant.reporting.layer_times import layer_seconds
+from pt2e_quant.specs.presets import as_config, preset
 from pt2e_quant.tuning.sensitivity import sensitivities
 from pt2e_quant.tuning.trials import Workload
 

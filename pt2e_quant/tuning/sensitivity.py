@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from pt2e_quant.algorithms.engine.data import Data
-from pt2e_quant.algorithms.engine.gradients import Differentiating
-from pt2e_quant.batches import progress
+from pt2e_quant.algorithms.statistics.data import Data
+from pt2e_quant.algorithms.statistics.gradients import Differentiating
+from pt2e_quant.base.torch_internals import pytree
+from pt2e_quant.flow.batches import progress
+from pt2e_quant.flow.simulation import Rounding, is_constant, observer_at
 from pt2e_quant.graph.nodes import all_nodes, layer_name
-from pt2e_quant.records import is_layer
-from pt2e_quant.simulation import Rounding, is_constant, observer_at
-from pt2e_quant.torch_internals import pytree
+from pt2e_quant.layers.records import is_layer
 
 
 def sensitivities(prepared: GraphModule, data: Data) -> dict[str, float]:

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from pt2e_quant.algorithms.engine.store import Store
+from pt2e_quant.algorithms.statistics.store import Store
 from pt2e_quant.api import quantize
-from pt2e_quant.backend import Backend
-from pt2e_quant.batches import Batch, Call, copied
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.flow.batches import Batch, Call, copied
+from pt2e_quant.flow.lower import Backend
 from pt2e_quant.graph.modules import editable_copy, written_buffers
-from pt2e_quant.recipe import Recipe
+from pt2e_quant.quantizers.recipe import Recipe
 from pt2e_quant.reporting.stopwatch import latencies
 
 _SECONDS_A_TURN = 0.03

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import pt2e_quant as pq
-from pt2e_quant.algorithms.engine import gradients
+from pt2e_quant.algorithms.statistics import gradients
 from pt2e_quant.graph import guard
 from pt2e_quant.kernels.cuda import cards
 from pt2e_quant.lowering.cuda import decoding

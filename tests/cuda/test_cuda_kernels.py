@@ -22,7 +22,7 @@ import pt2e_quant as pq
 from pt2e_quant.kernels.cuda import Epilogue, Prologue, cards, load, packing, tiles
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import FORMATS
-from support import CURVES
+from support import ACTIVATIONS
 
 pytestmark = runs_kernels
 FP8 = torch.float8_e4m3fn
@@ -64,11 +64,11 @@ def test_the_longest_int8_sum_is_exact_and_a_longer_one_is_refused(ops):
         product(longest + 128)
 
 
-@pytest.mark.parametrize("activation", CURVES)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_epilogue(ops, activation):
     operands, product = int8_operands(9, 40, 16, 9)
     bias, residual = randn(40), randn(9, 40, dtype=torch.float16)
-    expected = CURVES[activation](product + bias + residual).clamp(-0.9, 4)
+    expected = ACTIVATIONS[activation](product + bias + residual).clamp(-0.9, 4)
     epilogue = Epilogue(bias, residual, activation, 0.25, -0.9, 4.0)
     assert decibels(ops.scaled_linear(*operands, torch.float32, *epilogue), expected) > 100
 
@@ -248,7 +248,7 @@ def prologue_case(name, rows, width, dtype):
         return x, Prologue("rms_norm", None, 0.1), F.rms_norm(x.double(), [width], None, 0.1)
     if name == "scale":
         return x, Prologue(name, vector), x.double() * vector
-    return x, Prologue(name, other), CURVES[name](x.double()) * other
+    return x, Prologue(name, other), ACTIVATIONS[name](x.double()) * other
 
 
 PROLOGUES = ["rms_norm", "plain_norm", "scale", "silu", "sigmoid"]

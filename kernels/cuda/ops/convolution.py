@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.kernels.cuda import launching, tiles
 from pt2e_quant.kernels.cuda.device.convolution import int8_conv_kernel, int8_depthwise_kernel
 from pt2e_quant.kernels.cuda.launching import example, wrap_triton

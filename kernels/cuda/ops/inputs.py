@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import is_fake
 from pt2e_quant.kernels.cuda.bands import Band
 from pt2e_quant.kernels.cuda.cards import Card
 from pt2e_quant.kernels.cuda.device.prologue import prologue_kernel
 from pt2e_quant.kernels.cuda.launching import example, overlap, rows_of, wrap_triton
 from pt2e_quant.kernels.cuda.library import Prologue
-from pt2e_quant.torch_internals import is_fake
 
 _BLOCK = 4096  # values to a program
 

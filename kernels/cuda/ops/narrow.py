@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.kernels.cuda import launching, tiles
 from pt2e_quant.kernels.cuda.bands import Band, bands_of
 from pt2e_quant.kernels.cuda.cards import Card

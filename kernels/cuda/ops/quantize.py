@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.kernels.cuda.bands import Band
 from pt2e_quant.kernels.cuda.device.quantize import quantize_dynamic_kernel, quantize_static_kernel, ranges_kernel
 from pt2e_quant.kernels.cuda.launching import define, example, overlap, rows_of, running_on, wrap_triton

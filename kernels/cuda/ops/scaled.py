@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.kernels.cuda import launching, tiles
 from pt2e_quant.kernels.cuda.bands import Band, bands_of
 from pt2e_quant.kernels.cuda.device.scaled import scaled_matrix_kernel, scaled_sliced_kernel

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from pt2e_quant.graph import aliasing, branches, strides
 from pt2e_quant.graph.modules import Program, editable_copy, finish
 from pt2e_quant.graph.nodes import note, notes, op_of
-from pt2e_quant.graph.normalize import folding, in_place, inference, inlining, products, recurrent, spelling
+from pt2e_quant.graph.normalize import folding, in_place, inference, inlining, matmuls, recurrent, spelling
 from pt2e_quant.graph.ops import weights_of
 
 _MODULE_TYPES = {
@@ -30,7 +30,7 @@ def _passes(keep: Collection[Any]) -> tuple[Callable[[GraphModule], None], ...]:
         inference.remove_no_ops,
         partial(spelling.respell, keep=keep),
         recurrent.split_recurrent_layers,
-        products.products_to_linear,
+        matmuls.matmuls_to_linear,
         folding.fold_weight_expressions,
         folding.fold_channel_affines,
     )

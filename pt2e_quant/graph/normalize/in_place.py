@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from pt2e_quant.base.torch_internals import OpOverload, schema
 from pt2e_quant.graph import aliasing
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.nodes import is_tensor, op_name, op_of, value
-from pt2e_quant.torch_internals import OpOverload, schema
 
 aten = torch.ops.aten
 

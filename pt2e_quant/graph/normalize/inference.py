@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import ASSERT_METADATA, OpOverload
 from pt2e_quant.graph import aliasing, ops
 from pt2e_quant.graph.builder import replace
 from pt2e_quant.graph.nodes import arguments, describe, is_tensor, op_name, op_of, operand, value
-from pt2e_quant.torch_internals import ASSERT_METADATA, OpOverload
 
 aten = torch.ops.aten
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from pt2e_quant.base.torch_internals import OpOverload
 from pt2e_quant.graph import aliasing, regions
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.nodes import attribute, is_tensor, op_name, value
-from pt2e_quant.torch_internals import OpOverload
 
 _AUTOCAST = "wrap_with_autocast"
 _WRAPPERS = ("wrap_with_set_grad_enabled", _AUTOCAST, "tag_activation_checkpoint")

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from pt2e_quant import ranks
+from pt2e_quant.base import ranks
 from pt2e_quant.graph.builder import replace
 from pt2e_quant.graph.nodes import arguments
 from pt2e_quant.graph.normalize import folding

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import OpOverload
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.modules import written_buffers
 from pt2e_quant.graph.nodes import (
@@ -21,7 +22,6 @@ from pt2e_quant.graph.nodes import (
     set_argument,
 )
 from pt2e_quant.graph.normalize import inference
-from pt2e_quant.torch_internals import OpOverload
 
 aten = torch.ops.aten
 

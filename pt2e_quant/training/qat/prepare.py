@@ -10,28 +10,28 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from pt2e_quant.annotation import ops_to_keep
-from pt2e_quant.errors import QuantizationError
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.torch_internals import EXTRA_STATE
+from pt2e_quant.flow.annotate import ops_to_keep
+from pt2e_quant.flow.prepare import observer_nodes, with_observers
+from pt2e_quant.flow.quantizer import Quantizer
+from pt2e_quant.flow.scales import require_finite_weight
 from pt2e_quant.graph import devices, ops, regions
 from pt2e_quant.graph.builder import replace
 from pt2e_quant.graph.constants import identity
 from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.graph.modules import Program, editable_copy
 from pt2e_quant.graph.nodes import arguments, attribute, describe, graphs, op_name, operand, value
-from pt2e_quant.graph.normalize import in_place, inference, inlined, leave_notes, products, recurrent, spelling
+from pt2e_quant.graph.normalize import in_place, inference, inlined, leave_notes, matmuls, recurrent, spelling
 from pt2e_quant.graph.state import INITIAL_STATE
 from pt2e_quant.numerics import blocks
 from pt2e_quant.observers.given import DerivedObserver, GivenObserver
-from pt2e_quant.prepare import observer_nodes, with_observers
 from pt2e_quant.qdq.read import dequantized
-from pt2e_quant.quantizer import Quantizer
-from pt2e_quant.scales import require_finite_weight
-from pt2e_quant.torch_internals import EXTRA_STATE
 from pt2e_quant.training.qat import batch_norm, bypass, modes
 from pt2e_quant.training.qat import fake_quantizers as fake
-from pt2e_quant.training.qat.blueprint import BLUEPRINT, Blueprint, trained_part
 from pt2e_quant.training.qat.folding import FOLD, fold_into_formulas
 from pt2e_quant.training.qat.formulas import Formulas
+from pt2e_quant.training.qat.inference_graph import INFERENCE_GRAPH, InferenceGraph, trained_part
 from pt2e_quant.training.qat.state import Trainable
 
 
@@ -51,12 +51,12 @@ def prepare_qat(program: Program, parts: list[list[Quantizer]], *, learn_scales:
         formulas, state = Formulas(model), _with_trainable_weights(model, state)
     else:
         model, formulas = _prepared(model, parts, state, _module_names(program))
-    blueprint = Blueprint(copy.deepcopy(model.graph), formulas.as_graph())
-    for node in blueprint.graph.nodes:
+    kept = InferenceGraph(copy.deepcopy(model.graph), formulas.as_graph())
+    for node in kept.graph.nodes:
         node.meta.pop(FOLD, None)  # it would keep the stand-ins alive
     _insert_fake_quantizers(model, learn_scales)
     _restore_training(model, formulas)
-    return _assembled(model, state, blueprint)
+    return _assembled(model, state, kept)
 
 
 def _require_trainable(model: GraphModule) -> None:
@@ -102,7 +102,7 @@ def _prepared(
         partial(spelling.respell, keep=ops_to_keep(parts)),
         partial(recurrent.split_recurrent_layers, with_dropout=True),
         partial(modes.switch_to_eval, state=state),
-        products.products_to_linear,
+        matmuls.matmuls_to_linear,
         partial(fold_into_formulas, formulas=formulas),
         bypass.lift,
         leave_notes,
@@ -192,7 +192,7 @@ def _restore_training(model: GraphModule, formulas: Formulas) -> None:
             modes.follow_mode(node, training, batch_statistics)
 
 
-def _assembled(model: GraphModule, state: dict[str, Tensor], blueprint: Blueprint) -> GraphModule:
+def _assembled(model: GraphModule, state: dict[str, Tensor], kept: InferenceGraph) -> GraphModule:
     """Give the graph a module that has copies of all the user's tensors, with their names and in their order."""
     result, copies = Trainable(nn.Module(), Graph()), {}
     for name, tensor in state.items():
@@ -210,7 +210,7 @@ def _assembled(model: GraphModule, state: dict[str, Tensor], blueprint: Blueprin
             result.add_module(str(node.target), InputGuard(child.inputs, any_float=True) if is_guard else child)
     devices.follow_buffer(model.graph, f"{modes.MODE}.frozen", getattr(result, modes.MODE).frozen.device)
     result.graph = model.graph
-    result.meta.update(model.meta | {BLUEPRINT: blueprint})
+    result.meta.update(model.meta | {INFERENCE_GRAPH: kept})
     return result.train()
 
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 
-from pt2e_quant.errors import StateError
+from pt2e_quant.base.errors import StateError
+from pt2e_quant.base.torch_internals import TORCH_GUARD
 from pt2e_quant.graph.fingerprints import fingerprint
 from pt2e_quant.graph.sketch import Sketch, tensors_of
 from pt2e_quant.graph.state import require_same, require_same_keys, under
-from pt2e_quant.torch_internals import TORCH_GUARD
-from pt2e_quant.training.qat.blueprint import after_loading
 from pt2e_quant.training.qat.fake_quantizers import FakeQuantizer
+from pt2e_quant.training.qat.inference_graph import after_loading
 from pt2e_quant.training.qat.modes import MODE
 
 

@@ -1,0 +1,1 @@
+"""One layer's weights, and the error that their rounding causes."""

@@ -1,0 +1,100 @@
+"""A layer's output error as a quadratic in its weights, which the methods that choose a rounding minimize."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pt2e_quant.algorithms.fitting import matrices
+from pt2e_quant.algorithms.fitting.layer import Layer, Rows, match_means
+
+_SHRINKAGE = 0.25  # of the correlations between inputs, when there are as many inputs as rows
+_BAND = 384
+_NEIGHBOURS = 33  # directions that pool their evidence on whether a correction is real
+
+
+class Quadratic(NamedTuple):
+    """With weights w as [groups, outputs, inputs], the error is the squared norm of (w - ideal) @ root."""
+
+    root: Tensor  # lower triangular, for the inputs in `order`
+    order: Tensor  # from the weakest input to the strongest
+    ideal: Tensor  # in the layer's own order: the float weights that best make up for the errors before the layer
+    mean_input: Tensor | None  # [groups, inputs, 1], if the bias takes the mean error
+    ideal_bias: Tensor | None
+    corrects: bool  # for the errors before the layer
+
+    def finish(self, layer: Layer, rounded: Tensor) -> None:
+        """Give a layer its rounded weights, and the bias that suits them."""
+        layer.weight = layer.as_weight(rounded)
+        if self.mean_input is not None and self.ideal_bias is not None:
+            layer.bias = self.ideal_bias - ((rounded - self.ideal) @ self.mean_input).flatten()
+            if self.corrects:
+                match_means(layer, only_if_clamped=True)
+
+
+def quadratic_of(layer: Layer, damping: float, *, ordered: bool = True, correct: bool = True) -> Quadratic | None:
+    """Return None for a layer that has no data."""
+    sums = layer.total(_moments, weighted=True)
+    if not sums or not sums["rows"] > 0 or not all(each.isfinite().all() for each in sums.values()):
+        return None
+    # Index 0 is a constant input, whose weight is the bias.
+    has_bias = layer.float_bias is not None and layer.takes_bias
+    hessian = sums.pop("hessian").tril_().div_(rows := float(sums["rows"]))
+    hessian = hessian + hessian.tril(-1).mT
+    mean = hessian[:, 1:, :1] / hessian[:, :1, :1]
+    variance = (hessian.diagonal(dim1=1, dim2=2)[:, 1:] - has_bias * (mean * hessian[:, 1:, :1])[..., 0]).clamp(min=0)
+    count = variance.shape[1]
+    order = variance.sum(0).argsort(stable=True) if ordered else torch.arange(count - 1, -1, -1, device=mean.device)
+    kept = F.pad(order + 1, (int(has_bias), 0))
+    # The ridge makes a singular Hessian regular, and keeps the weights of dead inputs where they are.
+    scarcity = count * float(sums["squared weights"]) / rows**2
+    typical = variance.mean(1, keepdim=True) + 1e-6 * hessian.diagonal(dim1=1, dim2=2)[:, 1:].mean()
+    ridge = damping * typical.where(typical > 0, 1) + _SHRINKAGE * scarcity * variance
+    root = _cholesky(hessian[:, kept[:, None], kept], F.pad(ridge[:, order], (int(has_bias), 0)))
+
+    shift = correct * _correction(root, *(sums[name][:, kept] / rows for name in ("errors", "chance")))
+    ideal = layer.as_matrices(layer.float_weight) + shift[:, int(has_bias) :][:, order.argsort()].mT
+    if layer.float_bias is None or not has_bias:
+        return Quadratic(root, order, ideal, None, None, correct)
+    return Quadratic(root[:, 1:, 1:], order, ideal, mean, layer.float_bias + shift[:, 0].flatten(), correct)
+
+
+def _moments(rows: Rows) -> dict[str, Tensor | float]:
+    factors = matrices.row_weights(rows.inputs) * rows.weights.sqrt()[:, None]
+    inputs = F.pad(rows.inputs, (1, 0), value=1).mul_(factors)
+    errors = inputs.mT @ (rows.errors * factors)
+    return {
+        "rows": rows.weights.sum(),
+        "squared weights": rows.weights.square().sum(),
+        "hessian": _lower_half_of_gram(inputs),
+        "errors": errors,
+        "chance": errors * (1 - 2 * rows.half),
+    }
+
+
+def _lower_half_of_gram(x: Tensor) -> Tensor:
+    gram = x.new_zeros(len(x), x.shape[2], x.shape[2])
+    for start in range(0, x.shape[2], _BAND):
+        gram[:, start : start + _BAND, : start + _BAND] = x[..., start : start + _BAND].mT @ x[..., : start + _BAND]
+    return gram
+
+
+def _cholesky(hessian: Tensor, ridge: Tensor) -> Tensor:
+    """Sums in float32 may leave a Hessian slightly indefinite, which more of the ridge cures."""
+    while True:
+        hessian.diagonal(dim1=1, dim2=2).add_(ridge)
+        root, failed = torch.linalg.cholesky_ex(hessian)
+        if not failed.any():
+            return root
+        ridge = ridge * 10
+
+
+def _correction(root: Tensor, errors: Tensor, chance: Tensor) -> Tensor:
+    """Regress the errors on the inputs, and keep of each direction as much as both halves of the batches agree on."""
+    found, noise = (torch.linalg.solve_triangular(root, each, upper=False) for each in (errors, chance))
+    found_energy, noise_energy = (
+        F.avg_pool1d(each.square().sum(2)[:, None], _NEIGHBOURS, 1, _NEIGHBOURS // 2).mT for each in (found, noise)
+    )
+    real = (1 - noise_energy / found_energy).nan_to_num(0).clamp(min=0)
+    return torch.linalg.solve_triangular(root.mT, found * real, upper=True)

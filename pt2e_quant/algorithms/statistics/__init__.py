@@ -1,0 +1,1 @@
+"""Calibration data, and what recovery methods measure on it."""

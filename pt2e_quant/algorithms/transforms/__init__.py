@@ -1,0 +1,1 @@
+"""Changes to a graph that leave its float result as it is, such as rescaling channels."""

@@ -1,0 +1,64 @@
+"""Writing a file so that it is either whole or untouched."""
+
+import errno
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+from pt2e_quant.base.errors import QuantizationError
+
+PathLike = str | os.PathLike[str]
+
+_PREFIX = ".pt2e_quant-"
+# How a failed write shows in the text of an error from safetensors, a compiler or torch's zip writer.
+_FAILED_WRITES = {
+    **{os.strerror(code): code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)},
+    "PytorchStreamWriter failed writing": errno.EIO,
+    "] . unexpected pos ": errno.EIO,
+}
+
+
+@contextmanager
+def writing(path: PathLike, suffix: str = "") -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` if the block succeeds. A failed write is an OSError on `path`."""
+    target = Path(path)
+    if target.is_dir() or not target.parent.is_dir():
+        raise QuantizationError(f"Cannot write '{target}'. Give the name of a file in a folder that exists.")
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=_PREFIX) as folder:
+            temporary = Path(folder, f"model{suffix}")
+            temporary.touch()  # shows a new file's permissions. Some writers, as safetensors, choose their own.
+            mode = temporary.stat().st_mode
+            temporary.unlink()
+            yield temporary
+            if temporary.stat().st_mode != mode:
+                temporary.chmod(mode)
+            temporary.replace(target)
+    except Exception as error:
+        if (code := _failed_write(error)) is None:
+            raise
+        raise OSError(code, os.strerror(code), str(target)) from error
+
+
+def _failed_write(error: Exception) -> int | None:
+    """Return the errno, unless the error is about something else, such as a file that the block reads."""
+    if isinstance(error, QuantizationError):  # it has its own remedy
+        return None
+    if isinstance(error, OSError) and error.errno and _PREFIX in str(error.filename):
+        return error.errno
+    return next((code for text, code in _FAILED_WRITES.items() if text in str(error)), None)
+
+
+def cache_folder() -> Path:
+    """Return where built kernels and tuned tiles are kept."""
+    return Path(os.environ.get("PT2E_QUANT_CACHE") or platformdirs.user_cache_dir("pt2e_quant"))
+
+
+def existing(path: PathLike) -> Path:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file '{path}'.")
+    return Path(path)

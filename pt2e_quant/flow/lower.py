@@ -1,0 +1,119 @@
+"""Backends, and lowering a converted graph by their rules."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch.fx import GraphModule, Node
+
+from pt2e_quant import layers
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.flow.prepare import observer_nodes
+from pt2e_quant.flow.quantizer import Quantizer
+from pt2e_quant.flow.unlower import Ledger
+from pt2e_quant.graph import aliasing, branches, ops, strides
+from pt2e_quant.graph.builder import Builder
+from pt2e_quant.graph.modules import drop_unused, finish
+from pt2e_quant.graph.nodes import all_nodes, describe, graphs, is_tensor, value
+from pt2e_quant.graph.normalize import spelling
+from pt2e_quant.layers.records import LOWERED, Recorder, require_none_in_float
+from pt2e_quant.patterns import Match, Pattern
+from pt2e_quant.qdq.read import dequantized
+
+Pass = Callable[[GraphModule], None]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Lowers one pattern.
+
+    `check(match)` returns why the match cannot be lowered, or None if it can. `rewrite(match, build)` adds the
+    nodes that compute the match's output, and returns the last. A layer is offered only if its weight is quantized.
+    """
+
+    pattern: Pattern
+    rewrite: Callable[[Match, Builder], Node | Sequence[Node]]
+    check: Callable[[Match], str | None] = lambda match: None
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A quantizer, or its class, and the rules that lower what it annotates.
+
+    The first rule that takes a node wins. The passes `before` and `after` edit each graph in place.
+    """
+
+    quantizer: Quantizer | Callable[[], Quantizer]
+    rules: Sequence[Rule] = ()
+    before: Sequence[Pass] = ()
+    after: Sequence[Pass] = ()
+
+    def new_quantizer(self) -> Quantizer:
+        """Return a quantizer that the caller may configure."""
+        return self.quantizer() if callable(self.quantizer) else copy.deepcopy(self.quantizer)
+
+
+def lower_with(model: GraphModule, backend: Backend, *, strict: bool) -> GraphModule:
+    """Lower an opened copy of a converted model, which is used up."""
+    if LOWERED in model.meta or any(map(observer_nodes, graphs(model))) or not any(map(dequantized, all_nodes(model))):
+        raise QuantizationError("lower takes a quantize/dequantize graph. Pass it the result of convert_pt2e.")
+    ledger, opened = Ledger(model), list(graphs(model))
+    for inner in opened:
+        strides.pin(inner)  # the graph may have been converted elsewhere
+        spelling.respell(inner)
+        aliasing.mark_written(inner.graph)
+        for run in backend.before:
+            run(inner)
+        aliasing.mark_written(inner.graph)
+    recorder = Recorder(model)
+    for inner in opened:
+        _apply_rules(inner, backend.rules, recorder)
+        for run in backend.after:
+            drop_unused(inner)
+            run(inner)
+    model.meta[LOWERED] = recorder.records(model)
+    if strict:
+        require_none_in_float(model.meta[LOWERED])
+    branches.hoist_constants(model)
+    lowered = finish(model)
+    ledger.close(lowered)
+    return lowered
+
+
+def _apply_rules(model: GraphModule, rules: Sequence[Rule], recorder: Recorder) -> None:
+    replaced: set[Node] = set()
+    for node in list(model.graph.nodes):
+        if node in replaced or not node.users or (ops.weights_of(node) and not layers.is_quantized(node)):
+            continue
+        for rule in rules:
+            if (match := rule.pattern.match(node)) is None:
+                continue
+            if (refusal := rule.check(match)) is None:
+                _rewrite(match, rule, recorder)
+                replaced.update(match.nodes)
+                break
+            if layers.multiply_adds(node) and layers.is_quantized(node):
+                layers.leave_in_float(node, layers.Reason.NOT_LOWERED, refusal)
+
+
+def _rewrite(match: Match, rule: Rule, recorder: Recorder) -> None:
+    old, before_new_nodes = match.output, match.output.prev
+    result = rule.rewrite(match, Builder(old, match.node))
+    pairs = [(old, result)] if isinstance(result, Node) else [(item, result[item.args[1]]) for item in old.users]  # type: ignore[index]
+    added, node = [], before_new_nodes.next
+    while node is not old:
+        added.append(node)
+        node = node.next
+    recorder.record(match, added, pairs[0][1])
+    for replaced, new in pairs:
+        if not (
+            is_tensor(new) and value(new).dtype == value(replaced).dtype and value(new).dim() == value(replaced).dim()
+        ):
+            raise QuantizationError(
+                f"The rule for {describe(match.node)} returned {new.meta.get('val')}, but the match gives "
+                f"{value(replaced)}. Return codes if the match ends in a quantize, and floats otherwise."
+            )
+        replaced.replace_all_uses_with(new)
+        aliasing.inherit_mark(new, replaced)
+    for node in (*old.users, *reversed(match.nodes)):
+        node.graph.erase_node(node)
