@@ -42,7 +42,7 @@ def instructions_per_weight(launch: Launch) -> float:
 def one_row(card: cards.Card, name: str, outputs: int, inputs: int, dtype: torch.dtype, prologue: str) -> Launch:
     format, group, options = FORMATS[name]
     q = pq.quantize_tensor(torch.randn(packing.PANEL, inputs), format, (1, group), **options)
-    panel = packing.pack_narrow(q.int_repr(), QParams(q.q_scale(), q.q_zero_point()), q.format, q.block)
+    panel = packing.pack_low_bit(q.int_repr(), QParams(q.q_scale(), q.q_zero_point()), q.format, q.block)
     tables = [None if t is None else t.new_empty(len(t), outputs, *t.shape[2:]) for t in (panel.weight, *panel[2:4])]
     weights = (tables[0], torch.empty(outputs), *tables[1:], *panel[4:])
     x = torch.empty(1, inputs, dtype=dtype)

@@ -44,14 +44,14 @@ class Case(NamedTuple):
 
 def int4_case(x: Tensor, weight: Tensor) -> Case:
     q = pq.quantize_tensor(weight, "int4", (1, GROUP), symmetric=True)
-    case = _narrow_case(x, weight, q, 2.7 if len(x) <= 16 else 0.9 if len(x) >= 256 else None)
+    case = _low_bit_case(x, weight, q, 2.7 if len(x) <= 16 else 0.9 if len(x) >= 256 else None)
     if len(x) <= 16:
         case.peers.append(Peer("_weight_int4pack_mm", _tinygemm(x.bfloat16(), q), 1.0))
     return case
 
 
 def fp4_case(format: str, group: int, x: Tensor, weight: Tensor) -> Case:
-    return _narrow_case(x, weight, pq.quantize_tensor(weight, format, (1, group)), None)
+    return _low_bit_case(x, weight, pq.quantize_tensor(weight, format, (1, group)), None)
 
 
 def int8_case(x: Tensor, weight: Tensor) -> Case:
@@ -127,8 +127,8 @@ def chosen_kinds(description: str, known: Sequence[str], default: Sequence[str])
     return list(kinds)
 
 
-def _narrow_case(x: Tensor, weight: Tensor, q: pq.QTensor, target: float | None) -> Case:
-    packed = packing.pack_narrow(q.int_repr(), QParams(q.q_scale(), q.q_zero_point()), q.format, q.block)
+def _low_bit_case(x: Tensor, weight: Tensor, q: pq.QTensor, target: float | None) -> Case:
+    packed = packing.pack_low_bit(q.int_repr(), QParams(q.q_scale(), q.q_zero_point()), q.format, q.block)
     peer = Peer("fp16 cuBLAS", Call(F.linear, (x.half(), weight.half())), target)
     return Case(Call(load().narrow_linear, (x.half(), weight.shape[1], *packed, *Epilogue())), [peer])
 

@@ -1,6 +1,6 @@
 """Lays weights out as the kernels load them. These are plain torch functions, which run on any device.
 
-Narrow weights are [steps, padded outputs, 16 × bits] bytes, so a tile's step of 128 inputs is one contiguous piece.
+Low-bit weights are [steps, padded outputs, 16 × bits] bytes, so a tile's step of 128 inputs is one contiguous piece.
 A code is cut into planes of 4, 2 and 1 bits, low bits first, and a line holds its planes one after another. A step
 is four runs of 32 inputs. A plane is 16 words: word i has input 2i of each run in its low half, and input 2i + 1 in
 its high half. So one mask gives two neighbouring codes, each where a 16-bit float has its mantissa.
@@ -41,7 +41,7 @@ class Line(NamedTuple):
     table_bytes: int  # of scales and zeros
 
 
-class NarrowWeights(NamedTuple):
+class LowBitWeights(NamedTuple):
     """narrow_linear's arguments for a matrix. A weight is (code - zero) × group scale × channel scale."""
 
     weight: Tensor
@@ -67,7 +67,7 @@ def can_pack(format: Format, block: tuple[int, ...], inputs: int) -> bool:
     return format.bits <= 8 and len(block) == 2 and (not 0 < block[1] < inputs or block[1] % SMALLEST_GROUP == 0)
 
 
-def pack_narrow(codes: Tensor, qparams: QParams, format: Format, block: tuple[int, ...]) -> NarrowWeights:
+def pack_low_bit(codes: Tensor, qparams: QParams, format: Format, block: tuple[int, ...]) -> LowBitWeights:
     outputs, inputs = codes.shape
     scale, zeros = (blocks.for_each_row(values, block[0], outputs) for values in qparams)
     rows_at_once = max(1, _CODES_AT_ONCE // inputs)
@@ -82,7 +82,7 @@ def pack_narrow(codes: Tensor, qparams: QParams, format: Format, block: tuple[in
     zeros = zeros - format.lowest_code
     uniform = bool((zeros == zeros[0, 0]).all()) and 0 <= zeros[0, 0] < 2**format.bits
     whole = not zeros.is_floating_point() and bool(((zeros >= 0) & (zeros < 2**format.bits)).all())
-    return NarrowWeights(
+    return LowBitWeights(
         weight,
         channel_scales,
         group_scales,
@@ -94,7 +94,7 @@ def pack_narrow(codes: Tensor, qparams: QParams, format: Format, block: tuple[in
 
 
 def gather_codes(weight: Tensor, rows: Tensor, inputs: int, format: Format) -> Tensor:
-    """Return [rows, inputs] codes of narrow weights, for a vector of row numbers."""
+    """Return [rows, inputs] codes of low-bit weights, for a vector of row numbers."""
     lines, planes, position = weight.index_select(1, rows).transpose(0, 1), [], 0
     for width in _PLANES[format.bits]:
         shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=weight.device)
@@ -105,8 +105,8 @@ def gather_codes(weight: Tensor, rows: Tensor, inputs: int, format: Format) -> T
     return from_unsigned(unsigned[:, :inputs].contiguous(), format)
 
 
-def gather_qparams(packed: NarrowWeights, rows: Tensor, inputs: int, format: Format) -> QParams:
-    """Return [rows, groups] parameters of narrow weights."""
+def gather_qparams(packed: LowBitWeights, rows: Tensor, inputs: int, format: Format) -> QParams:
+    """Return [rows, groups] parameters of low-bit weights."""
     scale = F.embedding(rows, packed.channel_scales[:, None])  # this refuses a row that is only padding
     if packed.group_scales is not None:
         relative = packed.group_scales.index_select(1, rows).transpose(0, 1)
@@ -122,8 +122,8 @@ def gather_qparams(packed: NarrowWeights, rows: Tensor, inputs: int, format: For
     return QParams(scale, zeros + format.lowest_code)
 
 
-def gather(packed: NarrowWeights, indices: Tensor, inputs: int, format: Format) -> Tensor:
-    """Look rows of narrow weights up, as an embedding does, and return their float32 values."""
+def gather(packed: LowBitWeights, indices: Tensor, inputs: int, format: Format) -> Tensor:
+    """Look rows of low-bit weights up, as an embedding does, and return their float32 values."""
     rows = indices.flatten()
     qparams = gather_qparams(packed, rows, inputs, format)
     codes = gather_codes(packed.weight, rows, inputs, format)
@@ -131,15 +131,15 @@ def gather(packed: NarrowWeights, indices: Tensor, inputs: int, format: Format) 
 
 
 def unpack_codes(weight: Tensor, shape: torch.Size, format: Format) -> Tensor:
-    """Return all codes of narrow weights, in the given shape."""
+    """Return all codes of low-bit weights, in the given shape."""
     inputs = shape[1:].numel()
     parts = torch.arange(shape[0], device=weight.device).split(max(1, _CODES_AT_ONCE // inputs))
     return torch.cat([gather_codes(weight, rows, inputs, format) for rows in parts]).view(shape)
 
 
 def unpack_qparams(*fields: Any, inputs: int, format: Format) -> QParams:
-    """Return all parameters of narrow weights, given their fields."""
-    packed = NarrowWeights(*fields)
+    """Return all parameters of low-bit weights, given their fields."""
+    packed = LowBitWeights(*fields)
     return gather_qparams(packed, torch.arange(len(packed.channel_scales), device=packed.weight.device), inputs, format)
 
 

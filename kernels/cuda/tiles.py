@@ -23,13 +23,15 @@ class Tiles(NamedTuple):
     ahead: int = 0  # steps of weights to prefetch while the kernel before still runs
 
 
-def for_narrow(rows: int, outputs: int, inputs: int, line: Line, itemsize: int, light: bool, card: Card) -> list[Tiles]:
+def for_low_bit(
+    rows: int, outputs: int, inputs: int, line: Line, itemsize: int, light: bool, card: Card
+) -> list[Tiles]:
     """Return the table's choice, and then what else is worth timing.
 
     The largest tiles leave registers only for a `light` epilogue.
     """
     if rows <= _MOST_ROWS_TO_SLICE:
-        choices = _sliced_narrow(rows, outputs, inputs, itemsize, card)
+        choices = _sliced_low_bit(rows, outputs, inputs, itemsize, card)
     elif rows <= _MOST_ROWS_TO_SPLIT:
         # Memory is the limit, so sums are split until each multiprocessor has several programs' loads in flight.
         height = _power_of_two(rows, 16, _MOST_ROWS_TO_SPLIT)
@@ -47,17 +49,17 @@ def for_narrow(rows: int, outputs: int, inputs: int, line: Line, itemsize: int, 
             choices.insert(0, Tiles(256, 128, STEP, 8, 3))
         crowded = itemsize == 4 or (line.bits in (6, 7) and card.capability[0] == 8)  # larger tiles would spill
         choices = _filling_first(choices[2:] if crowded else choices, rows, outputs, card)
-    fitted = [_fitted_narrow(t, line, itemsize, card) for t in dict.fromkeys(choices)]
+    fitted = [_fitted_low_bit(t, line, itemsize, card) for t in dict.fromkeys(choices)]
     return _prefetching(fitted, rows, outputs * 16 * line.bits, inputs)
 
 
 def for_experts(rows: int, experts: int, outputs: int, inputs: int, line: Line, itemsize: int, card: Card) -> Tiles:
     """Rows that seldom share an expert get a tile each, and need no sorting."""
     if rows <= max(experts, _MOST_ROWS_TO_SLICE):
-        chosen = _sliced_narrow(1, rows * outputs, inputs, itemsize, card)[0]
+        chosen = _sliced_low_bit(1, rows * outputs, inputs, itemsize, card)[0]
     else:
         chosen = Tiles(_power_of_two(_ceil(rows, experts), 16, 128 if itemsize == 2 else 64), 64, STEP, 4, 3)
-    return _fitted_narrow(chosen, line, itemsize, card)
+    return _fitted_low_bit(chosen, line, itemsize, card)
 
 
 def for_bytes(rows: int, outputs: int, inputs: int, fp8: bool, light: bool, card: Card) -> list[Tiles]:
@@ -82,7 +84,7 @@ def for_convolution(pixels: int, outputs: int, channels: int, card: Card) -> lis
     return _filling_first(choices[1:] if channels % 16 else choices, pixels, outputs, card)
 
 
-def _sliced_narrow(rows: int, outputs: int, inputs: int, itemsize: int, card: Card) -> list[Tiles]:
+def _sliced_low_bit(rows: int, outputs: int, inputs: int, itemsize: int, card: Card) -> list[Tiles]:
     if itemsize == 4:  # float32 weights may pass through shared memory
         return _sliced(rows, _filling_width(outputs, inputs, 16, card), inputs, 2)[:1]
     if rows <= 4:
@@ -133,7 +135,7 @@ def _prefetching(choices: list[Tiles], rows: int, step_bytes: int, inputs: int) 
     return [t._replace(ahead=_power_of_two(steps // (2 * t.splits) + 1, 1, 64)) for t in choices]
 
 
-def _fitted_narrow(tiles: Tiles, line: Line, itemsize: int, card: Card) -> Tiles:
+def _fitted_low_bit(tiles: Tiles, line: Line, itemsize: int, card: Card) -> Tiles:
     return _fitted(tiles, tiles.rows * STEP * itemsize + tiles.outputs * (16 * line.bits + line.table_bytes), card)
 
 

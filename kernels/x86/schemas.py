@@ -22,7 +22,7 @@ _WINDOW = "int[] kernel, int[] stride, int[] padding"
 
 
 def _grouped(name: str, tensor: str = "Tensor") -> str:
-    """The arguments for a matrix of narrow weights, as `grouped.pack` makes them."""
+    """The arguments for a matrix of low-bit weights, as `grouped.pack` makes them."""
     return (
         f"{tensor} {name}, {tensor} {name}_group_scales, Tensor? {name}_group_zeros, {tensor} {name}_channels, "
         f"int {name}_outputs, int {name}_group_size, int {name}_mantissa_bits, float {name}_zero"

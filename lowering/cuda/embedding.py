@@ -23,11 +23,11 @@ def _lower(match: Match, build: Builder) -> Node:
     else:
         inputs = table.codes.shape[1]
         values = build.inline(
-            lambda r, *w: packing.gather(packing.NarrowWeights(*w), r, inputs, table.format),
+            lambda r, *w: packing.gather(packing.LowBitWeights(*w), r, inputs, table.format),
             rows,
-            *gemm.narrow_matrix(build, table),
+            *gemm.low_bit_matrix(build, table),
         )
     return build.cast(values, value(match.output).dtype)
 
 
-RULE = Rule(EMBEDDING, _lower, lambda match: gemm.narrow_refusal(read_table(match)))
+RULE = Rule(EMBEDDING, _lower, lambda match: gemm.low_bit_refusal(read_table(match)))

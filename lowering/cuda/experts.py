@@ -14,8 +14,8 @@ from pt2e_quant.quantizers.experts import EXPERTS
 def _lower(match: Match, build: Builder) -> Node:
     x, _, experts, count = match.arguments.values()
     stack = read_table(match)
-    matrix = gemm.narrow_matrix(build, stack)
+    matrix = gemm.low_bit_matrix(build, stack)
     return build.call(load().narrow_experts.default, x, experts, count, stack.codes.shape[1], *matrix)
 
 
-RULE = Rule(EXPERTS, _lower, lambda match: gemm.narrow_refusal(read_table(match)))
+RULE = Rule(EXPERTS, _lower, lambda match: gemm.low_bit_refusal(read_table(match)))

@@ -9,7 +9,7 @@ from torch.fx import Node
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import value
 from pt2e_quant.kernels.cuda import Epilogue, cards, load, packing
-from pt2e_quant.kernels.cuda.packing import FP8_BLOCK, NarrowWeights
+from pt2e_quant.kernels.cuda.packing import FP8_BLOCK, LowBitWeights
 from pt2e_quant.lowering.cuda.activations import as_bytes, bytes_for
 from pt2e_quant.lowering.weights import Weights, note_packed_qparams, stored_once
 from pt2e_quant.lowering.windows import Window, patches
@@ -19,7 +19,7 @@ UNPACKED = "unpacked_weights"  # in the meta of a linear layer's call, until sib
 
 
 def multiplies_bytes(x: Node, weights: Weights, window: Window | None) -> bool:
-    """Otherwise the narrow kernel takes the input's float values, even if they come from a dequantize."""
+    """Otherwise the low-bit kernel takes the input's float values, even if they come from a dequantize."""
     inputs = as_bytes(x, images=window is not None)
     if inputs is None or inputs.format.dtype != weights.format.dtype or weights.qparams.zero_point.any():
         return False
@@ -28,7 +28,7 @@ def multiplies_bytes(x: Node, weights: Weights, window: Window | None) -> bool:
     return not weights.group_size and weights.codes[0].numel() <= packing.LONGEST_INT8_SUM
 
 
-def narrow_refusal(weights: Weights) -> str | None:
+def low_bit_refusal(weights: Weights) -> str | None:
     if not packing.can_pack(weights.format, weights.block, weights.codes[0].numel()):
         return f"the kernels take at most 8 bits, in groups of a multiple of {packing.SMALLEST_GROUP}"
     return "a grouped convolution needs int8 weights and activations" if weights.groups > 1 else None
@@ -38,7 +38,7 @@ def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, e
     """Add a convolution, with its channels last, if there is a window, and a linear layer otherwise."""
     if not multiplies_bytes(x, weights, window):
         rows, inputs = patches(build, x, window) if window else x, weights.codes[0].numel()
-        return build.call(load().narrow_linear.default, rows, inputs, *narrow_matrix(build, weights), *epilogue)
+        return build.call(load().narrow_linear.default, rows, inputs, *low_bit_matrix(build, weights), *epilogue)
     quantized = as_bytes(x, images=window is not None)
     assert quantized is not None
     cards.card_for(value(x).device, fp8=not weights.format.is_integer)
@@ -53,16 +53,16 @@ def bias_for(build: Builder, weights: Weights) -> Node | None:
     return build.constant(weights.bias.contiguous(), f"{weights.name}_bias") if weights.bias.any() else None
 
 
-def narrow_matrix(build: Builder, weights: Weights) -> NarrowWeights:
+def low_bit_matrix(build: Builder, weights: Weights) -> LowBitWeights:
     """Return the op's arguments for a matrix, with nodes in the place of tensors."""
 
-    def pack() -> NarrowWeights:
-        return packing.pack_narrow(weights.codes.flatten(1), weights.qparams, weights.format, weights.block)
+    def pack() -> LowBitWeights:
+        return packing.pack_low_bit(weights.codes.flatten(1), weights.qparams, weights.format, weights.block)
 
     shape, format = weights.codes.shape, weights.format
-    packed = stored_once(build, weights, "narrow", pack, partial(packing.unpack_codes, shape=shape, format=format))
+    packed = stored_once(build, weights, "low_bit", pack, partial(packing.unpack_codes, shape=shape, format=format))
     note_packed_qparams(build, weights, partial(packing.unpack_qparams, inputs=shape[1], format=format), *packed)
-    return NarrowWeights(*packed)
+    return LowBitWeights(*packed)
 
 
 def byte_matrix(build: Builder, weights: Weights) -> list[Node]:

@@ -29,7 +29,7 @@ def _check(match: Match) -> str | None:
     if refusal := scales_refusal(match):
         return refusal
     weights, window = read_layer(match)
-    return None if gemm.multiplies_bytes(match.input, weights, window) else gemm.narrow_refusal(weights)
+    return None if gemm.multiplies_bytes(match.input, weights, window) else gemm.low_bit_refusal(weights)
 
 
 def _lower(match: Match, build: Builder) -> Node:

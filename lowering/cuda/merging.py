@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import arguments, attribute, is_written, operand, value
 from pt2e_quant.kernels.cuda import load
-from pt2e_quant.kernels.cuda.packing import NarrowWeights
+from pt2e_quant.kernels.cuda.packing import LowBitWeights
 from pt2e_quant.lowering.cuda import gemm
 from pt2e_quant.lowering.merging import merge_siblings
 from pt2e_quant.lowering.weights import Weights, concatenated
@@ -24,8 +24,8 @@ def merge_sibling_linears(model: GraphModule) -> None:
 
     def join(build: Builder, nodes: list[Node]) -> dict[str, Any]:
         weights = concatenated([unpacked.pop(node) for node in nodes], packed_forms[tuple(map(_stored_name, nodes))])
-        is_narrow = nodes[0].target is load().narrow_linear.default
-        matrix = gemm.narrow_matrix(build, weights) if is_narrow else gemm.byte_matrix(build, weights)
+        is_low_bit = nodes[0].target is load().narrow_linear.default
+        matrix = gemm.low_bit_matrix(build, weights) if is_low_bit else gemm.byte_matrix(build, weights)
         return dict(zip(_matrix_names(nodes[0]), matrix, strict=True), bias=gemm.bias_for(build, weights))
 
     merge_siblings(model, _keys(model, unpacked).get, join)
@@ -60,7 +60,7 @@ def _identity(argument: Any) -> Hashable:
 
 
 def _matrix_names(node: Node) -> tuple[str, ...]:
-    return NarrowWeights._fields if node.target is load().narrow_linear.default else _BYTE_MATRIX
+    return LowBitWeights._fields if node.target is load().narrow_linear.default else _BYTE_MATRIX
 
 
 def _stored_name(node: Node) -> Any:

@@ -35,7 +35,7 @@ def takes(x: Node, weights: Weights, window: Window | None) -> bool:
     ):
         return False
     if quantized.dynamic:
-        # Narrow weights have a kernel for this that keeps them packed.
+        # Low-bit weights have a kernel for this that keeps them packed.
         return is_dynamic_int8(x, (1, *[-1] * (rank - 1)) if window else None) and (
             weights.format.bits == 8 or bool(window)
         )

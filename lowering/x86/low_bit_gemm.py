@@ -1,4 +1,4 @@
-"""Calls the kernel for narrow or grouped weights, which takes float activations."""
+"""Calls the kernel for low-bit or grouped weights, which takes float activations."""
 
 from functools import partial
 from typing import Any

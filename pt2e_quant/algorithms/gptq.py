@@ -19,7 +19,7 @@ class GPTQ(Algorithm):
     """With `correct`, it aims at the float model's output, so that a layer also makes up for the errors before it.
 
     Scales are chosen first, so rounding the strongest inputs first, with `activation_order`, leaves groups in place.
-    `damping` is added to the Hessian's diagonal, as a share of its mean. With `clip`, the scales of narrow weights
+    `damping` is added to the Hessian's diagonal, as a share of its mean. With `clip`, the scales of low-bit weights
     are searched again, with each weight's error counted by what it will cost.
     """
 

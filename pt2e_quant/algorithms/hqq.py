@@ -19,7 +19,7 @@ _FIRST_STIFFNESS, _STIFFENING = 2.0, 1.02  # for errors in steps
 class HQQ(Algorithm):
     """Half-quadratic splitting: each of `steps` sets the outliers among the errors aside, and fits the rest.
 
-    `offsets` lets the zero points become floats. By default it does for narrow weights whose inputs are float, since
+    `offsets` lets the zero points become floats. By default it does for low-bit weights whose inputs are float, since
     integer kernels take no offsets. A block keeps its first parameters unless others have less squared error.
     """
 

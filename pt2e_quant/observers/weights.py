@@ -1,4 +1,4 @@
-"""Observers for narrow weights. They see the whole tensor at once, and fit each block's scale to its values."""
+"""Observers for low-bit weights. They see the whole tensor at once, and fit each block's scale to its values."""
 
 import torch
 from torch import Tensor

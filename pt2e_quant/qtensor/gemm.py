@@ -25,7 +25,7 @@ _KERNELS = {
     layouts.X86_INT8: "pt2e_quant_x86.int8_linear",
     layouts.X86_GROUPED: "pt2e_quant_x86.grouped_linear",
     layouts.CUDA_BYTES: "pt2e_quant_cuda.scaled_linear",
-    layouts.CUDA_NARROW: "pt2e_quant_cuda.narrow_linear",
+    layouts.CUDA_LOW_BIT: "pt2e_quant_cuda.narrow_linear",
 }
 
 
@@ -167,7 +167,7 @@ def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
         return _apply_x86(x.float(), parts, description).to(x.dtype) if is_rows else _apply_x86(x, parts, description)
     if not x.is_floating_point():
         return gpu.look_up(x, parts, description)
-    if description.activations and description.layout == layouts.CUDA_NARROW:
+    if description.activations and description.layout == layouts.CUDA_LOW_BIT:
         x = _rounded_per_token(x, description.activations).to(x.dtype)
     return gpu.multiply(x, parts, description)
 

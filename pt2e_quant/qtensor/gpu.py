@@ -19,13 +19,13 @@ def layout_for(qparams: QParams, description: Description) -> str:
     alike = description.activations == description.format_name in ("int8", "fp8_e4m3")
     by_rows = description.block == (1, -1) and not qparams.zero_point.any()
     fits = description.shape[1] <= packing.LONGEST_INT8_SUM
-    return layouts.CUDA_BYTES if alike and by_rows and fits else layouts.CUDA_NARROW
+    return layouts.CUDA_BYTES if alike and by_rows and fits else layouts.CUDA_LOW_BIT
 
 
 def multiply(rows: Tensor, parts: Parts, description: Description) -> Tensor:
     ops, format = load(), description.format
-    if description.layout == layouts.CUDA_NARROW:
-        packed = layouts.narrow_arguments(parts, description)
+    if description.layout == layouts.CUDA_LOW_BIT:
+        packed = layouts.low_bit_arguments(parts, description)
         return ops.narrow_linear.default(rows, description.shape[1], *packed, *Epilogue())
     codes, scale, zero_point = ops.quantize_dynamic.default(rows, format.dtype, not format.is_integer, 0)
     inputs = (codes, scale, zero_point if format.is_integer else None)
@@ -36,5 +36,5 @@ def multiply(rows: Tensor, parts: Parts, description: Description) -> Tensor:
 def look_up(indices: Tensor, parts: Parts, description: Description) -> Tensor:
     if description.layout == layouts.CUDA_BYTES:
         return F.embedding(indices, parts["scales"]) * F.embedding(indices, parts["weight"]).float()
-    packed = layouts.narrow_arguments(parts, description)
+    packed = layouts.low_bit_arguments(parts, description)
     return packing.gather(packed, indices, description.shape[1], description.format)

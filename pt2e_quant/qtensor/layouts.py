@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pt2e_quant.kernels.cuda import packing as cuda_packing
-from pt2e_quant.kernels.cuda.packing import NarrowWeights
+from pt2e_quant.kernels.cuda.packing import LowBitWeights
 from pt2e_quant.kernels.x86 import grouped, packing
 from pt2e_quant.kernels.x86.grouped import GroupedWeights
 from pt2e_quant.numerics import block_scales, blocks
@@ -21,9 +21,9 @@ ROWS = "rows-v1"  # a stream of bits and a line of scales for each row of a matr
 NO_KERNEL = "no-kernel-v1"  # as FLAT, for a weight that is dequantized on each call until it moves to a GPU
 X86_GROUPED = "x86-grouped-v1"  # as grouped_linear reads a matrix
 X86_INT8 = "x86-int8-v1"  # as int8_linear does
-CUDA_NARROW = "cuda-narrow-v1"  # as narrow_linear does
+CUDA_LOW_BIT = "cuda-narrow-v1"  # as narrow_linear does
 CUDA_BYTES = "cuda-bytes-v1"  # as scaled_linear does
-CUDA = (CUDA_NARROW, CUDA_BYTES)
+CUDA = (CUDA_LOW_BIT, CUDA_BYTES)
 ALL = (FLAT, ROWS, NO_KERNEL, X86_GROUPED, X86_INT8, *CUDA)
 
 Parts = dict[str, Tensor]
@@ -52,8 +52,8 @@ def store(codes: Tensor, qparams: QParams, description: Description) -> tuple[Pa
     if description.layout == CUDA_BYTES:
         sums = {"weight_sums": cuda_packing.weight_sums(codes)} if format.is_integer else {}
         return {"weight": codes.contiguous(), "scales": scale.contiguous(), **sums}, description._replace(zero=0.0)
-    if description.layout in (X86_GROUPED, CUDA_NARROW):
-        pack_matrix: Any = grouped.pack if description.layout == X86_GROUPED else cuda_packing.pack_narrow
+    if description.layout in (X86_GROUPED, CUDA_LOW_BIT):
+        pack_matrix: Any = grouped.pack if description.layout == X86_GROUPED else cuda_packing.pack_low_bit
         packed = pack_matrix(codes, qparams, format, description.block)
         parts = {name: part for name, part in packed._asdict().items() if isinstance(part, Tensor)}
         return parts, description._replace(zero=packed.zero + format.lowest_code)
@@ -98,15 +98,15 @@ def codes_of(parts: Parts, description: Description) -> Tensor:
     weight, (outputs, inputs) = parts["weight"], description.shape
     if description.layout == CUDA_BYTES:
         return weight.clone()
-    gather = cuda_packing.gather_codes if description.layout == CUDA_NARROW else grouped.gather_codes
+    gather = cuda_packing.gather_codes if description.layout == CUDA_LOW_BIT else grouped.gather_codes
     rows = torch.arange(outputs, device=weight.device).split(_ROWS_AT_ONCE)
     return torch.cat([gather(weight, some, inputs, description.format) for some in rows])
 
 
 def qparams_of(parts: Parts, description: Description) -> QParams:
-    if description.layout == CUDA_NARROW:
+    if description.layout == CUDA_LOW_BIT:
         rows = torch.arange(description.shape[0], device=parts["weight"].device)
-        packed = narrow_arguments(parts, description)
+        packed = low_bit_arguments(parts, description)
         return cuda_packing.gather_qparams(packed, rows, description.shape[1], description.format)
     zero_point = parts.get("zero_points")
     if description.layout == X86_GROUPED:
@@ -141,9 +141,9 @@ def grouped_arguments(parts: Parts, description: Description) -> GroupedWeights:
     )
 
 
-def narrow_arguments(parts: Parts, description: Description) -> NarrowWeights:
+def low_bit_arguments(parts: Parts, description: Description) -> LowBitWeights:
     format = description.format
-    return NarrowWeights(
+    return LowBitWeights(
         parts["weight"],
         parts["channel_scales"],
         parts.get("group_scales"),

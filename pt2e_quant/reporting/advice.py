@@ -19,7 +19,7 @@ def advice_for(layer: Layer, inputs: Histogram | None) -> list[str]:
     if layer.weights.endswith("per tensor"):
         tips.append('Its weights share one scale. Try "equalize", or scales per channel.')
     if layer.weights and not layer.weights.startswith(("int8", "uint8", "float")):
-        tips.append('Its weights are narrow. Try "gptq" and "awq", smaller groups, or 8 bits for it.')
+        tips.append('Its weights have few bits. Try "gptq" and "awq", smaller groups, or 8 bits for it.')
     elif layer.weights and layer.op != "embedding":
         tips.append('Try "gptq", which also corrects its bias.')
     wider = '"w8a16" or float' if layer.detail.input_range else "float"

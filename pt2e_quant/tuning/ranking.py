@@ -98,11 +98,13 @@ class Ranking:
     def _wider_presets(self) -> list[str]:
         config = as_config(self._start.config)
         assert config is not None
-        narrow = config.weight is not None and (config.weight.format.bits < 8 or not config.weight.format.is_integer)
+        is_low_bit = config.weight is not None and (
+            config.weight.format.bits < 8 or not config.weight.format.is_integer
+        )
         if config.is_static:
             names = ["w8a8-dynamic", "w8a16"]
         else:
-            names = ["w8a8-dynamic" if narrow and config.input_activation else "w8"]
+            names = ["w8a8-dynamic" if is_low_bit and config.input_activation else "w8"]
         quantizer = self._workload.backend.new_quantizer()
         return [name for name in names if name != config.name and quantizer.supports(preset(name))]
 

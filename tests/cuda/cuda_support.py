@@ -38,10 +38,10 @@ def random_bytes(*shape):
     return torch.randint(-128, 128, shape, dtype=torch.int8).to(DEVICE)
 
 
-def narrow_weights(weight, format, block, **options):
+def low_bit_weights(weight, format, block, **options):
     """Return narrow_linear's arguments for a weight, and the float64 values that they stand for."""
     q = pq.quantize_tensor(weight, format, block, **options)
-    packed = packing.pack_narrow(q.int_repr(), QParams(q.q_scale(), q.q_zero_point()), q.format, q.block)
+    packed = packing.pack_low_bit(q.int_repr(), QParams(q.q_scale(), q.q_zero_point()), q.format, q.block)
     return (weight.shape[1], *packed), q.dequantize().double()
 
 

@@ -65,5 +65,5 @@ def test_a_config_without_a_kernel_is_refused(config):
     ("rows", "height", "is_split"), [(1, 1, False), (3, 4, False), (64, 64, True), (65, 64, False), (4096, 256, False)]
 )
 def test_the_table_takes_the_kernel_that_suits_the_rows(rows, height, is_split):
-    chosen = tiles.for_narrow(rows, 4096, 4096, packing.Line(4, 4), 2, True, cards.H100)[0]
+    chosen = tiles.for_low_bit(rows, 4096, 4096, packing.Line(4, 4), 2, True, cards.H100)[0]
     assert (chosen.rows, chosen.splits > 1) == (height, is_split)

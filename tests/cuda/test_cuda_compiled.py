@@ -43,10 +43,10 @@ def checked_ptx(target, index=0):
     return target.launches[index].kernel.asm["ptx"]
 
 
-def narrow_arguments(rows, dtype, bits=4, group=128, zeros=None, mantissa=-1, outputs=4096, inputs=4096, then="none"):
+def low_bit_arguments(rows, dtype, bits=4, group=128, zeros=None, mantissa=-1, outputs=4096, inputs=4096, then="none"):
     padded, groups = -(-outputs // packing.PANEL) * packing.PANEL, -(-inputs // (group or inputs))
     scales = empty(-(-groups // 2), padded, dtype=torch.int32) if group == 32 else empty(groups, padded)
-    weights = packing.NarrowWeights(
+    weights = packing.LowBitWeights(
         empty(-(-inputs // packing.STEP), padded, 16 * bits, dtype=torch.uint8),
         empty(outputs),
         empty(groups // 4, padded, 4, dtype=torch.uint8) if group == 16 else scales if group else None,
@@ -89,7 +89,7 @@ def scaled_arguments(rows, dtype, outputs=4096, inputs=4096, blocks=False, epilo
     ids=str,
 )
 def test_narrow_linear(target, rows, dtype, options):
-    target.ops.narrow_linear(*narrow_arguments(rows, dtype, **options))
+    target.ops.narrow_linear(*low_bit_arguments(rows, dtype, **options))
     ptx, name = checked_ptx(target), {FP16: "f16", BF16: "bf16", FP32: "tf32"}[dtype]
     instruction = r"wgmma\.mma_async" if target.hopper and rows > 16 else r"mma\.sync"
     assert re.search(rf"{instruction}\S*\.f32\.{name}\.{name}", ptx)
@@ -103,7 +103,7 @@ def test_narrow_linear(target, rows, dtype, options):
 @pytest.mark.parametrize("prologue", ["rms_norm", "silu"])
 @pytest.mark.parametrize(("rows", "kernels"), [(1, 1), (4, 2), (2048, 2)])
 def test_a_prologue_of_one_row_needs_no_kernel_of_its_own(target, rows, kernels, prologue):
-    x, *rest = narrow_arguments(rows, BF16)
+    x, *rest = low_bit_arguments(rows, BF16)
     target.ops.narrow_linear(x, *rest, *Prologue(prologue, x[0] if prologue == "rms_norm" else x))
     checked_ptx(target)
     assert len(target.launches) == kernels
@@ -111,7 +111,7 @@ def test_a_prologue_of_one_row_needs_no_kernel_of_its_own(target, rows, kernels,
 
 @pytest.mark.parametrize("rows", [2, 40, 4096])
 def test_experts(target, rows):
-    x, *weights = narrow_arguments(rows, BF16, outputs=8 * 1024)[: 2 + len(packing.NarrowWeights._fields)]
+    x, *weights = low_bit_arguments(rows, BF16, outputs=8 * 1024)[: 2 + len(packing.LowBitWeights._fields)]
     target.ops.narrow_experts(x, torch.zeros(rows, dtype=torch.int64), 8, *weights)
     assert "mma" in checked_ptx(target)
 
@@ -126,7 +126,7 @@ def test_one_row_of_int4_takes_at_most_four_instructions_a_weight():
 @pytest.mark.parametrize("rows", [1, 8, 16])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1024, 4096), (4096, 14336)])
 def test_a_few_rows_fill_the_card(target, rows, outputs, inputs):
-    target.ops.narrow_linear(*narrow_arguments(rows, BF16, outputs=outputs, inputs=inputs))
+    target.ops.narrow_linear(*low_bit_arguments(rows, BF16, outputs=outputs, inputs=inputs))
     for dtype in (INT8, FP8):
         target.ops.scaled_linear(*scaled_arguments(rows, dtype, outputs, inputs))
     checked_ptx(target)

@@ -10,7 +10,7 @@ from cuda_support import (
     INTERPRETED,
     ON_GPU,
     decibels,
-    narrow_weights,
+    low_bit_weights,
     needs_fp8,
     needs_gpu,
     randn,
@@ -201,7 +201,7 @@ NARROW_FORMATS = [
 @pytest.mark.parametrize("rows", [1, 17])
 @pytest.mark.parametrize(("format", "block", "options"), NARROW_FORMATS, ids=str)
 def test_narrow_formats(ops, format, block, options, rows, dtype):
-    packed, weight = narrow_weights(randn(50, 200), format, block, **options)
+    packed, weight = low_bit_weights(randn(50, 200), format, block, **options)
     x = randn(rows, 200, dtype=dtype)
     assert decibels(ops.narrow_linear(x, *packed, *PLAIN), x.double() @ weight.T) > DECIBELS[dtype]
 
@@ -212,7 +212,7 @@ def test_narrow_formats(ops, format, block, options, rows, dtype):
     [((1,), 1), ((1, 1100), 70), ((5, 1153), 20), ((2, 9, 1153), 3), ((64, 1024), 64), ((65, 131), 130), ((0, 8), 4)],
 )
 def test_narrow_shapes(ops, x_shape, outputs, dtype):
-    packed, weight = narrow_weights(randn(outputs, x_shape[-1]), "uint4", (1, 128))
+    packed, weight = low_bit_weights(randn(outputs, x_shape[-1]), "uint4", (1, 128))
     x, bias, residual = randn(*x_shape, dtype=dtype), randn(outputs), randn(*x_shape[:-1], outputs)
     y = ops.narrow_linear(x, *packed, *Epilogue(bias, residual, low=-20.0))
     assert y.dtype == dtype
@@ -229,7 +229,7 @@ def test_scales_that_e4m3_holds_are_stored_as_bytes_and_stay_exact(ops, group, r
     else:
         scale = 2.0 ** torch.randint(-20, -6, grid)
     q = pq.quantize_tensor(randn(50, 200) * scale.max(), format, (1, group), scale=scale.to(DEVICE))
-    packed = packing.pack_narrow(q.int_repr(), QParams(q.q_scale(), q.q_zero_point()), format, q.block)
+    packed = packing.pack_low_bit(q.int_repr(), QParams(q.q_scale(), q.q_zero_point()), format, q.block)
     assert packed.group_scales.dtype == torch.uint8
     assert torch.equal(packing.gather(packed, torch.arange(50, device=DEVICE), 200, format), q.dequantize())
     x = randn(rows, 200, dtype=dtype)
@@ -258,7 +258,7 @@ PROLOGUES = ["rms_norm", "plain_norm", "scale", "silu", "sigmoid"]
 @pytest.mark.parametrize("rows", [1, 3, 20])
 @pytest.mark.parametrize("name", PROLOGUES)
 def test_narrow_prologues(ops, name, rows, dtype):
-    packed, weight = narrow_weights(randn(20, 700), "int4", (1, 128), symmetric=True)
+    packed, weight = low_bit_weights(randn(20, 700), "int4", (1, 128), symmetric=True)
     x, prologue, expected = prologue_case(name, rows, 700, dtype)
     assert decibels(ops.narrow_linear(x, *packed, *PLAIN, *prologue), expected @ weight.T) > DECIBELS[dtype]
 
@@ -276,7 +276,7 @@ def test_quantizing_prologues(ops, name, width, group):
 @pytest.mark.parametrize("dtype", [torch.float16, BF16])
 @pytest.mark.parametrize(("rows", "count", "outputs"), [(0, 3, 8), (6, 5, 20), (19, 3, 70), (150, 5, 20)])
 def test_experts(ops, rows, count, outputs, dtype):
-    packed, weight = narrow_weights(randn(count * outputs, 300), "uint4", (1, 64))
+    packed, weight = low_bit_weights(randn(count * outputs, 300), "uint4", (1, 64))
     x, prologue, values = prologue_case("silu", rows, 300, dtype)
     experts = torch.randint(-1, count + 1, (rows,), device=DEVICE)
     experts[experts == 1] = 2  # one gets no rows, and one many
@@ -286,7 +286,7 @@ def test_experts(ops, rows, count, outputs, dtype):
 
 
 def test_scales_below_the_range_of_fp16_stay_exact(ops):
-    packed, weight = narrow_weights(randn(8, 128) * 1e-7, "int4", (1, 32), symmetric=True)
+    packed, weight = low_bit_weights(randn(8, 128) * 1e-7, "int4", (1, 32), symmetric=True)
     x = randn(4, 128, dtype=torch.float16) * 5000
     assert decibels(ops.narrow_linear(x, *packed, *PLAIN), x.double() @ weight.T) > 58
 
@@ -294,11 +294,11 @@ def test_scales_below_the_range_of_fp16_stay_exact(ops):
 def test_any_tiles_are_right_for_any_number_of_rows(ops, monkeypatch):
     """A package with dynamic shapes keeps its example's tiles, and autotuning may take any of the choices."""
     card = cards.card_for(DEVICE)
-    packed, weight = narrow_weights(randn(20, 1100), "int4", (1, 128), symmetric=True)
+    packed, weight = low_bit_weights(randn(20, 1100), "int4", (1, 128), symmetric=True)
     for choice in {
-        t for rows in (1, 9, 40, 4096) for t in tiles.for_narrow(rows, 20, 1100, packing.Line(4, 4), 2, True, card)
+        t for rows in (1, 9, 40, 4096) for t in tiles.for_low_bit(rows, 20, 1100, packing.Line(4, 4), 2, True, card)
     }:
-        monkeypatch.setattr(tiles, "for_narrow", lambda *_, choice=choice: [choice])
+        monkeypatch.setattr(tiles, "for_low_bit", lambda *_, choice=choice: [choice])
         x = randn(choice.rows + 1, 1100, dtype=torch.float16)
         assert decibels(ops.narrow_linear(x, *packed, *PLAIN), x.double() @ weight.T) > 58, choice
     operands, expected = int8_operands(130, 260, 144, 130)
@@ -311,7 +311,7 @@ def test_any_tiles_are_right_for_any_number_of_rows(ops, monkeypatch):
 @pytest.mark.parametrize("rows", [1, 16, 64, 300, 2048])
 @pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 14336)])
 def test_llama_shapes_are_right_and_repeat_bit_for_bit(ops, rows, outputs, inputs):
-    packed, weight = narrow_weights(randn(outputs, inputs), "uint4", (1, 128))
+    packed, weight = low_bit_weights(randn(outputs, inputs), "uint4", (1, 128))
     x = randn(rows, inputs, dtype=torch.bfloat16)
     y = ops.narrow_linear(x, *packed, *PLAIN)
     assert decibels(y, x.double() @ weight.T) > 40
@@ -361,7 +361,7 @@ def test_offsets_past_32_bits(ops, op):
         _, x_scale, zero, weight, *rest = operands
         y = ops.int8_conv(x[None], x_scale, zero, weight[:, None], *rest, [1], [0, 0], [1], 1, torch.float16, *PLAIN)[0]
     else:
-        packed, weight = narrow_weights(randn(width, width), "int4", (1, 128))
+        packed, weight = low_bit_weights(randn(width, width), "int4", (1, 128))
         y, expected = ops.narrow_linear(x, *packed, *PLAIN), x[-1:].double() @ weight.T
     assert decibels(y[-1, -16:], expected[-1, -16:]) > 35
 
@@ -373,11 +373,11 @@ def test_operands_that_do_not_fit_are_refused(ops):
     with pytest.raises(pq.QuantizationError, match="Scale per tensor"):
         ops.scaled_linear(x, x_scale[:2], *rest, torch.float32, *PLAIN)
     with pytest.raises(pq.QuantizationError, match="takes 32 inputs"):
-        ops.narrow_linear(randn(1, 64), *narrow_weights(randn(8, 32), "int4", (1, 32))[0], *PLAIN)
+        ops.narrow_linear(randn(1, 64), *low_bit_weights(randn(8, 32), "int4", (1, 32))[0], *PLAIN)
 
 
 def test_results_need_no_gradient(ops):
-    packed, _ = narrow_weights(randn(8, 32), "int4", (1, 32))
+    packed, _ = low_bit_weights(randn(8, 32), "int4", (1, 32))
     with torch.enable_grad():
         assert not ops.narrow_linear(randn(2, 32).requires_grad_(), *packed, *PLAIN).requires_grad
 

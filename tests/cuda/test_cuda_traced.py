@@ -5,7 +5,7 @@ import symtable
 
 import pytest
 import torch
-from cuda_support import INTERPRETED, decibels, narrow_weights, needs_gpu, randn, random_bytes
+from cuda_support import INTERPRETED, decibels, low_bit_weights, needs_gpu, randn, random_bytes
 from test_cuda_compiled import compiling
 from torch._functorch.aot_autograd import aot_export_module
 from torch._higher_order_ops import triton_kernel_wrap
@@ -25,7 +25,7 @@ class Op(torch.nn.Module):
     def __init__(self, name):
         super().__init__()
         self.name, self.ops = name, load()
-        self.narrow = narrow_weights(randn(256, 1024), "uint4", (1, 128))[0]
+        self.narrow = low_bit_weights(randn(256, 1024), "uint4", (1, 128))[0]
         self.weight, self.scale, self.vector = random_bytes(64, 1024), randn(64, 1), randn(1024)
         self.sums = packing.weight_sums(self.weight)
 

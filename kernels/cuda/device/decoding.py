@@ -1,4 +1,4 @@
-"""Turns narrow weights into floats by placing their bits, two codes at a time. packing.py describes the layout.
+"""Turns low-bit weights into floats by placing their bits, two codes at a time. packing.py describes the layout.
 
 In the low bits of a 16-bit float, a code is a subnormal number, and so in proportion to its value. One mask and one
 multiply-add then decode two weights.

@@ -55,7 +55,7 @@ def least_error_scales(layer: Layer, importance: Tensor | None = None, candidate
 
 
 def clip_by_activations(layer: Layer) -> None:
-    """Observers clip narrow weights by their own error, and so would clip just those that rescaling has enlarged."""
+    """Observers clip low-bit weights by their own error, and so would clip just those that rescaling has enlarged."""
     if layer.encoding.format.bits < 8 and (sums := layer.total(_energies)) and sums["energy"].max() > 0:
         importance = (sums["energy"] / sums["energy"].max())[:, None].expand(layer.as_matrices(layer.weight).shape)
         layer.qparams = least_error_scales(layer, layer.as_weight(importance))

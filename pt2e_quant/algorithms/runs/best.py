@@ -49,7 +49,7 @@ class _Balance(Algorithm):
         return channels.least_error(candidates, weight_share=_LEFT_BY_GPTQ)
 
 
-class _ClipNarrow(Clip):
+class _ClipLowBit(Clip):
     """With no data to judge by, 8 bits are better left unclipped."""
 
     def fit(self, layer: Layer) -> None:
@@ -70,7 +70,7 @@ def best_of(prepared: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphM
     """Return a calibrated copy of a model."""
     plain = editable_copy(prepared)
     if not len(data):
-        stages.fit(plain, [_ClipNarrow()], data, checkpoint, Influence(plain, data))
+        stages.fit(plain, [_ClipLowBit()], data, checkpoint, Influence(plain, data))
         return plain
     fitting, held_out = data.holding_out(_HELD_OUT)
     stages.observe(plain, data)
@@ -83,7 +83,7 @@ def best_of(prepared: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphM
         model = editable_copy(plain)
     with closing(Influence(model, fitting, with_exposures=True)) as influence:
         widen_ranges(model, influence)
-        # Rescaled narrow weights cannot be judged until they have scales that suit them.
+        # Rescaled low-bit weights cannot be judged until they have scales that suit them.
         if is_wide := all(encoding.format.bits >= 8 for encoding in _weight_encodings(model)):
             contest.enter(model, "rescaling and ranges")
         model = editable_copy(model)

@@ -11,15 +11,15 @@ from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.kernels.cuda import launching, tiles
 from pt2e_quant.kernels.cuda.bands import Band, bands_of
 from pt2e_quant.kernels.cuda.cards import Card
-from pt2e_quant.kernels.cuda.device.narrow import add_splits_kernel, narrow_matrix_kernel, narrow_sliced_kernel
+from pt2e_quant.kernels.cuda.device.low_bit import add_splits_kernel, low_bit_matrix_kernel, low_bit_sliced_kernel
 from pt2e_quant.kernels.cuda.launching import example, wrap_triton
 from pt2e_quant.kernels.cuda.library import EPILOGUE_SCHEMA, PROLOGUE_SCHEMA, Epilogue, Prologue
 from pt2e_quant.kernels.cuda.ops.inputs import Inputs, apply_prologue, inputs_of
-from pt2e_quant.kernels.cuda.packing import NarrowWeights
+from pt2e_quant.kernels.cuda.packing import LowBitWeights
 from pt2e_quant.kernels.cuda.tiles import Tiles
 
 _OUTPUTS_TO_ADD = 512  # to a program
-_WEIGHTS, _EPILOGUE = len(NarrowWeights._fields), len(Epilogue._fields)
+_WEIGHTS, _EPILOGUE = len(LowBitWeights._fields), len(Epilogue._fields)
 _WEIGHTS_SCHEMA = (
     "int inputs, Tensor weight, Tensor channel_scales, Tensor? group_scales, Tensor? group_zeros, int group_size, "
     "int mantissa_bits, float zero"
@@ -35,8 +35,8 @@ class _Routes(NamedTuple):
 
 
 def narrow_linear(x: Tensor, inputs: int, *rest: Any) -> Tensor:
-    """Multiply [..., inputs]. The other arguments are the fields of NarrowWeights, Epilogue and Prologue."""
-    packed, epilogue = NarrowWeights(*rest[:_WEIGHTS]), Epilogue(*rest[_WEIGHTS:][:_EPILOGUE])
+    """Multiply [..., inputs]. The other arguments are the fields of LowBitWeights, Epilogue and Prologue."""
+    packed, epilogue = LowBitWeights(*rest[:_WEIGHTS]), Epilogue(*rest[_WEIGHTS:][:_EPILOGUE])
     out, rows = _linear_result(x, inputs, *rest), _checked_inputs(x, inputs, rest[_WEIGHTS + _EPILOGUE :])
 
     def run(band: Band, t: Tiles) -> None:
@@ -45,7 +45,7 @@ def narrow_linear(x: Tensor, inputs: int, *rest: Any) -> Tensor:
     with launching.running_on(x, *rest) as card:
         for band in bands_of(launching.rows_of(x)) if out.shape[-1] else ():
             shape = (band.typical, int(out.shape[-1]), inputs)
-            choices = tiles.for_narrow(*shape, packed.line, x.element_size(), epilogue.is_light, card)
+            choices = tiles.for_low_bit(*shape, packed.line, x.element_size(), epilogue.is_light, card)
             launching.run_tuned(partial(run, band), choices, card, x, packed.weight)
     return out
 
@@ -53,9 +53,9 @@ def narrow_linear(x: Tensor, inputs: int, *rest: Any) -> Tensor:
 def narrow_experts(x: Tensor, experts: Tensor, count: int, inputs: int, *rest: Any) -> Tensor:
     """Multiply each of [rows, inputs] by the matrix of its expert. A row whose expert is not there gives zeros.
 
-    The other arguments are the fields of NarrowWeights, for `count` matrices on top of each other, and of Prologue.
+    The other arguments are the fields of LowBitWeights, for `count` matrices on top of each other, and of Prologue.
     """
-    packed, rows = NarrowWeights(*rest[:_WEIGHTS]), _checked_inputs(x, inputs, rest[_WEIGHTS:])
+    packed, rows = LowBitWeights(*rest[:_WEIGHTS]), _checked_inputs(x, inputs, rest[_WEIGHTS:])
     _check_routes(x, experts, count, packed)
     out = _experts_result(x, experts, count, inputs, *rest)
     with launching.running_on(x, experts, *rest) as card:
@@ -73,7 +73,7 @@ def narrow_experts(x: Tensor, experts: Tensor, count: int, inputs: int, *rest: A
 
 def _launch(
     rows: Inputs,
-    packed: NarrowWeights,
+    packed: LowBitWeights,
     routes: _Routes,
     out: Tensor,
     epilogue: Epilogue,
@@ -97,16 +97,16 @@ def _launch(
         "AHEAD": t.ahead if overlap["OVERLAP"] else 0,
     }  # fmt: skip
     if t.slices > 1:
-        wrap_triton(narrow_sliced_kernel)[grid](**rows._asdict(), **common, SLICES=t.slices, STAGES=t.stages)
+        wrap_triton(low_bit_sliced_kernel)[grid](**rows._asdict(), **common, SLICES=t.slices, STAGES=t.stages)
     else:
-        wrap_triton(narrow_matrix_kernel)[grid](rows.x, **common, order=routes.order)
+        wrap_triton(low_bit_matrix_kernel)[grid](rows.x, **common, order=routes.order)
     if t.splits > 1:
         wrap_triton(add_splits_kernel)[(band.rows * cdiv(outputs, _OUTPUTS_TO_ADD),)](
             first["out"], **last, **overlap, M=band.rows, N=outputs, BLOCK_N=_OUTPUTS_TO_ADD, SPLITS=t.splits
         )
 
 
-def _weight_arguments(packed: NarrowWeights) -> dict[str, Any]:
+def _weight_arguments(packed: LowBitWeights) -> dict[str, Any]:
     tensors = dict(zip(packed._fields, launching.contiguous(*packed[:4]), strict=False))
     if packed.scale_bits == 8:
         tensors["group_scales"] = tensors["group_scales"].view(torch.int32)
@@ -129,7 +129,7 @@ def _checked_inputs(x: Tensor, inputs: int, prologue: tuple[Any, ...]) -> Inputs
     return inputs_of(x, Prologue(*prologue))
 
 
-def _check_routes(x: Tensor, experts: Tensor, count: int, packed: NarrowWeights) -> None:
+def _check_routes(x: Tensor, experts: Tensor, count: int, packed: LowBitWeights) -> None:
     has_one_each = x.dim() == 2 and [example(size) for size in experts.shape] == [example(x.shape[0])]
     if not has_one_each or experts.is_floating_point():
         raise QuantizationError(
@@ -146,7 +146,7 @@ def _linear_result(x: Tensor, inputs: int, weight: Tensor, channel_scales: Tenso
 
 
 def _experts_result(x: Tensor, experts: Tensor, count: int, inputs: int, *rest: Any) -> Tensor:
-    return x.new_empty(x.shape[0], len(NarrowWeights(*rest[:_WEIGHTS]).channel_scales) // count)
+    return x.new_empty(x.shape[0], len(LowBitWeights(*rest[:_WEIGHTS]).channel_scales) // count)
 
 
 launching.define(

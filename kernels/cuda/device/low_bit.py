@@ -1,4 +1,4 @@
-"""Products of float activations and narrow weights.
+"""Products of float activations and low-bit weights.
 
 The products are transposed: Hopper takes only the left factor from registers, where weights are decoded, and only the
 right one may be as narrow as a few rows are.
@@ -64,7 +64,7 @@ def scales_of_channels(channel_scales, n, expert, N: tl.constexpr, EXPERTS: tl.c
 
 
 @triton.jit
-def narrow_sliced_kernel(
+def low_bit_sliced_kernel(
     x, weight, channel_scales, group_scales, group_zeros, experts, factor, out, bias, residual, requantize,
     M, x_stride, factor_stride, N: tl.constexpr, PADDED_N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr,
     GROUP: tl.constexpr, SCALE_BITS: tl.constexpr,
@@ -115,7 +115,7 @@ def narrow_sliced_kernel(
 
 
 @triton.jit
-def narrow_matrix_kernel(
+def low_bit_matrix_kernel(
     x, weight, channel_scales, group_scales, group_zeros, experts, order, out, bias, residual, requantize,
     M, N: tl.constexpr, PADDED_N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr,
     GROUP: tl.constexpr, SCALE_BITS: tl.constexpr,
