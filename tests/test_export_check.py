@@ -3,6 +3,7 @@
 import os
 import sys
 
+import onnxruntime
 import pytest
 import torch
 from executorch import runtime
@@ -47,8 +48,6 @@ def test_wrong_integers_and_nans_are_seen(after, op, wrong, message, tmp_path, m
 
 
 def test_roundings_that_cascade_are_no_fault(tmp_path, monkeypatch):
-    import onnxruntime
-
     def forward(m, x):
         for _ in range(6):
             x = m.layer(x).mul(8).sin()
@@ -97,6 +96,17 @@ def test_a_missing_runtime_or_delegate_gets_a_warning(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="not tried, because .* has no XnnpackBackend"):
         pq.export_executorch(model, example, tmp_path / "model.pte")
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_size_that_the_converter_fixes_is_refused_or_given_up(tmp_path, monkeypatch):
+    monkeypatch.setitem(TRANSLATIONS, aten.flip.default, lambda x, dims: opset21.Gather(x, [3, 2, 1, 0]))
+    data, shapes = batches(4, 32), ({0: torch.export.Dim("batch")},)
+    model = converted(Net(lambda m, x: m.layer(x).flip(0), layer=nn.Linear(32, 8)), data, dynamic_shapes=(shapes,))
+    with pytest.raises(pq.QuantizationError, match=r"on inputs of shape \[3, 32\]"):
+        pq.export_onnx(model, data[0], tmp_path / "model.onnx", dynamic_shapes=shapes)
+    with pytest.warns(UserWarning, match="takes only the example's sizes"):
+        pq.export_onnx(model, data[0], tmp_path / "model.onnx")
+    assert onnxruntime.InferenceSession(tmp_path / "model.onnx").get_inputs()[0].shape == [4, 32]
 
 
 def test_a_wrong_package_is_not_written(tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 from pt2e_quant.base import files
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.torch_internals import compile_package, pytree
+from pt2e_quant.export.other_sizes import fixing_sizes_if_need_be
 from pt2e_quant.export.package import DEVICES_KEY, GUARD_KEY, RELATIONS_KEY, Package
 from pt2e_quant.export.proof import Runtime, prove
 from pt2e_quant.export.unread_tokens import drop_unread_tokens
@@ -36,6 +37,7 @@ _linking = threading.Lock()
 _TUNING = {"cpp.min_chunk_size": 8192}  # a thread takes longer to start than it does for fewer elements
 
 
+@fixing_sizes_if_need_be
 def export_aoti(
     model: nn.Module, example_args: Batch, path: files.PathLike, *, dynamic_shapes: Any = None, check: bool = True
 ) -> None:

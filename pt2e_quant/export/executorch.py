@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from pt2e_quant.base import files
 from pt2e_quant.export import xnnpack_limits, xnnpack_spelling
+from pt2e_quant.export.other_sizes import fixing_sizes_if_need_be
 from pt2e_quant.export.proof import Runtime, can_import, converting, prove, warn_untried
 from pt2e_quant.export.runtimes import in_executorch_layout, load_executorch
 from pt2e_quant.flow.batches import Batch, Call
@@ -36,6 +37,7 @@ class _Contents(NamedTuple):
     written_inputs: int
 
 
+@fixing_sizes_if_need_be
 def export_executorch(
     model: nn.Module,
     example_args: Batch,
@@ -63,13 +65,13 @@ def export_executorch(
                 warn_untried(f"this machine's ExecuTorch has no {' and no '.join(missing)}")
             else:
                 load = partial(_load, written_inputs=written.written_inputs)
-                prove(temporary, converted, example, Runtime("ExecuTorch", write, load))
+                prove(temporary, converted, example, Runtime("ExecuTorch", write, load, may_grow=False))
     _warn_of_missing_bounds(written.inputs)
     if slow := [name for name in written.outside if name.split(".")[1] in _LAYERS]:
         warnings.warn(
             f"{len(slow)} layers ({', '.join(sorted(set(slow)))}) stayed outside the delegate, and will run slowly "
             "in float. Quantize the model with the delegate's own quantizer.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return written.outside
 
@@ -159,5 +161,5 @@ def _warn_of_missing_bounds(inputs: list[Input]) -> None:
         warnings.warn(
             "ExecuTorch plans its memory ahead, so a dynamic size without an upper bound gets the example's: the file "
             f"takes at most {', '.join(limits)}. For more, pass a larger example, or dynamic_shapes with Dim(max=...).",
-            stacklevel=3,
+            stacklevel=4,
         )

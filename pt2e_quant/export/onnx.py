@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.base import files
 from pt2e_quant.export import onnx_pools
+from pt2e_quant.export.other_sizes import fixing_sizes_if_need_be
 from pt2e_quant.export.proof import Runtime, can_import, converting, prove
 from pt2e_quant.export.runtimes import load_onnx
 from pt2e_quant.flow.batches import Batch
@@ -42,6 +43,7 @@ _TRANSLATED = (
 )
 
 
+@fixing_sizes_if_need_be
 def export_onnx(
     model: nn.Module, example_args: Batch, path: files.PathLike, *, dynamic_shapes: Any = None, check: bool = True
 ) -> None:
@@ -63,7 +65,7 @@ def export_onnx(
         warnings.warn(
             f"ONNX keeps nothing between calls, so each call starts with {', '.join(map(repr, state))} as they are "
             "now. To carry that state on, make it an input and an output of the model.",
-            stacklevel=2,
+            stacklevel=3,
         )
 
 
@@ -77,8 +79,8 @@ def _write(converted: GraphModule, file: Path, *, example: Batch) -> None:
     branches.hoist_constants(editable)
     program = trace(finish(editable), example, None)
     rules = {op: rule for op, rule in DECOMPOSITIONS.items() if op not in _TRANSLATED}
-    program = program.run_decompositions(rules | {aten.as_strided.default: _as_slices})
     with converting("ONNX"):
+        program = program.run_decompositions(rules | {aten.as_strided.default: _as_slices})
         result = torch.onnx.export(
             program, opset_version=_OPSET, custom_translation_table=onnx_blocks.TRANSLATIONS, verbose=False
         )
@@ -165,7 +167,9 @@ def _round_trip(x: Tensor, quantized: Quantized) -> Tensor:
     format = quantized.format
     rows = x.float().flatten()[None] if set(quantized.block) == {-1} else x.float().reshape(-1, x.shape[-1])
     # How many rows there are may depend on the data, so nothing here asks whether there are any.
-    scale, zero_point = affine.choose_qparams(rows.amin(1), rows.amax(1), format, symmetric=quantized.symmetric)
+    scale, zero_point = affine.choose_qparams(
+        rows.amin(1), rows.amax(1), format, symmetric=quantized.symmetric, smallest=affine.SMALLEST_DYNAMIC_SCALE
+    )
     shift = 128 if format.dtype == torch.int8 else 0
     dtype = torch.uint8 if shift else format.dtype
     parameters = (scale, zero_point + shift, 0, format.min + shift, format.max + shift, dtype)

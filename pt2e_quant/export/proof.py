@@ -17,8 +17,10 @@ from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.export import prefixes
 from pt2e_quant.export.comparison import Difference, Reference
 from pt2e_quant.export.isolation import RuntimeFailure, run_apart
+from pt2e_quant.export.other_sizes import OtherSizesError, neighbours
 from pt2e_quant.flow.batches import Batch, Call, flattener
 from pt2e_quant.graph import devices
+from pt2e_quant.graph.guard import GUARD
 from pt2e_quant.graph.modules import written_buffers
 from pt2e_quant.graph.nodes import describe, op_name
 
@@ -30,6 +32,7 @@ class Runtime(NamedTuple):
     name: str
     write: Callable[[GraphModule, Path], Any]
     load: Callable[[Path], Callable[..., Any]]  # what it returns takes the flattened inputs
+    may_grow: bool = True  # whether a size without an upper bound may exceed the example's
 
 
 def prove(file: Path, model: GraphModule, example: Batch, runtime: Runtime) -> None:
@@ -37,9 +40,10 @@ def prove(file: Path, model: GraphModule, example: Batch, runtime: Runtime) -> N
     try:
         reference = Reference(model, Call.of(example).on(flattener(model)))
     except Exception as error:  # export never looks at an example's values, so they may be any
-        warn_untried(f"the model itself does not run on the example ({str(error).splitlines()[0]})", stacklevel=4)
+        warn_untried(f"the model itself does not run on the example ({str(error).splitlines()[0]})", stacklevel=5)
         return
     if (fault := _fault(file, reference, runtime)) is None:
+        _prove_other_sizes(file, reference, runtime)
         return
     if fault.call:
         advice = (
@@ -76,16 +80,28 @@ def can_import(runtime: str) -> bool:
     try:
         importlib.import_module(runtime)
     except ImportError as error:
-        warn_untried(f"{runtime} cannot be imported ({error})", stacklevel=4)
+        warn_untried(f"{runtime} cannot be imported ({error})", stacklevel=5)
         return False
     return True
 
 
-def warn_untried(reason: str, stacklevel: int = 3) -> None:
+def warn_untried(reason: str, stacklevel: int = 4) -> None:
     warnings.warn(
         f"The file was not tried, because {reason}. Compare it with the model where it is to run.",
         stacklevel=stacklevel,
     )
+
+
+def _prove_other_sizes(file: Path, example: Reference, runtime: Runtime) -> None:
+    for inputs in neighbours(getattr(example.model, GUARD).inputs, example.inputs, may_grow=runtime.may_grow):
+        try:
+            reference = Reference(example.model, inputs)
+        except Exception:  # the model wants multiples, say
+            continue
+        if fault := _fault(file, reference, runtime):
+            shapes = ", ".join(str(list(x.shape)) for x in inputs if isinstance(x, Tensor))
+            raise OtherSizesError(f"on inputs of shape {shapes} in {runtime.name} {fault.text}")
+        return
 
 
 def _fault(file: Path, reference: Reference, runtime: Runtime) -> Difference | None:
