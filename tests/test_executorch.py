@@ -184,7 +184,7 @@ def test_graphs_that_would_run_wrongly_or_fail_to_load_are_refused(forward, mess
 def test_models_for_another_runtime_are_refused(tmp_path):
     data = batches(2, 32)
     for model, message in (
-        (pq.quantize(mlp(), data[0], data), "lowered model"),
+        (pq.quantize(mlp(), data[0], data), "(?s)Failed to create linear.*backend='xnnpack'"),
         (converted(mlp(), data, X86Quantizer("w8a16")), "not int16"),
         (converted(mlp(), data, XNNPACKQuantizer(), fold_quantize=False), "fold_quantize=True"),
     ):

@@ -28,6 +28,7 @@ from pt2e_quant.graph.nodes import all_nodes, graphs, layer_name, value
 from pt2e_quant.qdq.read import dequantized
 
 _LAYERS = ("linear", "convolution", "addmm", "mm")
+_REMEDY = "If the model was quantized for another backend, use the delegate's own, such as backend='xnnpack'."
 
 
 class _Contents(NamedTuple):
@@ -65,7 +66,8 @@ def export_executorch(
                 warn_untried(f"this machine's ExecuTorch has no {' and no '.join(missing)}")
             else:
                 load = partial(_load, written_inputs=written.written_inputs)
-                prove(temporary, converted, example, Runtime("ExecuTorch", write, load, may_grow=False))
+                runtime = Runtime("ExecuTorch", write, load, may_grow=False, remedy=_REMEDY)
+                prove(temporary, converted, example, runtime)
     _warn_of_missing_bounds(written.inputs)
     if slow := [name for name in written.outside if name.split(".")[1] in _LAYERS]:
         warnings.warn(

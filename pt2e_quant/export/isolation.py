@@ -55,6 +55,7 @@ def _serve(function: Callable[[], Any], result: IO[bytes], log: IO[bytes]) -> No
     status = 1
     try:
         os.dup2(log.fileno(), 2)
+        sys.stderr = os.fdopen(2, "w", buffering=1)  # where ExecuTorch logs, and a notebook has its own
         faulthandler.disable()
         gc.disable()  # the parent's garbage may own files, threads or a GPU's memory
         torch.set_num_threads(1)  # OpenMP would wait for the parent's threads

@@ -33,6 +33,7 @@ class Runtime(NamedTuple):
     write: Callable[[GraphModule, Path], Any]
     load: Callable[[Path], Callable[..., Any]]  # what it returns takes the flattened inputs
     may_grow: bool = True  # whether a size without an upper bound may exceed the example's
+    remedy: str = ""  # one more to suggest
 
 
 def prove(file: Path, model: GraphModule, example: Batch, runtime: Runtime) -> None:
@@ -52,10 +53,9 @@ def prove(file: Path, model: GraphModule, example: Batch, runtime: Runtime) -> N
         )
     else:
         advice = _advice(_suspects(file, reference, runtime))
-    raise QuantizationError(
-        f"The file was not written, because in {runtime.name} {fault.text}\n{advice} "
-        "To write the file as it is, pass check=False, or --no-check on the command line."
-    )
+    skipping = "To write the file as it is, pass check=False, or --no-check on the command line."
+    remedies = " ".join(filter(None, (advice, runtime.remedy, skipping)))
+    raise QuantizationError(f"The file was not written, because in {runtime.name} {fault.text}\n{remedies}")
 
 
 @contextmanager
