@@ -28,6 +28,6 @@ validation:
 nav:
   - index.md
   - tutorials.md
-  - Manual: [quantizing.md, language-models.md, command-line.md, shipping.md, accuracy.md, training.md, backends.md]
+  - Manual: [quantizing.md, language-models.md, command-line.md, shipping.md, accuracy.md, training.md, torchao.md, backends.md]
   - Reference: [performance.md, support.md, x86.md, cuda.md, file-format.md, api.md]
   - Developing: [architecture.md, contributing.md]
