@@ -44,3 +44,13 @@ def test_static_scales_saturate_and_dynamic_ones_pass_a_nan_on():
     x[1, 0], x[2, 0] = torch.nan, torch.inf
     assert static(x).isfinite().all()
     assert dynamic(x).isfinite().all(1).tolist() == [True, False, False, True]
+
+
+def test_a_file_is_not_refused_for_being_right_on_small_inputs(tmp_path):
+    import onnxruntime
+
+    model, x = nn.Sequential(nn.Linear(64, 32, bias=False)), torch.randn(4, 64) * 1e-9
+    pq.export_onnx(pq.quantize(model, x, config="w8a8-dynamic"), x, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (result,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    assert sqnr(torch.from_numpy(result), model(x)) > 35

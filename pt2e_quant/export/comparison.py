@@ -14,6 +14,8 @@ from pt2e_quant.export.rounding import Rerounding
 from pt2e_quant.flow.batches import copied
 from pt2e_quant.graph import devices
 from pt2e_quant.graph.modules import editable_copy, written_buffers
+from pt2e_quant.graph.nodes import graphs
+from pt2e_quant.qdq.write import use_own_token_scales
 
 Results = list[list[Tensor]]  # the outputs of each call
 
@@ -72,6 +74,10 @@ class Reference:
 
     def __init__(self, model: GraphModule, inputs: Sequence[Any]) -> None:
         self.model, self.inputs, self.calls = model, inputs, 1
+        self._exact = editable_copy(model)
+        for inner in graphs(self._exact):
+            use_own_token_scales(inner)  # as the runtimes do
+            inner.recompile()
         self.results = self._run(Interpreter)
         if written_buffers(model):  # only a second call shows that state is kept
             with suppress(RuntimeError, IndexError):  # a cache may have no room for it
@@ -110,7 +116,7 @@ class Reference:
         device = devices.home_of(self.model)
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.default_generator.manual_seed(seed)
-            running = interpreter(editable_copy(self.model) if written_buffers(self.model) else self.model)
+            running = interpreter(editable_copy(self._exact) if written_buffers(self.model) else self._exact)
             return self.results_of(lambda *inputs: running.run(*inputs, enable_io_processing=False))
 
 

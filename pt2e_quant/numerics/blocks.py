@@ -124,7 +124,7 @@ def inner_axes(rank: int) -> list[int]:
 
 def extremes(x: Tensor, sizes: Sizes, *, with_zero: bool = True) -> tuple[Tensor, Tensor]:
     """Return each block's range as float32, by default widened to hold zero."""
-    if x.numel() == 0:
+    if any(isinstance(size, int) and size == 0 for size in x.shape):  # a traced size may depend on the data
         return (x.new_zeros(grid(x.shape, sizes), dtype=torch.float32),) * 2
     axes = inner_axes(x.dim())
     low, high = split(x, sizes, torch.inf).amin(axes).float(), split(x, sizes, -torch.inf).amax(axes).float()
