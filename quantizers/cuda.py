@@ -10,12 +10,13 @@ from torch.fx import GraphModule
 
 from pt2e_quant import patterns
 from pt2e_quant.flow.quantizer import Quantizer
-from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import value
 from pt2e_quant.kernels.cuda.packing import FP8_BLOCK
+from pt2e_quant.layers.kind import Kind
+from pt2e_quant.layers.kinds.matmul import MatMul
 from pt2e_quant.patterns import Match
-from pt2e_quant.quantizers.experts import annotate_experts
-from pt2e_quant.quantizers.layers import LAYER, RECURRENT, annotate_tables, in_runnable_groups
+from pt2e_quant.quantizers.fusions import LAYER, RECURRENT
+from pt2e_quant.quantizers.weights import annotate_experts, annotate_tables, in_runnable_groups
 from pt2e_quant.specs import QuantizationSpec
 from pt2e_quant.specs.presets import QuantizationConfig, for_convolutions
 
@@ -36,12 +37,9 @@ class CUDAQuantizer(Quantizer):
             if config := self.config_for(match):
                 # A layer that is tied to a table takes the table's format, so that it is stored once.
                 self._annotate_layer(Match(match.nodes[:1]), config, tables.get(match.weight, config.weight))
-        for match in RECURRENT.find(model):
+        for match in (*RECURRENT.find(model), *patterns.op(MatMul.ops).find(model)):
             if self.config_for(match):
-                self.decline(match, "there is no CUDA kernel for a recurrent layer")
-        for match in patterns.op(ops.MATMUL | ops.ATTENTION).find(model):
-            if self.config_for(match):
-                self.decline(match, "there is no CUDA kernel for a product of two activations")
+                self.decline(match, f"there is no CUDA kernel for {Kind.at(match.node).description}")
 
     def _annotate_layer(self, match: Match, config: QuantizationConfig, weights: QuantizationSpec | None) -> None:
         assert weights is not None

@@ -14,7 +14,7 @@ from pt2e_quant.base import files
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph.nodes import layer_name
-from pt2e_quant.layers.records import is_layer
+from pt2e_quant.layers import is_layer
 from pt2e_quant.numerics.blocks import group_size
 from pt2e_quant.specs.presets import FLOAT, PRESETS, ConfigLike, QuantizationConfig, as_config, preset
 from pt2e_quant.specs.selection import Choice, Selection

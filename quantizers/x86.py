@@ -14,18 +14,17 @@ from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, is_float, is_written, op_of, operand, value
 from pt2e_quant.kernels.x86 import grouped
+from pt2e_quant.layers.kinds.convolution import Convolution
 from pt2e_quant.patterns import Match, Pattern, Step, annotate_node
 from pt2e_quant.quantizers import flow
-from pt2e_quant.quantizers.experts import annotate_experts
-from pt2e_quant.quantizers.layers import (
+from pt2e_quant.quantizers.fusions import (
     ACTIVATION,
     EPILOGUE,
     LAYER,
     RECURRENT,
     RESIDUAL,
-    annotate_tables,
-    in_runnable_groups,
 )
+from pt2e_quant.quantizers.weights import annotate_experts, annotate_tables, in_runnable_groups
 from pt2e_quant.specs import QuantizationSpec
 from pt2e_quant.specs.presets import QuantizationConfig, for_convolutions
 
@@ -172,7 +171,7 @@ def _first_match(candidates: tuple[Pattern, ...], node: Node) -> Match | None:
 def _embeds_patches(layer: Match) -> bool:
     """Rounding a picture costs a transformer up to half of its error, in a layer that does next to none of its work."""
     _, channels, *kernel = value(layer.weight).shape
-    is_plain = op_of(layer.node) in ops.CONVOLUTION and layer.arguments["groups"] == 1
+    is_plain = op_of(layer.node) in Convolution.ops and layer.arguments["groups"] == 1
     return is_plain and channels <= _PICTURE_CHANNELS and min(kernel) > 1 and kernel == list(layer.arguments["stride"])
 
 

@@ -10,6 +10,10 @@ from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, describe, is_float, is_written, op_of, value
+from pt2e_quant.layers.kind import Affine
+from pt2e_quant.layers.kinds.convolution import TransposedConvolution
+from pt2e_quant.layers.kinds.embedding import Embedding
+from pt2e_quant.layers.kinds.experts import Experts
 from pt2e_quant.numerics import blocks
 from pt2e_quant.numerics.formats import FORMATS
 from pt2e_quant.patterns import Match, Pattern, Step
@@ -20,8 +24,8 @@ from pt2e_quant.specs.presets import INT8_WEIGHTS, QuantizationConfig
 aten = torch.ops.aten
 
 _FUSED_CLAMP = Step({aten.relu, aten.relu6, aten.hardtanh})
-_LAYER = patterns.layer(ops.LAYERS, then=_FUSED_CLAMP)
-_EMBEDDING = patterns.layer({aten.embedding})
+_LAYER = patterns.layer(Affine.ops, then=_FUSED_CLAMP)
+_EMBEDDING = patterns.layer(Embedding.ops)
 _ON_TENSORS = Step({aten.mul.Tensor}, lambda node: all(map(is_float, node.args)))
 _ARITHMETIC = Pattern(patterns.ADD | _ON_TENSORS, (_FUSED_CLAMP,))
 _GLOBAL_POOL = Pattern(
@@ -65,7 +69,7 @@ class XNNPACKQuantizer(Quantizer):
         for match in _EMBEDDING.find(model):
             if (config := self.config_for(match)) and config.embedding:
                 match.annotate(weight=config.embedding)
-        for match in patterns.layer(ops.EXPERTS).find(model):
+        for match in patterns.layer(Experts.ops).find(model):
             if self.config_for(match):
                 self.decline(match, "XNNPACK has no kernel for a stack of experts")
         self._annotate_between_layers(model)
@@ -87,7 +91,7 @@ class XNNPACKQuantizer(Quantizer):
             if op is not aten.conv2d or match.arguments["groups"] > 1:
                 return self.decline(match, "XNNPACK's only dynamic convolution is the plain 2-D one; use w8a8")
             inputs = replace(inputs, block=None)
-        if op in ops.TRANSPOSED_CONVOLUTION and match.arguments["groups"] > 1:
+        if op in TransposedConvolution.ops and match.arguments["groups"] > 1:
             weights = replace(weights, block=None)  # no one axis of the weight holds the output channels
         if inputs.dynamic:
             return Match(match.nodes[:1]).annotate(input=inputs, weight=weights)

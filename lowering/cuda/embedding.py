@@ -10,7 +10,7 @@ from pt2e_quant.kernels.cuda import packing
 from pt2e_quant.lowering.cuda import gemm
 from pt2e_quant.lowering.tables import read_table, tied_layer
 from pt2e_quant.patterns import Match
-from pt2e_quant.quantizers.layers import EMBEDDING
+from pt2e_quant.quantizers.fusions import TABLE
 
 aten = torch.ops.aten
 
@@ -30,4 +30,4 @@ def _lower(match: Match, build: Builder) -> Node:
     return build.cast(values, value(match.output).dtype)
 
 
-RULE = Rule(EMBEDDING, _lower, lambda match: gemm.low_bit_refusal(read_table(match)))
+RULE = Rule(TABLE, _lower, lambda match: gemm.low_bit_refusal(read_table(match)))

@@ -8,7 +8,7 @@ from pt2e_quant.kernels.cuda import load
 from pt2e_quant.lowering.cuda import gemm
 from pt2e_quant.lowering.tables import read_table
 from pt2e_quant.patterns import Match
-from pt2e_quant.quantizers.experts import EXPERTS
+from pt2e_quant.quantizers.fusions import EXPERTS
 
 
 def _lower(match: Match, build: Builder) -> Node:

@@ -5,7 +5,6 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant import layers
 from pt2e_quant.base.errors import QuantizationError
-from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import describe, value
 from pt2e_quant.kernels.cuda import cards, load
 
@@ -13,8 +12,8 @@ from pt2e_quant.kernels.cuda import cards, load
 def require_one_gpu(model: GraphModule) -> None:
     first_on: dict[torch.device, Node] = {}
     for node in model.graph.nodes:
-        if ops.weights_of(node) and layers.is_quantized(node):
-            first_on.setdefault(value(node).device, node)
+        if (weights := layers.weights_of(node)) and layers.is_quantized(node):
+            first_on.setdefault(value(weights[0]).device, node)
     if len(first_on) > 1:
         places = " and ".join(f"{describe(node)} is on {device}" for device, node in first_on.items())
         raise QuantizationError(

@@ -9,7 +9,7 @@ from pt2e_quant.lowering.x86 import (
     embedding,
     experts,
     int8_gemm,
-    layers,
+    linear_conv,
     lookups,
     merging,
     operands,
@@ -22,7 +22,7 @@ from pt2e_quant.quantizers import X86Quantizer
 BACKEND = Backend(
     X86Quantizer,
     rules=(
-        *layers.RULES,
+        *linear_conv.RULES,
         recurrent.RULE,
         embedding.RULE,
         experts.RULE,

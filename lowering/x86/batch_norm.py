@@ -6,17 +6,17 @@ from torch.fx import Node
 
 from pt2e_quant import patterns
 from pt2e_quant.flow.lower import Rule
+from pt2e_quant.flow.normalize.folding import batch_norm_affine
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import arguments, is_stored, op_of, operand, value, write_between
-from pt2e_quant.graph.normalize.folding import batch_norm_affine
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.kernels.x86.packing import PANEL
 from pt2e_quant.lowering.layout import from_kernel
 from pt2e_quant.lowering.x86.epilogue import REQUANTIZE, epilogue_for, requantizing
 from pt2e_quant.lowering.x86.operands import to_kernel
 from pt2e_quant.patterns import Match
-from pt2e_quant.quantizers.layers import ACTIVATION
+from pt2e_quant.quantizers.fusions import ACTIVATION
 
 
 def _check(match: Match) -> str | None:

@@ -10,6 +10,7 @@ from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.nodes import is_stored, op_of, per_axis, value
 from pt2e_quant.kernels.x86.ops import x86
+from pt2e_quant.layers.kinds.convolution import AnyConvolution
 from pt2e_quant.lowering.layout import from_kernel, is_channels_last
 from pt2e_quant.lowering.x86.epilogue import REQUANTIZE, Epilogue, epilogue_for, requantizing
 from pt2e_quant.lowering.x86.operands import as_bytes, operand_for, to_kernel
@@ -19,9 +20,7 @@ from pt2e_quant.quantizers import x86 as fusions
 
 aten = torch.ops.aten
 
-_TAKE_IMAGES = (
-    ops.CONVOLUTION | ops.TRANSPOSED_CONVOLUTION | ops.MAX_POOL | ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL
-)
+_TAKE_IMAGES = AnyConvolution.ops | ops.MAX_POOL | ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL
 
 
 def lower_dequantizes(model: GraphModule) -> None:

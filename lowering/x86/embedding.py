@@ -10,7 +10,7 @@ from pt2e_quant.kernels.x86 import grouped
 from pt2e_quant.lowering.tables import read_table, tied_layer
 from pt2e_quant.lowering.x86 import int8_gemm, low_bit_gemm
 from pt2e_quant.patterns import Match
-from pt2e_quant.quantizers.layers import EMBEDDING
+from pt2e_quant.quantizers.fusions import TABLE
 
 aten = torch.ops.aten
 
@@ -38,4 +38,4 @@ def _lower(match: Match, build: Builder) -> Node:
     return build.cast(values, value(match.output).dtype)
 
 
-RULE = Rule(EMBEDDING, _lower, lambda match: low_bit_gemm.refusal(read_table(match)))
+RULE = Rule(TABLE, _lower, lambda match: low_bit_gemm.refusal(read_table(match)))

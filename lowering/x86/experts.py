@@ -9,16 +9,16 @@ from torch.fx import Node
 
 from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.experts import by_expert, can_read, own_outputs
 from pt2e_quant.kernels.x86 import schemas
 from pt2e_quant.kernels.x86.grouped import GroupedWeights
 from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
 from pt2e_quant.kernels.x86.packing import PANEL
+from pt2e_quant.layers.kinds.experts import by_expert, can_read, own_outputs
 from pt2e_quant.lowering.layout import from_kernel
 from pt2e_quant.lowering.tables import read_table
 from pt2e_quant.lowering.x86 import low_bit_gemm
 from pt2e_quant.patterns import Match
-from pt2e_quant.quantizers.experts import EXPERTS
+from pt2e_quant.quantizers.fusions import EXPERTS
 
 
 def grouped_experts(x: Tensor, quantize_input: bool, inputs: int, *rest: Any) -> Tensor:

@@ -11,11 +11,11 @@ from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import layer_name, op_name, value
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.weights import Weights, read_weights
-from pt2e_quant.lowering.x86 import layers, low_bit_gemm
+from pt2e_quant.lowering.x86 import linear_conv, low_bit_gemm
 from pt2e_quant.lowering.x86.epilogue import Epilogue
 from pt2e_quant.lowering.x86.operands import to_kernel
 from pt2e_quant.patterns import Match
-from pt2e_quant.quantizers.layers import RECURRENT
+from pt2e_quant.quantizers.fusions import RECURRENT
 
 aten = torch.ops.aten
 
@@ -45,7 +45,7 @@ def _check(match: Match) -> str | None:
     if match.arguments["num_layers"] > 1:
         return "its layers are stacked; prepare_pt2e splits them"
     refusals = (
-        layers.refusal(match.input, each.for_input) or low_bit_gemm.refusal(each.for_state)
+        linear_conv.refusal(match.input, each.for_input) or low_bit_gemm.refusal(each.for_state)
         for each in _directions(match)
     )
     return next(filter(None, refusals), None)
@@ -57,7 +57,7 @@ def _lower(match: Match, build: Builder) -> list[Node]:
     time_first = [1, 0, 2] if given["batch_first"] else [0, 1, 2]
     sequences, finals = [], []
     for index, direction in enumerate(_directions(match)):
-        from_input = layers.multiply(build, match.input, direction.for_input, None, Epilogue())
+        from_input = linear_conv.multiply(build, match.input, direction.for_input, None, Epilogue())
         tensors = (
             build.permute(from_input, time_first),
             *(build.call(aten.select.int, state, 0, index) for state in initial),

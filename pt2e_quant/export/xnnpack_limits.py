@@ -8,6 +8,8 @@ from torch.fx import GraphModule, Node
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import all_nodes, arguments, describe, is_stored, op_of, sole_user, value
+from pt2e_quant.layers import weights_of
+from pt2e_quant.layers.kind import Affine
 from pt2e_quant.numerics.formats import FORMATS
 from pt2e_quant.qdq.ops import DEQUANTIZE, QUANTIZE, own, standard
 from pt2e_quant.qdq.read import Quantized, dequantized, read
@@ -35,7 +37,7 @@ def _problems(node: Node) -> Iterator[str]:
         if not is_stored(quantized.source or quantized.codes) or quantized.dynamic:
             yield from _activation_problems(node, quantized)
         for user in node.users:
-            if op_of(user) in ops.LAYERS and node in ops.weights_of(user):
+            if Affine.of(user) and node in weights_of(user):
                 yield from _weight_problems(node, quantized, dequantized(user.args[0]))
     if op in _KEEP_QPARAMS and op_of(following := sole_user(node)) in QUANTIZE:
         ends = [
@@ -53,7 +55,7 @@ def _activation_problems(node: Node, activation: Quantized) -> Iterator[str]:
     if activation.chooser is not None:
         parts = [user for item in activation.chooser.users for user in item.users if op_of(user) in DEQUANTIZE]
         readers = [user for part in parts for user in part.users]
-    if len(set(readers)) > 1 and not all(op_of(reader) in ops.LAYERS for reader in readers):
+    if len(set(readers)) > 1 and not all(Affine.of(reader) for reader in readers):
         yield "one dequantize is shared by ops that may not all be delegated; give each consumer its own"
 
 

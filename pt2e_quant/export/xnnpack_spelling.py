@@ -11,12 +11,13 @@ from pt2e_quant.graph import aliasing, ops
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.modules import set_tensor
 from pt2e_quant.graph.nodes import arguments, attribute, is_tensor, op_of, operand, per_axis, set_argument, value
+from pt2e_quant.layers.kinds.convolution import AnyConvolution
 from pt2e_quant.qdq.ops import CHOOSE, standard
 
 aten = torch.ops.aten
 
 # After these, the delegate keeps a tensor channels-last.
-_ON_IMAGES = ops.CONVOLUTION | ops.TRANSPOSED_CONVOLUTION | ops.MAX_POOL | ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL
+_ON_IMAGES = AnyConvolution.ops | ops.MAX_POOL | ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL
 _ON_IMAGES |= {aten.upsample_bilinear2d, aten.prelu, aten.batch_norm}
 
 

@@ -8,14 +8,14 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant import layers
 from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.flow.normalize import spelling
 from pt2e_quant.flow.prepare import observer_nodes
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.flow.unlower import Ledger
-from pt2e_quant.graph import aliasing, branches, ops, strides
+from pt2e_quant.graph import aliasing, branches, strides
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.modules import drop_unused, finish
 from pt2e_quant.graph.nodes import all_nodes, describe, graphs, is_tensor, value
-from pt2e_quant.graph.normalize import spelling
 from pt2e_quant.layers.records import LOWERED, Recorder, require_none_in_float
 from pt2e_quant.patterns import Match, Pattern
 from pt2e_quant.qdq.read import dequantized
@@ -83,7 +83,7 @@ def lower_with(model: GraphModule, backend: Backend, *, strict: bool) -> GraphMo
 def _apply_rules(model: GraphModule, rules: Sequence[Rule], recorder: Recorder) -> None:
     replaced: set[Node] = set()
     for node in list(model.graph.nodes):
-        if node in replaced or not node.users or (ops.weights_of(node) and not layers.is_quantized(node)):
+        if node in replaced or not node.users or (layers.weights_of(node) and not layers.is_quantized(node)):
             continue
         for rule in rules:
             if (match := rule.pattern.match(node)) is None:

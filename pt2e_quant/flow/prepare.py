@@ -8,14 +8,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pt2e_quant.flow.annotate import annotate, ops_to_keep
+from pt2e_quant.flow.normalize import normalize
 from pt2e_quant.flow.plan import Group, make_plan, producer
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.modules import Program, finish, written_buffers
 from pt2e_quant.graph.nodes import all_nodes, attribute, graphs, layer_name, note, op_of
-from pt2e_quant.graph.normalize import normalize
 from pt2e_quant.graph.state import INITIAL_STATE
-from pt2e_quant.layers.records import is_layer
+from pt2e_quant.layers import is_layer
 from pt2e_quant.observers import MinMaxObserver, Observer
 from pt2e_quant.observers.given import DerivedObserver, ForeignObserver, GivenObserver
 from pt2e_quant.specs import ANNOTATION, DerivedQuantizationSpec, FixedQParamsQuantizationSpec, QuantizationSpec

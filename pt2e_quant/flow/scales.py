@@ -5,9 +5,10 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.prepare import observer_nodes
-from pt2e_quant.graph import ops
 from pt2e_quant.graph.constants import evaluate
-from pt2e_quant.graph.nodes import attribute, describe, op_of, operand, value
+from pt2e_quant.graph.nodes import attribute, describe, operand, value
+from pt2e_quant.layers import weights_of
+from pt2e_quant.layers.kind import Affine
 from pt2e_quant.numerics import block_scales, blocks
 from pt2e_quant.observers import Observer
 from pt2e_quant.observers.given import DerivedObserver, ForeignObserver, GivenObserver
@@ -30,7 +31,7 @@ def settle_scales(model: GraphModule) -> dict[str, Observer]:
         for name, observer in observers.items()
     }
     for layer in model.graph.nodes:
-        if op_of(layer) in ops.LAYERS:
+        if Affine.of(layer):
             _leave_room_for_bias(layer, settled)
 
     pending = [name for name, observer in settled.items() if isinstance(observer, DerivedObserver)]
@@ -55,7 +56,7 @@ def _observe_constant(node: Node, observer: Observer) -> None:
 
 def require_finite_weight(node: Node, tensor: torch.Tensor) -> None:
     """Check the constant that an observer's node reads."""
-    is_weight = any(node in ops.weights_of(user) for user in node.users)
+    is_weight = any(node in weights_of(user) for user in node.users)
     if is_weight and tensor.numel() and not all(extreme.isfinite() for extreme in (tensor.min(), tensor.max())):
         raise QuantizationError(
             f"The weight of {describe(next(iter(node.users)))} holds NaN or infinite values. Repair the checkpoint, "

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from pt2e_quant.base.errors import QuantizationError
-from pt2e_quant.graph import branches, devices, ops
+from pt2e_quant.graph import branches, devices
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.constants import identity
 from pt2e_quant.graph.fingerprints import checksum
@@ -22,6 +22,7 @@ from pt2e_quant.graph.modules import Program, finish
 from pt2e_quant.graph.nodes import all_nodes, attribute, graphs
 from pt2e_quant.graph.sketch import Sketch, tensors_of
 from pt2e_quant.graph.state import Model
+from pt2e_quant.layers import weights_of
 from pt2e_quant.qdq.read import dequantized
 
 _LEDGER = "ledger"  # in the meta of each graph, while it is lowered
@@ -232,6 +233,6 @@ def _closed(model: GraphModule) -> GraphModule:
 
 
 def _codes_of_layers(model: GraphModule) -> set[Hashable]:
-    weights = (dequantized(weight) for node in all_nodes(model) for weight in ops.weights_of(node))
+    weights = (dequantized(weight) for node in all_nodes(model) for weight in weights_of(node))
     stored = (weight.source or weight.codes for weight in weights if weight is not None)
     return {identity(attribute(node)) for node in stored if node.op == "get_attr"}

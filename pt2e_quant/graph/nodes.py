@@ -1,5 +1,6 @@
 """Reading a node: its op, its arguments, its value's shape, and the notes that we keep on it."""
 
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.base.torch_internals import OpOverload, schema
+from pt2e_quant.base.torch_internals import OpOverload, schema, size_range
 
 _NOTES = "pt2e_quant"
 
@@ -57,6 +58,16 @@ def value(node: Node) -> Tensor:
     """Return the fake tensor that has the shape and dtype of a node's result."""
     result: Tensor = node.meta["val"]
     return result
+
+
+def shape(node: object) -> list[int]:
+    """Return the sizes that a node's result has for the example input."""
+    assert isinstance(node, Node)
+    return [size if isinstance(size, int) else size_range(size)[0] for size in value(node).shape]
+
+
+def elements(node: object) -> int:
+    return math.prod(shape(node))
 
 
 def is_tensor(node: Any) -> bool:

@@ -1,21 +1,14 @@
-"""The families of ATen ops that quantizers and lowerings care about, as a normalized graph spells them."""
+"""The families of ATen ops that have no weights, as a normalized graph spells them."""
 
 import math
 
 import torch
 from torch.fx import Node
 
-from pt2e_quant.graph.experts import expert_linear
 from pt2e_quant.graph.nodes import arguments, op_of
 
 aten = torch.ops.aten
 
-LINEAR = frozenset({aten.linear})
-CONVOLUTION = frozenset({aten.conv1d, aten.conv2d, aten.conv3d})
-TRANSPOSED_CONVOLUTION = frozenset({aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d})
-LAYERS = LINEAR | CONVOLUTION | TRANSPOSED_CONVOLUTION  # all take (input, weight, bias)
-EXPERTS = frozenset({expert_linear})
-RECURRENT = frozenset({aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu})
 MATMUL = frozenset({aten.matmul, aten.bmm, aten.mm})
 ATTENTION = frozenset({aten.scaled_dot_product_attention})
 SOFTMAX = frozenset({aten.softmax, aten.log_softmax, aten._softmax, aten._log_softmax, aten._safe_softmax})
@@ -50,13 +43,3 @@ def clamp_bounds(node: Node) -> tuple[float, float] | None:
     if isinstance(low, Node) or isinstance(high, Node):
         return None
     return -math.inf if low is None else float(low), math.inf if high is None else float(high)
-
-
-def weights_of(node: Node) -> list[Node]:
-    """Return the weights of a linear, convolution or recurrent layer, a stack of experts or an embedding's table."""
-    op = op_of(node)
-    if op in LAYERS or op in EXPERTS or op is aten.embedding:
-        return [arguments(node)["weight"]]
-    if op in RECURRENT:
-        return [parameter for parameter in arguments(node)["params"] if parameter.meta["val"].dim() == 2]
-    return []

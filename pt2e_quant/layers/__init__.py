@@ -1,4 +1,4 @@
-"""Compute ops: linear, convolution, recurrent and expert layers with constant weights, and why one stays in float."""
+"""Layers: what any node has of weights and work, and why a layer stays in float."""
 
 import math
 from enum import Enum
@@ -6,11 +6,11 @@ from enum import Enum
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.base.torch_internals import size_range
-from pt2e_quant.graph import ops
 from pt2e_quant.graph.constants import find_constants
-from pt2e_quant.graph.nodes import arguments, graphs, is_tensor, note, notes, op_of, value
-from pt2e_quant.graph.normalize.contractions import read_contraction
+from pt2e_quant.graph.contractions import read_contraction
+from pt2e_quant.graph.nodes import all_nodes, elements, graphs, is_tensor, note, notes, op_of, shape
+from pt2e_quant.layers import kinds  # noqa: F401 - registers them
+from pt2e_quant.layers.kind import Kind
 from pt2e_quant.qdq.read import dequantized
 
 
@@ -38,35 +38,26 @@ def reason_for(node: Node) -> str:
     return str(notes(node).get("reason", (Reason.NOT_LOWERED if is_quantized(node) else Reason.NOT_ANNOTATED).value))
 
 
-def compute_ops(module: GraphModule) -> list[Node]:
-    """Return the compute ops of a module and of the graphs nested in it, whose constants must have been sunk."""
-    found = []
-    for inner in graphs(module):
-        constants = find_constants(inner.graph)
-        layers = (node for node in inner.graph.nodes if op_of(node) in ops.LAYERS | ops.RECURRENT | ops.EXPERTS)
-        found += [node for node in layers if all(weight in constants for weight in ops.weights_of(node))]
-    return found
+def is_layer(node: Node) -> bool:
+    return op_of(node) in Kind.ops
 
 
-def is_quantized(node: Node) -> bool:
-    return all(map(dequantized, ops.weights_of(node) or node.args[:2]))
+def weights_of(node: Node) -> list[Node]:
+    return layer.weights if (layer := Kind.of(node)) else []
 
 
 def multiply_adds(node: Node) -> int:
-    """Count a product's multiply-adds at the sizes of the example input. Other ops have none."""
-    op = op_of(node)
-    if op in ops.LINEAR | ops.CONVOLUTION | ops.EXPERTS:
-        return elements(node) * math.prod(shape(ops.weights_of(node)[0])[1:])
-    if op in ops.TRANSPOSED_CONVOLUTION:
-        return elements(node.args[0]) * math.prod(shape(ops.weights_of(node)[0])[1:])
-    if op in ops.RECURRENT:
-        return math.prod(shape(node.args[0])[:-1]) * sum(map(elements, ops.weights_of(node)))
-    if op in ops.MATMUL:
-        return elements(node) * shape(node.args[0])[-1]
-    if op in ops.ATTENTION:
-        query, key, values = (shape(arguments(node)[name]) for name in ("query", "key", "value"))
-        return math.prod(query[:-1]) * key[-2] * (key[-1] + values[-1])
-    return 0
+    return layer.multiply_adds if (layer := Kind.of(node)) else 0
+
+
+def compute_ops(module: GraphModule) -> list[Node]:
+    """Return the layers with constant weights, also those in nested graphs, whose constants must have been sunk."""
+    constants = {node for inner in graphs(module) for node in find_constants(inner.graph)}
+    return [node for node in all_nodes(module) if weights_of(node) and constants.issuperset(weights_of(node))]
+
+
+def is_quantized(node: Node) -> bool:
+    return all(map(dequantized, weights_of(node) or node.args[:2]))
 
 
 def multiply_adds_with(node: Node, weight: Node, inputs: list[Node]) -> int:
@@ -83,12 +74,3 @@ def multiply_adds_with(node: Node, weight: Node, inputs: list[Node]) -> int:
     *batch, width = max(map(shape, filter(is_tensor, inputs)), key=math.prod, default=None) or [1]
     is_stack = len(shape(weight)) > 2 and width in shape(weight)[-2:]
     return math.prod(batch) * (math.prod(shape(weight)[-2:]) if is_stack else elements(weight))
-
-
-def shape(node: object) -> list[int]:
-    assert isinstance(node, Node)
-    return [size if isinstance(size, int) else size_range(size)[0] for size in value(node).shape]
-
-
-def elements(node: object) -> int:
-    return math.prod(shape(node))

@@ -16,8 +16,9 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.graph import aliasing, ops, regions
-from pt2e_quant.graph.nodes import arguments, attribute, is_tensor, op_name, op_of, value
-from pt2e_quant.layers import elements, shape
+from pt2e_quant.graph.nodes import arguments, attribute, elements, is_tensor, op_name, op_of, shape, value
+from pt2e_quant.layers import weights_of
+from pt2e_quant.layers.kinds.experts import Experts
 from pt2e_quant.qdq.ops import CHOOSE, DEQUANTIZE, QUANTIZE
 
 # ATen ops go by their bare names, which cover their in-place and private spellings too.
@@ -68,7 +69,7 @@ def find_uses(module: GraphModule) -> dict[Node, list[Use]]:
 
 def has_stored_weights(node: Node, written: set[Node]) -> bool:
     """Say whether a node is a layer of the kind that quantizers annotate."""
-    tensors = [stored_tensor(weight) for weight in ops.weights_of(node)]
+    tensors = [stored_tensor(weight) for weight in weights_of(node)]
     return bool(tensors) and all(each.op == "get_attr" and each not in written for each in tensors)
 
 
@@ -158,7 +159,7 @@ class _Walk:
 
     def _visit_op(self, node: Node, operands: list[Node]) -> _Flow:
         if is_layer := has_stored_weights(node, self._written):
-            operands = [each for each in operands if each not in ops.weights_of(node)]
+            operands = [each for each in operands if each not in weights_of(node)]
         flows = {operand: self._flow(operand) for operand in operands}
         varying = [operand for operand in operands if flows[operand].varies]
         name, result = _name(node), _Flow(varies=bool(varying))
@@ -197,7 +198,7 @@ class _Walk:
         """Tell a weight to which an input was added from an input to which a bias was."""
         if _is_pointwise(node) or _name(node) in (*_LOOKUPS, *_NORMS):
             return False
-        if operand in ops.weights_of(node):
+        if operand in weights_of(node):
             return True
         if stored in self._caches and value(stored).dim() != 2:  # a lone matrix is still a weight
             return False
@@ -259,7 +260,7 @@ def _scales_or_masks(node: Node, rows: Node) -> bool:
 
 def _adds_to_experts(node: Node) -> bool:
     def is_their_result(x: Node) -> bool:
-        return op_of(x) in ops.EXPERTS or (
+        return op_of(x) in Experts.ops or (
             _keeps_values(x) and _name(x) != "add" and is_their_result(x.all_input_nodes[0])
         )
 
@@ -269,8 +270,8 @@ def _adds_to_experts(node: Node) -> bool:
 def _uses_up(node: Node, operand: Node, flow: _Flow) -> bool:
     """Say whether an op's result is no longer a form of an operand's stored tensors, though no other input met them."""
     is_vector = is_tensor(operand) and not _is_matrix(operand) and not any(map(_is_matrix, flow.made_from))
-    if ops.weights_of(node) or _name(node) in _NORMS:
-        return is_vector or (flow.varies and operand not in ops.weights_of(node))
+    if weights_of(node) or _name(node) in _NORMS:
+        return is_vector or (flow.varies and operand not in weights_of(node))
     spreads = _is_pointwise(node) or _name(node) in _SPREADS or op_of(node) in ops.MATMUL
     return is_vector and spreads and _is_matrix(node)
 

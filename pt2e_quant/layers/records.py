@@ -13,9 +13,21 @@ from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.torch_internals import OpOverload, pytree
 from pt2e_quant.graph import aliasing, ops
 from pt2e_quant.graph.constants import identity
-from pt2e_quant.graph.nodes import all_nodes, attribute, graphs, layer_name, note, notes, op_name, op_of, value
-from pt2e_quant.layers import Reason
+from pt2e_quant.graph.nodes import (
+    all_nodes,
+    attribute,
+    elements,
+    graphs,
+    layer_name,
+    note,
+    notes,
+    op_name,
+    op_of,
+    value,
+)
+from pt2e_quant.layers import Reason, is_layer
 from pt2e_quant.layers.coverage import Role, Use, find_uses, has_stored_weights, stored_tensor
+from pt2e_quant.layers.kind import Kind, Table
 from pt2e_quant.patterns import Match
 from pt2e_quant.qdq.ops import QUANTIZE
 from pt2e_quant.qdq.read import dequantized, read
@@ -56,10 +68,6 @@ class Layer:
     remark: str | None = None  # on how its weights were rounded
 
 
-def is_layer(node: Node) -> bool:
-    return bool(ops.weights_of(node)) or op_of(node) in ops.MATMUL | ops.ATTENTION
-
-
 def describe_layers(converted: GraphModule) -> list[Layer]:
     """Describe each layer of an opened model, once for each time that it is called."""
     return [layer for described in _by_node(converted).values() for layer in described]
@@ -96,7 +104,7 @@ class Recorder:
             return
         products = [node for node in added if isinstance(node.target, OpOverload) and node.target.namespace != "aten"]
         kernels = [str(op_of(node)) for node in products] or [
-            "a lookup of codes" if op_of(match.node) is torch.ops.aten.embedding else "ATen ops"
+            "a lookup of codes" if Table.of(match.node) else "ATen ops"
         ]
         last_float = [node for node in match.nodes if op_of(node) not in QUANTIZE][-1]
         origin = notes(last_float).get("origin")
@@ -137,7 +145,7 @@ def _by_node(module: GraphModule) -> dict[Node, list[Layer]]:
     described = {}
     for node in all_nodes(module):
         if has_stored_weights(node, written):
-            described[node] = [tally.count(_describe_layer(node), ops.weights_of(node))]
+            described[node] = [tally.count(_describe_layer(node), layers.weights_of(node))]
         elif uses.get(node):
             described[node] = [tally.count(_describe_use(node, use, uses[node]), [use.stored]) for use in uses[node]]
         elif is_layer(node) and layers.multiply_adds(node):
@@ -163,14 +171,13 @@ class _Tally:
 
 def _factors(node: Node) -> list[Node]:
     """Return what an op multiplies, or an embedding's table."""
-    if not is_layer(node):
+    if (layer := Kind.of(node)) is None:
         return [source for source in node.all_input_nodes if dequantized(source)]
-    weights = ops.weights_of(node)
-    return [*weights, *(a for a in node.args[: 1 if weights else 2] if isinstance(a, Node) and a not in weights)]
+    return [*layer.weights, *(x for x in layer.inputs if x not in layer.weights)]
 
 
 def _describe_layer(node: Node) -> Layer:
-    weights, factors = ops.weights_of(node), _factors(node)
+    weights, factors = layers.weights_of(node), _factors(node)
     inputs = factors[len(weights) :]
     return Layer(
         name=layer_name(node),
@@ -179,7 +186,7 @@ def _describe_layer(node: Node) -> Layer:
         activations=_format_of(inputs[0]) if inputs else "",
         bytes=0,
         multiply_adds=layers.multiply_adds(node),
-        in_integers=_are_integers(factors) and op_of(node) not in ops.RECURRENT,
+        in_integers=_are_integers(factors) and Kind.at(node).multiplies_codes,
         reason=None if layers.is_quantized(node) else layers.reason_for(node),
         origin=notes(node).get("origin"),
         remark=notes(node).get("remark"),
@@ -251,10 +258,10 @@ def _range_of(node: Node) -> tuple[float, float] | None:
 
 def _bytes_of(weight: Node) -> int:
     """Count a weight at its true bit width, with its scales."""
-    elements, quantized = layers.elements(weight), dequantized(weight)
+    count, quantized = elements(weight), dequantized(weight)
     if quantized is None or quantized.dynamic:
-        return elements * value(weight).element_size()
+        return count * value(weight).element_size()
     format = quantized.format
     scale_bytes = (1 if format.scale_format else 2 if max(quantized.block) > 1 else 4) + (not quantized.symmetric)
     factor_bytes = 4 * (format.scale_format == "e4m3")
-    return -(-elements * format.bits // 8) + quantized.qparams.scale.numel() * scale_bytes + factor_bytes
+    return -(-count * format.bits // 8) + quantized.qparams.scale.numel() * scale_bytes + factor_bytes

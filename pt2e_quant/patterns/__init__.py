@@ -9,6 +9,10 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.graph import nodes, ops
+from pt2e_quant.layers import weights_of
+from pt2e_quant.layers.kind import Kind
+from pt2e_quant.layers.kinds.convolution import Convolution, TransposedConvolution
+from pt2e_quant.layers.kinds.linear import Linear
 from pt2e_quant.patterns.steps import Step, follow
 from pt2e_quant.qdq import ops as qdq_ops
 from pt2e_quant.qdq.read import Quantized, dequantized, read
@@ -55,12 +59,8 @@ class Match:
     @property
     def inputs(self) -> list[Node]:
         """The first node's float tensors, other than a layer's weights and biases."""
-        if ops.weights_of(self.node):
-            return [
-                source
-                for source in self.node.args[:1]
-                if isinstance(source, Node) and nodes.op_of(self.node) is not aten.embedding
-            ]
+        if (layer := Kind.of(self.node)) and layer.weights:
+            return layer.inputs
         return [source for source in self.node.all_input_nodes if nodes.is_float(source)]
 
     @property
@@ -69,7 +69,7 @@ class Match:
 
     @property
     def weight(self) -> Node:
-        return ops.weights_of(self.node)[0]
+        return weights_of(self.node)[0]
 
     @property
     def bias(self) -> Node | None:
@@ -107,7 +107,7 @@ class Match:
                 f"{nodes.describe(self.node)} has {len(self.inputs)} inputs, but got {len(each)} specs."
             )
         edges = dict(zip(self.inputs, each, strict=True))
-        edges |= dict.fromkeys(ops.weights_of(self.node), self._for_weight_layout(weight))
+        edges |= dict.fromkeys(weights_of(self.node), self._for_weight_layout(weight))
         if bias is not None and self.bias is not None:
             edges[self.bias] = bias
         for node in self.nodes:
@@ -115,7 +115,7 @@ class Match:
 
     def _for_weight_layout(self, spec: Spec | None) -> Spec | None:
         """A block of two sizes is (outputs, inputs), and a transposed convolution's weight has them swapped."""
-        transposed = nodes.op_of(self.node) in ops.TRANSPOSED_CONVOLUTION
+        transposed = (layer := Kind.of(self.node)) and layer.output_axis
         if transposed and isinstance(spec, QuantizationSpec) and spec.block in ((1, -1), (1, ...)):
             return replace(spec, block=(-1, 1, ...))
         return spec
@@ -150,12 +150,12 @@ def op(targets: Any, then: Then = ()) -> Pattern:
 
 def linear(then: Then = ()) -> Pattern:
     """Match a linear layer with a constant weight."""
-    return layer(ops.LINEAR, then)
+    return layer(Linear.ops, then)
 
 
 def conv(then: Then = (), *, transposed: bool = False) -> Pattern:
     """Match a 1-D, 2-D or 3-D convolution with a constant weight."""
-    return layer(ops.TRANSPOSED_CONVOLUTION if transposed else ops.CONVOLUTION, then)
+    return layer(TransposedConvolution.ops if transposed else Convolution.ops, then)
 
 
 def add(then: Then = ()) -> Pattern:
@@ -169,7 +169,7 @@ def cat(then: Then = ()) -> Pattern:
 
 
 def layer(kinds: Collection[Any], then: Then = ()) -> Pattern:
-    return _pattern(Step(kinds, lambda node: all(map(_is_stored_float, ops.weights_of(node)))), then)
+    return _pattern(Step(kinds, lambda node: all(map(_is_stored_float, weights_of(node)))), then)
 
 
 def annotate_node(node: Node, inputs: dict[Node, Spec | None], output: Spec | None = None) -> None:

@@ -20,7 +20,7 @@ def advice_for(layer: Layer, inputs: Histogram | None) -> list[str]:
         tips.append('Its weights share one scale. Try "equalize", or scales per channel.')
     if layer.weights and not layer.weights.startswith(("int8", "uint8", "float")):
         tips.append('Its weights have few bits. Try "gptq" and "awq", smaller groups, or 8 bits for it.')
-    elif layer.weights and layer.op != "embedding":
+    elif layer.weights and layer.multiply_adds:
         tips.append('Try "gptq", which also corrects its bias.')
     wider = '"w8a16" or float' if layer.detail.input_range else "float"
     return [*tips, f"Give it {wider} in a recipe, or let tune decide."]

@@ -16,11 +16,11 @@ from torch.fx import GraphModule, Node
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.flow.batches import Batch, Call, calls, given_as, peek
+from pt2e_quant.flow.normalize import normalize
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.guard import export_like
 from pt2e_quant.graph.modules import Program, editable_copy, finish
 from pt2e_quant.graph.nodes import all_nodes, notes
-from pt2e_quant.graph.normalize import normalize
 from pt2e_quant.layers.records import Detail, Layer
 from pt2e_quant.reporting.histograms import Counts, Histogram
 

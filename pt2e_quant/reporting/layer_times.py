@@ -6,7 +6,7 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.flow.batches import Call
 from pt2e_quant.graph.nodes import all_nodes, notes
-from pt2e_quant.layers.records import is_layer
+from pt2e_quant.layers import is_layer
 from pt2e_quant.reporting.stopwatch import Stopwatch
 
 _RUNS = 3

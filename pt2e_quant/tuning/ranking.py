@@ -19,11 +19,11 @@ from pt2e_quant.base.errors import NothingAnnotatedError
 from pt2e_quant.flow.batches import Call
 from pt2e_quant.flow.convert import convert_opened
 from pt2e_quant.flow.lower import lower_with
+from pt2e_quant.flow.normalize import normalize
 from pt2e_quant.graph.modules import opened
 from pt2e_quant.graph.nodes import all_nodes, layer_name, notes
-from pt2e_quant.graph.normalize import normalize
-from pt2e_quant.layers import multiply_adds
-from pt2e_quant.layers.records import LOWERED, is_layer
+from pt2e_quant.layers import is_layer, multiply_adds
+from pt2e_quant.layers.records import LOWERED
 from pt2e_quant.quantizers.recipe import Recipe
 from pt2e_quant.reporting.layer_times import layer_seconds
 from pt2e_quant.specs.presets import as_config, preset

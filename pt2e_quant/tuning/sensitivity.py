@@ -14,7 +14,7 @@ from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.flow.batches import progress
 from pt2e_quant.flow.simulation import Rounding, is_constant, observer_at
 from pt2e_quant.graph.nodes import all_nodes, layer_name
-from pt2e_quant.layers.records import is_layer
+from pt2e_quant.layers import is_layer
 
 
 def sensitivities(prepared: GraphModule, data: Data) -> dict[str, float]:

@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from pt2e_quant.algorithms.fitting import matrices
 from pt2e_quant.algorithms.fitting.epilogues import epilogue_of
 from pt2e_quant.algorithms.statistics.totals import Totals
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.prepare import observer_nodes
 from pt2e_quant.flow.simulation import observer_at, qparams_for, unobserved
-from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.modules import set_tensor
-from pt2e_quant.graph.nodes import arguments, attribute, layer_name, op_of, operand, value
+from pt2e_quant.graph.nodes import arguments, attribute, layer_name, operand, value
+from pt2e_quant.layers.kind import Affine, Gemm
 from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.observers import Observer
 from pt2e_quant.observers.given import GivenObserver
+
+_LARGEST_ROW = 4  # times the median
 
 
 class FittedObserver(GivenObserver):
@@ -43,6 +44,15 @@ class Sample(NamedTuple):
     residuals: Tensor  # what the quantized model adds to those rows' outputs
 
 
+def row_weights(rows: Tensor) -> Tensor:
+    """Return a factor for each row, on the last axis but one, that shrinks the huge ones and leaves the rest.
+
+    Language models have a few tokens that are thousands of times larger than the rest. They would drown them out.
+    """
+    norms = torch.linalg.vector_norm(rows, dim=[*range(rows.dim() - 2), -1])
+    return (_LARGEST_ROW * norms[norms > 0].median() / norms).nan_to_num(1).clamp(max=1)[:, None]
+
+
 class Layer:
     """A quantized weight, with its layer.
 
@@ -52,6 +62,7 @@ class Layer:
 
     def __init__(self, weight: Node, rows: Callable[["Layer", bool], Iterator[Sample]] | None) -> None:
         self._weight, self._node, self._rows = weight, min(weight.users), rows
+        self._gemm = Gemm.of(self._node) or Gemm(self._node)  # any other weight is one matrix
         self._observer: Observer = attribute(weight)
         self.name = layer_name(self._node)
         self.encoding = self._observer.encoding
@@ -73,13 +84,13 @@ class Layer:
     @property
     def takes_bias(self) -> bool:
         """Whether `bias` may be set. One is added to a layer that has none."""
-        if op_of(self._node) not in ops.LAYERS or len(self._weight.users) > 1:
+        if not Affine.of(self._node) or len(self._weight.users) > 1:
             return False
         if (bias := self._bias_node()) is not None:
             is_own = len(bias.users) == 1 == len(operand(self._node, 2).users)
             return is_own and self.float_bias is not None and value(bias).shape == self.float_bias.shape
         # A backend that quantizes biases could not run a new one, which would be float.
-        layers = (user for node in observer_nodes(self._module) for user in node.users if op_of(user) in ops.LAYERS)
+        layers = (user for node in observer_nodes(self._module) for user in node.users if Affine.of(user))
         return not any(observer_at(arguments(layer)["bias"]) for layer in layers)
 
     def rounded(self, qparams: QParams | None = None) -> Tensor:
@@ -89,10 +100,10 @@ class Layer:
 
     def as_matrices(self, weight: Tensor) -> Tensor:
         """Rearrange a tensor that is shaped like the weight as [groups, outputs, inputs], to match `Rows`."""
-        return matrices.as_matrices(self._node, weight)
+        return self._gemm.as_matrices(weight)
 
     def as_weight(self, rearranged: Tensor) -> Tensor:
-        return matrices.as_weight(self._node, rearranged, self.float_weight.shape)
+        return self._gemm.as_weight(rearranged, self.float_weight.shape)
 
     def total(
         self, statistics: Callable[[Rows], Mapping[str, Tensor | float]], *, weighted: bool = False
@@ -113,7 +124,7 @@ class Layer:
         return {str(name): total for name, total in totals.result().items()}
 
     def _bias_node(self) -> Node | None:
-        bias = arguments(self._node)["bias"] if op_of(self._node) in ops.LAYERS else None
+        bias = self._gemm.bias
         return None if bias is None else unobserved(bias)
 
     def _read_bias(self) -> Tensor | None:

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pt2e_quant.algorithms.fitting import matrices
-from pt2e_quant.algorithms.fitting.layer import Layer, Rows, match_means
+from pt2e_quant.algorithms.fitting.layer import Layer, Rows, match_means, row_weights
 
 _SHRINKAGE = 0.25  # of the correlations between inputs, when there are as many inputs as rows
 _BAND = 384
@@ -61,7 +60,7 @@ def quadratic_of(layer: Layer, damping: float, *, ordered: bool = True, correct:
 
 
 def _moments(rows: Rows) -> dict[str, Tensor | float]:
-    factors = matrices.row_weights(rows.inputs) * rows.weights.sqrt()[:, None]
+    factors = row_weights(rows.inputs) * rows.weights.sqrt()[:, None]
     inputs = F.pad(rows.inputs, (1, 0), value=1).mul_(factors)
     errors = inputs.mT @ (rows.errors * factors)
     return {

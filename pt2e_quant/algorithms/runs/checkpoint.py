@@ -22,7 +22,7 @@ from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.simulation import observer_at
 from pt2e_quant.graph.fingerprints import bytes_of, fingerprint
 from pt2e_quant.graph.nodes import all_nodes, attribute, op_name
-from pt2e_quant.layers.records import is_layer
+from pt2e_quant.layers import is_layer
 
 VERSION = 2
 

@@ -21,9 +21,9 @@ from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.files import PathLike
 from pt2e_quant.flow.batches import Batch
 from pt2e_quant.flow.prepare import needs_calibration
-from pt2e_quant.graph import ops
 from pt2e_quant.graph.modules import editable_copy, finish
-from pt2e_quant.graph.nodes import all_nodes, note, op_of
+from pt2e_quant.graph.nodes import all_nodes, note
+from pt2e_quant.layers.kinds.experts import Experts
 
 Algorithms = str | Algorithm | Sequence[str | Algorithm] | None
 
@@ -73,7 +73,7 @@ def _remark_on_stacks(model: GraphModule, methods: list[Algorithm] | None) -> No
     else:
         return
     for node in all_nodes(model):
-        if op_of(node) in ops.EXPERTS:
+        if Experts.of(node):
             note(node, remark=remark)
 
 

@@ -22,8 +22,10 @@ from pt2e_quant.base import ranks
 from pt2e_quant.flow.batches import copied
 from pt2e_quant.flow.prepare import observer_nodes
 from pt2e_quant.flow.simulation import Rounding, Simulation, Values, is_constant, unobserved
-from pt2e_quant.graph import ops, regions
-from pt2e_quant.graph.nodes import all_nodes, attribute, op_of, operand
+from pt2e_quant.graph import regions
+from pt2e_quant.graph.nodes import all_nodes, attribute, operand
+from pt2e_quant.layers import weights_of
+from pt2e_quant.layers.kind import Gemm
 from pt2e_quant.observers.given import DerivedObserver, GivenObserver
 
 Reader = Callable[[Layer, bool], Iterator[Sample]]
@@ -40,7 +42,7 @@ def fittable_weights(module: GraphModule) -> list[Node]:
         for node in nodes
         if is_constant(node)
         and uses[node.target] == len(operand(node).users) == 1
-        and all(node in ops.weights_of(user) for user in node.users)
+        and all(node in weights_of(user) for user in node.users)
         and not (attribute(node).encoding.dynamic or isinstance(attribute(node), GivenObserver | DerivedObserver))
         and attribute(operand(node)).numel()
         and attribute(operand(node)).isfinite().all()  # conversion says what is wrong with the others
@@ -62,7 +64,7 @@ def sweep(
             for body, _ in regions.bodies(node):
                 yield from sweep(body, partial(streams.calls_of, body, node) if streams else None)
             for weight in weights[node]:
-                has_data = streams and all(op_of(user) in ops.LAYERS for user in weight.users)
+                has_data = streams and all(map(Gemm.of, weight.users))
                 if streams and has_data and len(weight.users) > 1:
                     # Errors are left out, because fitting the weight changes what its later uses are given.
                     store = cleanup.enter_context(closing(Store(share=0.25 / len(weight.users))))
@@ -145,7 +147,7 @@ class _Streams:
             self._next = next(iter(self._module.graph.nodes))
         while self._next is not target:
             stretch = [self._next]
-            while (node := stretch[-1].next) is not target and not ops.weights_of(node):
+            while (node := stretch[-1].next) is not target and not weights_of(node):
                 stretch.append(node)
             self._run(stretch)
             self._next = node
@@ -157,7 +159,7 @@ class _Streams:
                 stream.detach(values)
             self._values[index] = both
         self._quantized.constants.clear()
-        for weight in ops.weights_of(stretch[0]):
+        for weight in weights_of(stretch[0]):
             if max(weight.users) is stretch[0]:
                 self._float.constants.pop(weight, None)
                 self._float.constants.pop(unobserved(weight), None)

@@ -11,16 +11,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.algorithms.fitting import matrices
 from pt2e_quant.algorithms.statistics.data import Data
 from pt2e_quant.algorithms.statistics.gradients import Differentiating
 from pt2e_quant.algorithms.statistics.store import Store
 from pt2e_quant.algorithms.statistics.totals import Totals
 from pt2e_quant.flow.batches import progress
 from pt2e_quant.flow.simulation import is_constant
-from pt2e_quant.graph import ops
 from pt2e_quant.graph.modules import editable_copy
-from pt2e_quant.graph.nodes import op_of
+from pt2e_quant.layers.kind import Gemm
 from pt2e_quant.observers import HistogramObserver, MinMaxObserver, Observer
 from pt2e_quant.observers.base import is_ordinary, largest_ordinary
 
@@ -113,7 +111,7 @@ class _Probe(Differentiating):
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         result = super().compute(node, args, kwargs)
-        return self.watch(result, partial(self._add_rows, node)) if op_of(node) in ops.LAYERS else result
+        return self.watch(result, partial(self._add_rows, node)) if Gemm.of(node) else result
 
     def observe(self, node: Node, observer: Observer, x: Tensor) -> Tensor:
         if not (self._with_exposures and has_free_range(observer)) or is_constant(node):
@@ -121,7 +119,7 @@ class _Probe(Differentiating):
         return self.watch(x, partial(self._add_exposure, node.target, self.save(x)))
 
     def _add_rows(self, layer: Node, gradient: Tensor) -> None:
-        norms = matrices.at_positions(layer, gradient).float().square().sum(-1).sqrt()
+        norms = Gemm.at(layer).at_positions(gradient).float().square().sum(-1).sqrt()
         self._rows[layer.name] = norms.nan_to_num(0, 0)
 
     def _add_exposure(self, observer: Any, saved: Tensor | int, gradient: Tensor) -> None:

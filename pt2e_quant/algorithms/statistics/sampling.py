@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from pt2e_quant.algorithms.fitting import matrices
 from pt2e_quant.algorithms.fitting.layer import Rows, Sample
-from pt2e_quant.graph import ops
-from pt2e_quant.graph.nodes import op_of
+from pt2e_quant.layers.kind import Gemm
 from pt2e_quant.observers.base import MASK_MAGNITUDE
 
 _ROWS_PER_INPUT, _FEWEST_ROWS = 8, 2**14  # of a layer that has more, a sample is enough
@@ -55,9 +53,9 @@ def sampled_rows(batches: Iterable[Seen], count: int, weight: Tensor) -> Iterato
 
 def _sample(seen: Seen, wanted: float, weight: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
     """Return some rows' inputs, the errors in those, their residuals, the errors in those, and their weights."""
-    layer, rounded = seen.layer, seen.quantized_input.float()
-    inputs, differences = (matrices.patches(layer, x) for x in (rounded, seen.float_input.float() - rounded))
-    positions = inputs.shape[: -1 if op_of(layer) in ops.LINEAR else rounded.dim() - 1]
+    layer, rounded = Gemm.at(seen.layer), seen.quantized_input.float()
+    inputs, differences = (layer.rows(x) for x in (rounded, seen.float_input.float() - rounded))
+    positions = inputs.shape[: layer.at_positions(rounded).dim() - 1]
     weights = rounded.new_ones(positions)
     if seen.influence is not None and seen.influence.shape == positions and seen.influence.any():
         weights = (seen.influence / seen.influence.mean()).clamp(_LIGHTEST, _HEAVIEST)
@@ -66,5 +64,5 @@ def _sample(seen: Seen, wanted: float, weight: Tensor, generator: torch.Generato
     if seen.residual is None:
         exact = added = rounded.new_zeros(len(index[0]), weight.shape[0] * weight.shape[1])
     else:
-        exact, added = (matrices.at_positions(layer, each)[index].float() for each in seen.residual)
+        exact, added = (layer.at_positions(each)[index].float() for each in seen.residual)
     return inputs[index].flatten(1), differences[index].flatten(1), added, exact - added, (weights / odds)[index]

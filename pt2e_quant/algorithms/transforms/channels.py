@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.algorithms.fitting import matrices
+from pt2e_quant.algorithms.fitting.layer import row_weights
 from pt2e_quant.algorithms.statistics.data import Data
 from pt2e_quant.algorithms.statistics.totals import Totals
 from pt2e_quant.algorithms.transforms.links import Link, weight_of
 from pt2e_quant.base import ranks
 from pt2e_quant.flow.batches import progress
 from pt2e_quant.flow.simulation import Simulation, observer_at
-from pt2e_quant.graph import ops
-from pt2e_quant.graph.nodes import layer_name, op_of, operand
-from pt2e_quant.layers import elements, multiply_adds
+from pt2e_quant.graph.nodes import elements, layer_name, operand
+from pt2e_quant.layers import multiply_adds
+from pt2e_quant.layers.kind import Affine, Gemm
 from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.observers.base import MASK_MAGNITUDE
 from pt2e_quant.specs import Encoding
@@ -70,7 +70,7 @@ class Channels:
     @cached_property
     def producer_peaks(self) -> Tensor | None:
         """The largest magnitude among the weights that write a channel, if only layers do."""
-        if not self.is_absorbed or any(op_of(node) not in ops.LAYERS for node in self._link.producers):
+        if not self.is_absorbed or not all(map(Affine.of, self._link.producers)):
             return None
         return torch.stack([weight_of(layer).abs().amax((2, 3)).flatten() for layer in self._link.producers]).amax(0)
 
@@ -213,7 +213,7 @@ class _Gathering(Simulation):
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         if node in self._names:
-            self._add(node, matrices.at_positions(node, args[0]).flatten(0, -2).float())
+            self._add(node, Gemm.at(node).at_positions(args[0]).flatten(0, -2).float())
         return super().compute(node, args, kwargs)
 
     def _add(self, layer: Node, rows: Tensor) -> None:
@@ -223,7 +223,7 @@ class _Gathering(Simulation):
         rows = rows if ordinary.all() else rows[ordinary]
         name, encoding = self._names[layer], _encoding_at(operand(layer))
         if encoding is None or encoding.dynamic:  # no range has to hold the huge rows
-            rows = rows * matrices.row_weights(rows)
+            rows = rows * row_weights(rows)
         if encoding and encoding.dynamic:
             self._sample(name, rows)
         low, high = rows.amin(0), rows.amax(0)

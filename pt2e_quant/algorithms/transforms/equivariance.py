@@ -10,6 +10,7 @@ from torch.fx import Node
 from pt2e_quant.flow.simulation import observer_at, unobserved
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, attribute, is_float, op_of, operand, value
+from pt2e_quant.layers.kind import Affine
 from pt2e_quant.observers.given import GivenObserver
 
 aten = torch.ops.aten
@@ -116,7 +117,7 @@ def _likeliest_factor(product: Node, axes: Axes, scaled: Collection[Node]) -> li
         return (
             factor in scaled,
             source.op == "get_attr",
-            op_of(source) in ops.LAYERS,
+            op_of(source) in Affine.ops,
             op_of(source) not in ops.ACTIVATIONS,
         )
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.algorithms.fitting import matrices
 from pt2e_quant.algorithms.transforms.equivariance import Axes, channel_sizes, equivariance, ways_to_hold
 from pt2e_quant.base.torch_internals import ASSERT_METADATA
 from pt2e_quant.flow.simulation import observer_at, unobserved
@@ -15,7 +14,8 @@ from pt2e_quant.graph import aliasing, ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.modules import set_tensor
 from pt2e_quant.graph.nodes import arguments, attribute, graphs, is_float, note, notes, op_of, operand, value
-from pt2e_quant.layers.records import is_layer
+from pt2e_quant.layers import is_layer
+from pt2e_quant.layers.kind import Affine
 from pt2e_quant.observers.given import GivenObserver
 
 aten = torch.ops.aten
@@ -56,14 +56,14 @@ def apply_factors(link: Link, factors: Tensor) -> None:
     if not link.producers:
         _insert_product(link, 1 / factors)
     for node in link.producers:
-        if op_of(node) in ops.LAYERS:
-            _scale_weight(node, 1 / factors.view(matrices.groups_of(node), -1, 1, 1))
-        for parameter in _parameters(node)[op_of(node) in ops.LAYERS :]:
+        if Affine.of(node):
+            _scale_weight(node, 1 / factors.view(Affine.at(node).groups, -1, 1, 1))
+        for parameter in _parameters(node)[op_of(node) in Affine.ops :]:
             shaped = _shaped(factors, node, link.tensors[node]) if parameter is node else factors
             _replace(parameter, attribute(parameter) / shaped)
     for layer in link.consumers:
-        _scale_weight(layer, factors.view(matrices.groups_of(layer), 1, -1, 1))
-        _note_factors(layer, "input_factors", _shaped(factors, operand(layer), (matrices.channel_axis(layer),)))
+        _scale_weight(layer, factors.view(Affine.at(layer).groups, 1, -1, 1))
+        _note_factors(layer, "input_factors", _shaped(factors, operand(layer), (Affine.at(layer).channel_axis,)))
     for node, axes in link.tensors.items():
         if is_layer(node):
             _note_factors(node, "output_factors", _shaped(factors, node, axes))
@@ -78,7 +78,7 @@ def _links_in(module: GraphModule) -> list[Link]:
         if (link := _spread(layer, written)) is not None:
             links.append(link)
         else:
-            alone[unobserved(operand(layer)), matrices.channel_axis(layer)].append(layer)
+            alone[unobserved(operand(layer)), Affine.at(layer).channel_axis].append(layer)
         for each in link.consumers if link else [layer]:
             waiting.pop(each, None)
     return links + [link for layers in alone.values() if (link := _multiplied(layers, written))]
@@ -86,7 +86,7 @@ def _links_in(module: GraphModule) -> list[Link]:
 
 def _spread(start: Node, written: set[Node]) -> Link | None:
     """Follow a layer's input back to the constants that can absorb a factor, and on to all else that reads it."""
-    axes: Axes = (matrices.channel_axis(start),)
+    axes: Axes = (Affine.at(start).channel_axis,)
     link = Link(channel_sizes(operand(start), axes)[0])
     pending = [(operand(start), axes)]
     while pending:
@@ -103,8 +103,8 @@ def _spread(start: Node, written: set[Node]) -> Link | None:
         else:
             return None
         for user in (user for user in node.users if op_of(user) not in _SHAPE_READERS):
-            if op_of(user) in ops.LAYERS:
-                if not (_is_free_layer(user, written) and axes == (matrices.channel_axis(user),)):
+            if Affine.of(user):
+                if not (_is_free_layer(user, written) and axes == (Affine.at(user).channel_axis,)):
                     return None
                 link.consumers.append(user)
                 continue
@@ -132,7 +132,7 @@ def _is_consistent(link: Link) -> bool:
 
 def _multiplied(layers: list[Node], written: set[Node]) -> Link | None:
     """Link layers to a new multiplication of their common input, unless that would undo a backend's fusion."""
-    axes, inputs = (matrices.channel_axis(layers[0]),), {operand(layer) for layer in layers}
+    axes, inputs = (Affine.at(layers[0]).channel_axis,), {operand(layer) for layer in layers}
     link = Link(channel_sizes(operand(layers[0]), axes)[0], consumers=layers)
     link.tensors = dict.fromkeys(filter(observer_at, inputs), axes)
     for node in link.tensors:
@@ -145,21 +145,21 @@ def _multiplied(layers: list[Node], written: set[Node]) -> Link | None:
 
 
 def _is_free_layer(node: Node, written: set[Node]) -> bool:
-    return op_of(node) in ops.LAYERS and _is_own_constant(operand(node, 1), written)
+    return op_of(node) in Affine.ops and _is_own_constant(operand(node, 1), written)
 
 
 def _absorbs(node: Node, axes: Axes, written: set[Node]) -> bool:
     op = op_of(node)
     if node.op == "get_attr":
         return True  # it is in the link, so all its readers are
-    if op not in ops.LAYERS | _NORMS or arguments(node)["weight"] is None:
+    if op not in Affine.ops | _NORMS or arguments(node)["weight"] is None:
         return False
-    if op in ops.LAYERS:
-        axis = matrices.channel_axis(node)
+    if op in Affine.ops:
+        axis = Affine.at(node).channel_axis
     else:
         axis = value(node).dim() - 1 if op in (aten.layer_norm, aten.rms_norm) else 1
     given = [arguments(node).get(name) for name in ("weight", "bias")]
-    vectors = [each for each in given[op in ops.LAYERS :] if each is not None]
+    vectors = [each for each in given[op in Affine.ops :] if each is not None]
     return (
         axes == (axis,)
         and all(_is_own_constant(each, written) for each in given if each is not None)
@@ -182,12 +182,13 @@ def _parameters(producer: Node) -> list[Node]:
 
 def weight_of(layer: Node) -> Tensor:
     """Return a layer's weight as [groups, outputs, input channels, taps]."""
-    return matrices.by_channel(layer, attribute(unobserved(operand(layer, 1))).detach().float())
+    weight = attribute(unobserved(operand(layer, 1))).detach().float()
+    return Affine.at(layer).as_matrices(weight).unflatten(2, (-1, weight.shape[2:].numel()))
 
 
 def _scale_weight(layer: Node, factors: Tensor) -> None:
     stored = unobserved(operand(layer, 1))
-    _replace(stored, matrices.as_weight(layer, (weight_of(layer) * factors).flatten(2), attribute(stored).shape))
+    _replace(stored, Affine.at(layer).as_weight((weight_of(layer) * factors).flatten(2), attribute(stored).shape))
 
 
 def _replace(stored: Node, tensor: Tensor) -> None:
@@ -196,7 +197,7 @@ def _replace(stored: Node, tensor: Tensor) -> None:
 
 
 def _insert_product(link: Link, multipliers: Tensor) -> None:
-    source, axis = link.source, matrices.channel_axis(link.consumers[0])
+    source, axis = link.source, Affine.at(link.consumers[0]).channel_axis
     readers = [*link.tensors, *(layer for layer in link.consumers if operand(layer) is source)]
     build = Builder(min(readers), link.consumers[0])
     shaped = _shaped(multipliers, source, (axis,)).to(value(source).dtype)

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from pt2e_quant.base import ranks
+from pt2e_quant.flow.normalize import folding
 from pt2e_quant.graph.builder import replace
 from pt2e_quant.graph.nodes import arguments
-from pt2e_quant.graph.normalize import folding
 from pt2e_quant.training.qat.folding import Fold
 from pt2e_quant.training.qat.formulas import Formulas
 from pt2e_quant.training.qat.modes import Running, choose

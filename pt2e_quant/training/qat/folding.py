@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from pt2e_quant.flow.normalize import folding
 from pt2e_quant.graph.builder import replace
 from pt2e_quant.graph.nodes import arguments, op_of, operand
-from pt2e_quant.graph.normalize import folding
 from pt2e_quant.training.qat.formulas import Formulas
 from pt2e_quant.training.qat.modes import RUNNING, Running
 

@@ -12,10 +12,10 @@ from torch.fx import Graph, GraphModule
 from pt2e_quant.base import ranks
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.torch_internals import before_compile
+from pt2e_quant.flow.normalize import inference
 from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.graph.modules import finish
 from pt2e_quant.graph.nodes import describe, value
-from pt2e_quant.graph.normalize import inference
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.observers.given import GivenObserver
 from pt2e_quant.training.qat.fake_quantizers import FakeQuantizer, WeightQuantizer

@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.torch_internals import OpOverload
+from pt2e_quant.flow.normalize import inference
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.modules import written_buffers
 from pt2e_quant.graph.nodes import (
@@ -21,7 +22,7 @@ from pt2e_quant.graph.nodes import (
     op_of,
     set_argument,
 )
-from pt2e_quant.graph.normalize import inference
+from pt2e_quant.layers.kinds.recurrent import Recurrent
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ _IN_TRAINING = "pt2e_quant_in_training"  # in a node's meta: an argument's name,
 
 _IN_PLACE_DROPOUTS = {aten.dropout_, aten.feature_dropout_, aten.alpha_dropout_, aten.feature_alpha_dropout_}
 _FLAGS = {
-    **dict.fromkeys((*inference.DROPOUTS, *_IN_PLACE_DROPOUTS, *ops.RECURRENT), "train"),
+    **dict.fromkeys((*inference.DROPOUTS, *_IN_PLACE_DROPOUTS, *Recurrent.ops), "train"),
     **dict.fromkeys((aten.batch_norm, aten.rrelu, aten.rrelu_), "training"),
     aten.instance_norm: "use_input_stats",
 }

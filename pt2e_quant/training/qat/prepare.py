@@ -13,17 +13,19 @@ from torch.fx import Graph, GraphModule, Node
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.torch_internals import EXTRA_STATE
 from pt2e_quant.flow.annotate import ops_to_keep
+from pt2e_quant.flow.normalize import in_place, inference, inlined, leave_notes, matmuls, recurrent, spelling
 from pt2e_quant.flow.prepare import observer_nodes, with_observers
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.flow.scales import require_finite_weight
-from pt2e_quant.graph import devices, ops, regions
+from pt2e_quant.graph import devices, regions
 from pt2e_quant.graph.builder import replace
 from pt2e_quant.graph.constants import identity
 from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.graph.modules import Program, editable_copy
-from pt2e_quant.graph.nodes import arguments, attribute, describe, graphs, op_name, operand, value
-from pt2e_quant.graph.normalize import in_place, inference, inlined, leave_notes, matmuls, recurrent, spelling
+from pt2e_quant.graph.nodes import attribute, describe, graphs, op_name, operand, value
 from pt2e_quant.graph.state import INITIAL_STATE
+from pt2e_quant.layers import weights_of
+from pt2e_quant.layers.kind import Kind
 from pt2e_quant.numerics import blocks
 from pt2e_quant.observers.given import DerivedObserver, GivenObserver
 from pt2e_quant.qdq.read import dequantized
@@ -79,7 +81,7 @@ def _reads_codes(node: Node) -> bool:
     stored = (attribute(source) for source in node.all_input_nodes if source.op == "get_attr")
     is_kernel = getattr(node.target, "namespace", "").startswith("pt2e_quant_")
     packed = any(hasattr(tensor, "__tensor_flatten__") for tensor in stored)
-    return is_kernel or packed or any(map(dequantized, ops.weights_of(node)))
+    return is_kernel or packed or any(map(dequantized, weights_of(node)))
 
 
 def _module_names(program: Program) -> list[str]:
@@ -119,8 +121,8 @@ def _prepared(
 def _with_trainable_weights(model: GraphModule, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """A prepared model's parameters are frozen, and its folded weights are buffers."""
     trained = {name for name, _ in model.named_parameters()}
-    for layer in filter(ops.weights_of, model.graph.nodes):
-        for source in filter(None, (*ops.weights_of(layer), arguments(layer).get("bias"))):
+    for layer in filter(None, map(Kind.of, model.graph.nodes)):
+        for source in filter(None, (*layer.weights, layer.bias)):
             while source.op == "call_module":
                 source = operand(source)
             trained.add(str(source.target))

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from pt2e_quant.flow.normalize.folding import name_for
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.experts import expert_linear
+from pt2e_quant.graph.contractions import Contraction
 from pt2e_quant.graph.nodes import arguments, is_float, module_stack, op_of, operand, same_shape, value
-from pt2e_quant.graph.normalize.contractions import Contraction
-from pt2e_quant.graph.normalize.folding import name_for
+from pt2e_quant.layers.kinds.experts import expert_linear
 
 aten = torch.ops.aten
 

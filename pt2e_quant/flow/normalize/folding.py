@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.graph import aliasing, ops
+from pt2e_quant.graph import aliasing
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.constants import ancestors, evaluate, find_constants, identity
 from pt2e_quant.graph.nodes import arguments, attribute, note, notes, op_of, operand, sole_user, value
+from pt2e_quant.layers import weights_of
+from pt2e_quant.layers.kind import Affine, Kind
 
 aten = torch.ops.aten
 
-Affine = tuple[Tensor | None, Tensor | None]  # a factor and then a shift for each channel
+ScaleAndShift = tuple[Tensor | None, Tensor | None]  # in that order, for each channel
 
 
 def fold_weight_expressions(module: GraphModule, on_fold: Callable[[Node, Node], None] | None = None) -> None:
@@ -28,13 +30,10 @@ def fold_weight_expressions(module: GraphModule, on_fold: Callable[[Node, Node],
     for node in graph.find_nodes(op="get_attr"):
         if node in constants and (twin := stored.setdefault(identity(attribute(node)), node)) is not node:
             replace(node, twin)
-    for layer in list(graph.nodes):
-        if not ops.weights_of(layer):
-            continue
-        given = arguments(layer)
-        if given.get("weight") in constants and given.get("bias") is not None and given["bias"] not in constants:
-            _add_bias_separately(layer, given["bias"])
-        for source in dict.fromkeys((*ops.weights_of(layer), given.get("bias"), *given.get("params", ()))):
+    for layer in filter(None, map(Kind.of, list(graph.nodes))):
+        if layer.bias is not None and layer.bias not in constants and layer.weights[0] in constants:
+            _add_bias_separately(layer.node, layer.bias)
+        for source in dict.fromkeys((*layer.weights, *layer.parameters)):
             if source in constants and source.op != "get_attr":
                 tensor = evaluate(source)
                 detached = any(op_of(step) is aten.detach for step in ancestors([source]))
@@ -60,7 +59,7 @@ def layers_with_affines(module: GraphModule) -> Iterator[tuple[Node, Iterator[No
     Replace one such op by the layer before asking for the next.
     """
     constants, written = find_constants(module.graph), aliasing.written(module.graph)
-    uses = Counter(weight for node in module.graph.nodes for weight in ops.weights_of(node))
+    uses = Counter(weight for node in module.graph.nodes for weight in weights_of(node))
 
     def followers(layer: Node) -> Iterator[Node]:
         while (user := sole_user(layer)) and user not in written and _is_channel_affine(layer, user, constants):
@@ -70,12 +69,12 @@ def layers_with_affines(module: GraphModule) -> Iterator[tuple[Node, Iterator[No
             yield user
 
     for layer in list(module.graph.nodes):
-        if op_of(layer) in ops.LAYERS and all(a is None or a in constants for a in layer.args[1:3]):
+        if Affine.of(layer) and all(a is None or a in constants for a in layer.args[1:3]):
             yield layer, followers(layer)
 
 
 def channel_count(layer: Node) -> int:
-    return value(layer).shape[_channel_axis(layer)]
+    return value(layer).shape[Affine.at(layer).channel_axis]
 
 
 def for_each_weight(factor: Tensor, weight: Tensor, transposed_groups: int) -> Tensor:
@@ -86,15 +85,16 @@ def for_each_weight(factor: Tensor, weight: Tensor, transposed_groups: int) -> T
 
 
 def transposed_groups(layer: Node) -> int:
-    return int(arguments(layer)["groups"]) if op_of(layer) in ops.TRANSPOSED_CONVOLUTION else 0
+    affine = Affine.at(layer)
+    return affine.groups if affine.output_axis else 0
 
 
 def _add_bias_separately(layer: Node, bias: Node) -> None:
     """Kernels store their bias, so one that changes from call to call has to be added afterwards."""
     layer.update_arg(2, None)
     build = Builder(layer.next, layer)
-    if op_of(layer) is not aten.linear:
-        bias = build.call(aten.reshape.default, bias, [-1, *[1] * (value(layer).dim() - 2)])
+    if later_axes := value(layer).dim() - 1 - Affine.at(layer).channel_axis:
+        bias = build.call(aten.reshape.default, bias, [-1, *[1] * later_axes])
     total = build.call(aten.add.Tensor, layer, bias)
     layer.replace_all_uses_with(total, lambda user: user is not total)
 
@@ -105,12 +105,8 @@ def name_for(expression: Node) -> str:
     return str(notes(expression).get("source", expression.target)) if expression.op == "get_attr" else "weight"
 
 
-def _channel_axis(layer: Node) -> int:
-    return value(layer).dim() - 1 if op_of(layer) is aten.linear else 1
-
-
 def _is_channel_affine(layer: Node, node: Node, constants: set[Node]) -> bool:
-    op, result, axis = op_of(node), value(layer), _channel_axis(layer)
+    op, result, axis = op_of(node), value(layer), Affine.at(layer).channel_axis
     if op not in (aten.batch_norm, aten.add, aten.sub, aten.mul, aten.div) or node.args.count(layer) != 1:
         return False
     if any(source not in constants for source in node.all_input_nodes if source is not layer):
@@ -132,7 +128,7 @@ def _other_operand(layer: Node, node: Node) -> Any:
     return evaluate(other) if isinstance(other, Node) else other
 
 
-def _read_affine(layer: Node, node: Node) -> Affine:
+def _read_affine(layer: Node, node: Node) -> ScaleAndShift:
     if op_of(node) is aten.batch_norm:
         return batch_norm_affine(arguments(node))
     other = torch.as_tensor(_other_operand(layer, node), dtype=torch.float64, device=value(layer).device)

@@ -8,19 +8,20 @@ from torch.fx import Node
 
 from pt2e_quant import patterns
 from pt2e_quant.flow.lower import Rule
-from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import op_of
 from pt2e_quant.kernels.cuda import Epilogue, load, packing
+from pt2e_quant.layers.kinds.convolution import Convolution, TransposedConvolution
+from pt2e_quant.layers.kinds.linear import Linear
+from pt2e_quant.lowering.as_gemm import read_layer, scales_refusal
 from pt2e_quant.lowering.cuda import gemm
 from pt2e_quant.lowering.fused import read_fused
-from pt2e_quant.lowering.layers import output_axis, read_layer, scales_refusal
 from pt2e_quant.lowering.layout import from_kernel, with_channels_last
 from pt2e_quant.lowering.prologue import is_gate
 from pt2e_quant.lowering.transposed import Phases
 from pt2e_quant.lowering.weights import Weights
 from pt2e_quant.patterns import Match, Pattern
-from pt2e_quant.quantizers.layers import LAYER
+from pt2e_quant.quantizers.fusions import LAYER
 
 _REQUANTIZE = patterns.QUANTIZE.where(lambda node: node.args[5] is torch.int8)
 
@@ -38,7 +39,7 @@ def _lower(match: Match, build: Builder) -> Node:
     y = gemm.multiply(build, match.input, weights, window, epilogue)
     if window is None:
         y.meta[gemm.UNPACKED] = weights
-    if output_axis(match):
+    if TransposedConvolution.of(match.node):
         y = Phases(match).interleave(build, y)
     return from_kernel(build, y, match.output, channels_last=window is not None)
 
@@ -59,13 +60,13 @@ def _is_no_gate(node: Node) -> bool:
     return not is_gate(node, (load().narrow_linear, load().scaled_linear))
 
 
-def _pattern(kinds: frozenset[Any], steps: slice) -> Pattern:
+def _pattern(kinds: set[Any], steps: slice) -> Pattern:
     then = (step.where(_is_no_gate) for step in LAYER.then[steps])
     return Pattern(LAYER.first.where(lambda node: op_of(node) in kinds), (*then, _REQUANTIZE))
 
 
 RULES = (
-    Rule(_pattern(ops.LINEAR | ops.CONVOLUTION, slice(None)), _lower, _check),
+    Rule(_pattern(Linear.ops | Convolution.ops, slice(None)), _lower, _check),
     # Phases are interleaved after the epilogue, so it cannot add a residual.
-    Rule(_pattern(ops.TRANSPOSED_CONVOLUTION, slice(1, None)), _lower, _check),
+    Rule(_pattern(TransposedConvolution.ops, slice(1, None)), _lower, _check),
 )

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from pt2e_quant.flow.normalize.experts import Stacks, drop_spare_axes
 from pt2e_quant.graph import aliasing
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.constants import find_constants
+from pt2e_quant.graph.contractions import WITH_ADDEND, read_contraction
 from pt2e_quant.graph.nodes import arguments, is_float, op_of, operand, value
-from pt2e_quant.graph.normalize.contractions import WITH_ADDEND, read_contraction
-from pt2e_quant.graph.normalize.experts import Stacks, drop_spare_axes
 
 aten = torch.ops.aten
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.nodes import arguments, op_of, operand, per_axis, sole_user, value
+from pt2e_quant.layers.kinds.convolution import AnyConvolution, TransposedConvolution
 
 aten = torch.ops.aten
 
@@ -51,7 +51,7 @@ def _convolution(node: Node, build: Builder) -> None:
             x = build.call(aten.pad.default, x, [side for total in reversed(totals) for side in (0, total % 2)])
     else:
         padding = per_axis(given["padding"], len(kernel))
-    if given.get("transposed") or op_of(node) in ops.TRANSPOSED_CONVOLUTION:
+    if given.get("transposed") or TransposedConvolution.of(node):
         op, last = _TRANSPOSED[len(kernel)], (per_axis(given["output_padding"], len(kernel)), given["groups"], dilation)
     else:
         op, last = _FORWARD[len(kernel)], (dilation, given["groups"])  # type: ignore[assignment]
@@ -115,7 +115,7 @@ def _split(node: Node, build: Builder) -> None:
 
 
 _REWRITES: dict[Any, Callable[[Node, Builder], None]] = {
-    **dict.fromkeys((aten.convolution, aten._convolution, *ops.CONVOLUTION, *ops.TRANSPOSED_CONVOLUTION), _convolution),
+    **dict.fromkeys((aten.convolution, aten._convolution, *AnyConvolution.ops), _convolution),
     **dict.fromkeys((aten.split, aten.split_with_sizes, aten.chunk, aten.unbind), _split),
     aten.linear: _linear,
     aten.mean: _global_mean,

@@ -10,6 +10,7 @@ from pt2e_quant.base.torch_internals import ASSERT_METADATA, OpOverload
 from pt2e_quant.graph import aliasing, ops
 from pt2e_quant.graph.builder import replace
 from pt2e_quant.graph.nodes import arguments, describe, is_tensor, op_name, op_of, operand, value
+from pt2e_quant.layers.kinds.recurrent import Recurrent
 
 aten = torch.ops.aten
 
@@ -49,7 +50,7 @@ def trains(node: Node) -> bool:
     if "batch_norm" in name:
         given = arguments(node)
         return bool(given.get("training")) and given.get("running_mean") is not None
-    if op_of(node) in ops.RECURRENT:
+    if Recurrent.of(node):
         given = arguments(node)
         return bool(given["train"] and given["dropout"] and given["num_layers"] > 1)
     return op_of(node) in ops.ATTENTION and arguments(node)["dropout_p"] > 0

@@ -8,9 +8,9 @@ import operator
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.nodes import arguments, op_of
+from pt2e_quant.layers.kinds.recurrent import Recurrent
 
 aten = torch.ops.aten
 
@@ -21,7 +21,7 @@ def split_recurrent_layers(module: GraphModule, *, with_dropout: bool = False) -
     for node in list(module.graph.nodes):
         if op_of(node) in _CELLS:
             _replace_results(node, _cell(node, Builder(node)))
-        elif op_of(node) in ops.RECURRENT and "batch_first" in arguments(node) and arguments(node)["num_layers"] > 1:
+        elif Recurrent.of(node) and "batch_first" in arguments(node) and arguments(node)["num_layers"] > 1:
             _replace_results(node, _stack(node, Builder(node), with_dropout))
 
 

@@ -4,22 +4,13 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-import torch
-from torch import nn
 from torch.fx import GraphModule
 
+from pt2e_quant.flow.normalize import folding, in_place, inference, inlining, matmuls, recurrent, spelling
 from pt2e_quant.graph import aliasing, branches, strides
 from pt2e_quant.graph.modules import Program, editable_copy, finish
-from pt2e_quant.graph.nodes import note, notes, op_of
-from pt2e_quant.graph.normalize import folding, in_place, inference, inlining, matmuls, recurrent, spelling
-from pt2e_quant.graph.ops import weights_of
-
-_MODULE_TYPES = {
-    torch.ops.aten.linear: nn.Linear,
-    torch.ops.aten.conv1d: nn.Conv1d,
-    torch.ops.aten.conv2d: nn.Conv2d,
-    torch.ops.aten.conv3d: nn.Conv3d,
-}
+from pt2e_quant.graph.nodes import note, notes
+from pt2e_quant.layers.kind import Kind
 
 
 def _passes(keep: Collection[Any]) -> tuple[Callable[[GraphModule], None], ...]:
@@ -61,8 +52,7 @@ def leave_notes(module: GraphModule, graph_path: str = "") -> None:
     for position, node in enumerate(module.graph.nodes):
         note(node, origin=f"{graph_path}.{node.name}".lstrip("."), position=position)
         # Export drops the modules of a branch's nodes, but a layer's weight tells which one it came from.
-        path, _, leaf = str(notes(weights[0]).get("source", "") if (weights := weights_of(node)) else "").rpartition(
-            "."
-        )
-        if graph_path and leaf == "weight" and (kind := _MODULE_TYPES.get(op_of(node))):
-            node.meta["nn_module_stack"] = {**node.meta.get("nn_module_stack", {}), path: (path, kind)}
+        if graph_path and (layer := Kind.of(node)) and layer.module_type:
+            path, _, leaf = str(notes(layer.weights[0]).get("source", "")).rpartition(".")
+            if leaf == "weight":
+                node.meta["nn_module_stack"] = {**node.meta.get("nn_module_stack", {}), path: (path, layer.module_type)}

@@ -1,4 +1,4 @@
-"""The op that a normalized graph has for a stack of experts.
+"""Stacks of experts, and the op that a normalized graph has for one.
 
 `expert_linear(input [pairs, inputs], weight [count × outputs, inputs], experts [pairs], count)` multiplies each row
 by its own expert's matrix, and gives zeros for a number outside [0, count). The stack is one matrix, so every spec,
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pt2e_quant.base.torch_internals import is_fake
+from pt2e_quant.layers.kind import Kind
 
 
 def can_read(experts: Tensor) -> bool:
@@ -61,3 +62,7 @@ def _expert_linear(input: Tensor, weight: Tensor, experts: Tensor, count: int) -
 torch.library.define("pt2e_quant::expert_linear", "(Tensor input, Tensor weight, Tensor experts, int count) -> Tensor")
 torch.library.impl("pt2e_quant::expert_linear", "CompositeImplicitAutograd", _expert_linear)
 expert_linear = torch.ops.pt2e_quant.expert_linear
+
+
+class Experts(Kind, ops=[expert_linear]):
+    description = "a stack of experts"
