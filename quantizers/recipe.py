@@ -3,8 +3,6 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch.fx import Node
@@ -17,7 +15,7 @@ from pt2e_quant.graph.nodes import layer_name
 from pt2e_quant.layers import is_layer
 from pt2e_quant.numerics.blocks import group_size
 from pt2e_quant.specs.presets import FLOAT, PRESETS, ConfigLike, QuantizationConfig, as_config, preset
-from pt2e_quant.specs.selection import Choice, Selection
+from pt2e_quant.specs.selection import Choice, Selection, matching, nearest
 
 FORMAT = "pt2e_quant recipe"
 VERSION = 1
@@ -82,25 +80,16 @@ class _ByLayer(Selection):
     by_layer: dict[str, Choice] = field(default_factory=dict)
 
     def _choices(self, node: Node) -> Iterator[Choice]:
-        name = layer_name(node) if is_layer(node) else None
-        matching = [pattern for pattern in self.by_layer if name and _matches(name, pattern)]
-        if matching:
-            yield self.by_layer[max(matching, key=lambda pattern: (pattern == name, len(pattern.replace("*", ""))))]
+        if is_layer(node):
+            yield from (self.by_layer[glob] for glob in matching(self.by_layer, layer_name(node)))
         yield from super()._choices(node)
 
     def require_matches(self, nodes: Iterable[Node]) -> None:
         super().require_matches(nodes := list(nodes))
         names = {layer_name(node) for node in nodes if is_layer(node)}
-        for pattern in self.by_layer:
-            if not any(_matches(name, pattern) for name in names):
-                near = ", ".join(get_close_matches(pattern, sorted(names), n=5, cutoff=0)) or "none"
-                raise QuantizationError(
-                    f"The model has no layer {pattern!r}, as the recipe has. The nearest are: {near}."
-                )
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern)
+        for glob in self.by_layer:
+            if not any(matching([glob], name) for name in names):
+                raise QuantizationError(f"The model has no layer {glob!r}, as the recipe has. {nearest(glob, names)}")
 
 
 def _preset_options(config: QuantizationConfig) -> dict[str, int]:

@@ -38,7 +38,7 @@ class Selection:
         kinds = {kind for node in calls for _, kind in module_stack(node)} if self.by_type else set()
         operators = {op_of(node) for node in calls}
         for name in self.by_name:
-            if not any(_name_matches(name, path) for path in paths):
+            if not any(matching([name], path) for path in paths):
                 raise _no_match("set_module_name", name, paths - {""})
         for kind in self.by_type:
             if not kinds & _class_names(kind).keys():
@@ -48,11 +48,8 @@ class Selection:
                 raise _no_match("set_operator_type", str(operator), map(str, operators))
 
     def _choices(self, node: Node) -> Iterator[Choice]:
-        # The innermost module comes first. For one module, an exact name does, and then the longest glob.
         for path in _paths(node) if self.by_name else ():
-            names = [name for name in self.by_name if _name_matches(name, path)]
-            for name in sorted(names, key=lambda name: (name != path, -len(name.replace("*", "")))):
-                yield self.by_name[name]
+            yield from (self.by_name[name] for name in matching(self.by_name, path))
         for _, class_name in reversed(module_stack(node)) if self.by_type else ():
             found = {kind: _class_names(kind).get(class_name) for kind in self.by_type}
             distances = {kind: distance for kind, distance in found.items() if distance is not None}
@@ -62,14 +59,20 @@ class Selection:
             yield self.by_operator[op_of(node)]
 
 
+def matching(globs: Iterable[str], name: str) -> list[str]:
+    """Return the globs that match a name, in order of precedence: the name itself, and then the longest."""
+    found = (glob for glob in globs if glob == name or fnmatchcase(name, glob))
+    return sorted(found, key=lambda glob: (glob != name, -len(glob.replace("*", ""))))
+
+
+def nearest(name: str, candidates: Iterable[str]) -> str:
+    return f"The nearest are: {', '.join(get_close_matches(name, sorted(candidates), n=5, cutoff=0)) or 'none'}."
+
+
 def _paths(node: Node) -> list[str]:
     """List the modules around a node, innermost first. That includes containers, which are never called."""
     stack = [path.split(".") for path, _ in module_stack(node)]
     return list(dict.fromkeys(".".join(parts[:n]) for parts in reversed(stack) for n in range(len(parts), 0, -1)))
-
-
-def _name_matches(name: str, path: str) -> bool:
-    return name == path or fnmatchcase(path, name)
 
 
 def _class_names(kind: type) -> dict[str, int]:
@@ -80,7 +83,6 @@ def _class_names(kind: type) -> dict[str, int]:
 
 
 def _no_match(method: str, selector: str, candidates: Iterable[str]) -> QuantizationError:
-    near = get_close_matches(selector, sorted(candidates), n=5, cutoff=0)
     return QuantizationError(
-        f"{method}({selector!r}) matches nothing in the exported model. The nearest are: {', '.join(near) or 'none'}."
+        f"{method}({selector!r}) matches nothing in the exported model. {nearest(selector, candidates)}"
     )
