@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 
 from pt2e_quant import layers
 from pt2e_quant.base.errors import QuantizationError
-from pt2e_quant.flow.normalize import spelling
+from pt2e_quant.flow.normalize import Pass, spelling
 from pt2e_quant.flow.prepare import observer_nodes
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.flow.unlower import Ledger
@@ -19,8 +19,6 @@ from pt2e_quant.graph.nodes import all_nodes, describe, graphs, is_tensor, value
 from pt2e_quant.layers.records import LOWERED, Recorder, require_none_in_float
 from pt2e_quant.patterns import Match, Pattern
 from pt2e_quant.qdq.read import dequantized
-
-Pass = Callable[[GraphModule], None]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
@@ -12,19 +12,27 @@ from pt2e_quant.graph.modules import Program, editable_copy, finish
 from pt2e_quant.graph.nodes import note, notes
 from pt2e_quant.layers.kind import Kind
 
+Pass = Callable[[GraphModule], None]
 
-def _passes(keep: Collection[Any]) -> tuple[Callable[[GraphModule], None], ...]:
-    return (
-        inference.require_eval_mode,
-        strides.pin,
-        in_place.remove_in_place_ops,
-        inference.remove_no_ops,
-        partial(spelling.respell, keep=keep),
-        recurrent.split_recurrent_layers,
-        matmuls.matmuls_to_linear,
-        folding.fold_weight_expressions,
-        folding.fold_channel_affines,
-    )
+
+class Passes(NamedTuple):
+    """The way to normal form, in order. QAT replaces the passes that would lose what training needs."""
+
+    pin_strides: Pass = strides.pin
+    remove_in_place_ops: Pass = in_place.remove_in_place_ops
+    check_mode: Pass = inference.require_eval_mode
+    remove_no_ops: Pass = inference.remove_no_ops
+    respell: Pass = spelling.respell
+    split_recurrent_layers: Pass = recurrent.split_recurrent_layers
+    matmuls_to_linear: Pass = matmuls.matmuls_to_linear
+    fold_weight_expressions: Pass = folding.fold_weight_expressions
+    fold_channel_affines: Pass = folding.fold_channel_affines
+
+    def run(self, module: GraphModule, graph_path: str = "") -> None:
+        for each in self:
+            each(module)
+            module.graph.eliminate_dead_code()
+        _leave_notes(module, graph_path)
 
 
 def normalize(program: Program, keep: Collection[Any] = ()) -> GraphModule:
@@ -32,10 +40,7 @@ def normalize(program: Program, keep: Collection[Any] = ()) -> GraphModule:
     module = inlined(program)
     branches.sink_constants(module)
     for path, inner in [(path, inner) for path, inner in module.named_modules() if isinstance(inner, GraphModule)]:
-        for run in _passes(keep):
-            run(inner)
-            inner.graph.eliminate_dead_code()
-        leave_notes(inner, path)
+        Passes(respell=partial(spelling.respell, keep=keep)).run(inner, path)
     return module
 
 
@@ -46,7 +51,7 @@ def inlined(program: Program) -> GraphModule:
     return finish(module)
 
 
-def leave_notes(module: GraphModule, graph_path: str = "") -> None:
+def _leave_notes(module: GraphModule, graph_path: str) -> None:
     """Mark the memory that is written to, and give each node a name that outlasts later rewrites."""
     aliasing.mark_written(module.graph)
     for position, node in enumerate(module.graph.nodes):

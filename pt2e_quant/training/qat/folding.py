@@ -32,7 +32,6 @@ class Fold:
 
 
 def fold_into_formulas(model: GraphModule, formulas: Formulas) -> None:
-    folding.fold_weight_expressions(model, formulas.record)
     for layer, followers in folding.layers_with_affines(model):
         _fold_layer(layer, followers, formulas)
 

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.torch_internals import EXTRA_STATE
 from pt2e_quant.flow.annotate import ops_to_keep
-from pt2e_quant.flow.normalize import in_place, inference, inlined, leave_notes, matmuls, recurrent, spelling
+from pt2e_quant.flow.normalize import Passes, folding, inference, inlined, recurrent, spelling
 from pt2e_quant.flow.prepare import observer_nodes, with_observers
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.flow.scales import require_finite_weight
@@ -96,21 +96,25 @@ def _prepared(
     model = inlined(model)
     modes.remove_batch_counts(model)
     in_training = bypass.recognize_stochastic_depth(model) or modes.exported_mode(model)
-    in_place.remove_in_place_ops(model)
-    modes.warn_of_losses(model, in_training, module_names)
     formulas = Formulas(model)
-    for run in (
-        partial(inference.remove_no_ops, keep=bypass.matters_in_training),
-        partial(spelling.respell, keep=ops_to_keep(parts)),
-        partial(recurrent.split_recurrent_layers, with_dropout=True),
-        partial(modes.switch_to_eval, state=state),
-        matmuls.matmuls_to_linear,
-        partial(fold_into_formulas, formulas=formulas),
-        bypass.lift,
-        leave_notes,
-    ):
-        run(model)
+
+    def split_and_switch(model: GraphModule) -> None:
+        recurrent.split_recurrent_layers(model, with_dropout=True)
+        modes.switch_to_eval(model, state)
+
+    def fold_and_bypass(model: GraphModule) -> None:
+        fold_into_formulas(model, formulas)
         model.graph.eliminate_dead_code()
+        bypass.lift(model)
+
+    Passes(
+        check_mode=partial(modes.warn_of_losses, in_training=in_training, module_names=module_names),
+        remove_no_ops=partial(inference.remove_no_ops, keep=bypass.matters_in_training),
+        respell=partial(spelling.respell, keep=ops_to_keep(parts)),
+        split_recurrent_layers=split_and_switch,
+        fold_weight_expressions=partial(folding.fold_weight_expressions, on_fold=formulas.record),
+        fold_channel_affines=fold_and_bypass,
+    ).run(model)
     model = with_observers(model, parts)
     model.graph.eliminate_dead_code()
     if in_training:  # then the buffers that it writes to are more likely learned than caches, and keep their values
