@@ -63,6 +63,17 @@ class LowBitWeights(NamedTuple):
         return Line(int(self.weight.shape[2]) // 16, 4 * words)
 
 
+def suits_scaled_gemm(
+    activations: Format, format: Format, block: tuple[int, ...], qparams: QParams, inputs: int
+) -> bool:
+    """Choose between scaled_linear, which multiplies bytes by bytes, and the low-bit kernel."""
+    if activations.dtype != format.dtype or qparams.zero_point.any():
+        return False
+    if format.dtype == torch.int8:
+        return block == (1, -1) and inputs <= LONGEST_INT8_SUM
+    return format.dtype == torch.float8_e4m3fn and block in ((1, -1), (1, FP8_BLOCK))
+
+
 def can_pack(format: Format, block: tuple[int, ...], inputs: int) -> bool:
     return format.bits <= 8 and len(block) == 2 and (not 0 < block[1] < inputs or block[1] % SMALLEST_GROUP == 0)
 

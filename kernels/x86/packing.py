@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pt2e_quant.numerics.affine import ELEMENTS_AT_ONCE
+from pt2e_quant.numerics.affine import ELEMENTS_AT_ONCE, QParams
+from pt2e_quant.numerics.formats import Format
 
 PANEL = 16
 CHUNK = 16
@@ -22,6 +23,15 @@ class PackedWeights(NamedTuple):
     weight: Tensor
     limits: Tensor
     weight_sums: Tensor
+
+
+def suits_int8_gemm(format: Format, block: tuple[int, ...], qparams: QParams, *, low_bit_too: bool = False) -> bool:
+    """Choose between the int8 kernels and grouped_linear, for weights that meet integer activations.
+
+    grouped_linear keeps low-bit weights packed, so they become bytes only if the caller asks.
+    """
+    is_int8 = format.dtype == torch.int8 and (format.bits == 8 or low_bit_too)
+    return is_int8 and block == (1, -1) and not qparams.zero_point.any()
 
 
 def sums_fit(codes: Tensor) -> bool:

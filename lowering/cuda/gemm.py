@@ -21,11 +21,9 @@ UNPACKED = "unpacked_weights"  # in the meta of a linear layer's call, until sib
 def multiplies_bytes(x: Node, weights: Weights, window: Window | None) -> bool:
     """Otherwise the low-bit kernel takes the input's float values, even if they come from a dequantize."""
     inputs = as_bytes(x, images=window is not None)
-    if inputs is None or inputs.format.dtype != weights.format.dtype or weights.qparams.zero_point.any():
-        return False
-    if not weights.format.is_integer:
-        return weights.group_size in (0, FP8_BLOCK)
-    return not weights.group_size and weights.codes[0].numel() <= packing.LONGEST_INT8_SUM
+    return inputs is not None and packing.suits_scaled_gemm(
+        inputs.format, weights.format, weights.block, weights.qparams, weights.codes[0].numel()
+    )
 
 
 def low_bit_refusal(weights: Weights) -> str | None:

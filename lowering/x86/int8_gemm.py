@@ -27,19 +27,16 @@ _Kernel = Callable[[Node, int, float, bool, Epilogue], Node]
 
 def takes(x: Node, weights: Weights, window: Window | None) -> bool:
     quantized, rank = dequantized(x), value(x).dim()
-    if (
-        quantized is None
-        or weights.format.dtype != torch.int8
-        or weights.group_size
-        or weights.qparams.zero_point.any()
-    ):
+    if quantized is None:
         return False
     if quantized.dynamic:
-        # Low-bit weights have a kernel for this that keeps them packed.
-        return is_dynamic_int8(x, (1, *[-1] * (rank - 1)) if window else None) and (
-            weights.format.bits == 8 or bool(window)
-        )
-    return quantized.per_tensor and quantized.format.is_integer and quantized.format.bits <= 16
+        in_integers = is_dynamic_int8(x, (1, *[-1] * (rank - 1)) if window else None)
+    else:
+        in_integers = quantized.per_tensor and quantized.format.is_integer and quantized.format.bits <= 16
+    low_bit_too = bool(window) or not quantized.dynamic  # grouped_linear would multiply those in float
+    return in_integers and packing.suits_int8_gemm(
+        weights.format, weights.block, weights.qparams, low_bit_too=low_bit_too
+    )
 
 
 def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, epilogue: Epilogue) -> Node:

@@ -39,14 +39,15 @@ def for_kernels(codes: Tensor, qparams: affine.QParams, description: Description
             f"No kernel takes {format} weights in blocks of {block}. Use a matrix of at most 8 bits, in groups of "
             f"a multiple of {grouped.BLOCK} inputs."
         )
-    if gpu.serves(codes.device):
-        return layouts.store(codes, qparams, description._replace(layout=gpu.layout_for(qparams, description)))
-    int8 = description.activations == format.name == "int8" and block == (1, -1) and not qparams.zero_point.any()
-    return layouts.store(
-        codes,
-        qparams,
-        description._replace(layout=layouts.X86_INT8 if int8 and packing.sums_fit(codes) else layouts.X86_GROUPED),
+    layout_for = gpu.layout_for if gpu.serves(codes.device) else _x86_layout_for
+    return layouts.store(codes, qparams, description._replace(layout=layout_for(codes, qparams, description)))
+
+
+def _x86_layout_for(codes: Tensor, qparams: affine.QParams, description: Description) -> str:
+    suits = description.activations == "int8" and packing.suits_int8_gemm(
+        description.format, description.block, qparams
     )
+    return layouts.X86_INT8 if suits and packing.sums_fit(codes) else layouts.X86_GROUPED
 
 
 def moved(parts: Parts, description: Description, device: torch.device) -> tuple[Parts, Description]:

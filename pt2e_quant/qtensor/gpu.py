@@ -14,12 +14,12 @@ def serves(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def layout_for(qparams: QParams, description: Description) -> str:
-    """Bytes multiply bytes where both factors have one format, and a row has one scale."""
-    alike = description.activations == description.format_name in ("int8", "fp8_e4m3")
-    by_rows = description.block == (1, -1) and not qparams.zero_point.any()
-    fits = description.shape[1] <= packing.LONGEST_INT8_SUM
-    return layouts.CUDA_BYTES if alike and by_rows and fits else layouts.CUDA_LOW_BIT
+def layout_for(codes: Tensor, qparams: QParams, description: Description) -> str:
+    """The layout of bytes holds whole bytes in the activations' format, and one scale for each row."""
+    format, block = description.format, description.block
+    can_hold = description.activations == format.name and format.bits == 8 and block == (1, -1)
+    suits = can_hold and packing.suits_scaled_gemm(format, format, block, qparams, codes.shape[1])
+    return layouts.CUDA_BYTES if suits else layouts.CUDA_LOW_BIT
 
 
 def multiply(rows: Tensor, parts: Parts, description: Description) -> Tensor:
