@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pt2e_quant.algorithms.calibration import calibrate
+from pt2e_quant.algorithms.statistics.noise import Noise
 from pt2e_quant.api import convert_pt2e, lower, prepare_pt2e
 from pt2e_quant.base.errors import NothingAnnotatedError, QuantizationError
 from pt2e_quant.base.ranks import this_rank_only
 from pt2e_quant.flow.lower import Backend
-from pt2e_quant.reporting.errors import Noise
 
 _LEAST_DB = {"prepared": 80.0, "lowered": 30.0}
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from pt2e_quant.algorithms.statistics.noise import Noise
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.batches import Batch, calls
 from pt2e_quant.layers import Reason
@@ -19,7 +20,6 @@ from pt2e_quant.numerics.formats import as_format
 from pt2e_quant.qtensor import QTensor, gemm
 from pt2e_quant.qtensor.creation import copy_sharing_parameters, named_weights, writes_to_its_table
 from pt2e_quant.qtensor.tensor import stored
-from pt2e_quant.reporting.errors import Noise
 from pt2e_quant.specs import Encoding
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)

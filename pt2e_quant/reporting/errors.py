@@ -4,7 +4,6 @@ The quantized model runs twice. As it is, it gives the accumulated errors. With 
 the float model's, so that every layer starts afresh, it gives their own.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from pt2e_quant.algorithms.statistics.noise import Noise, float_pairs
 from pt2e_quant.base.errors import QuantizationError
-from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.flow.batches import Batch, Call, calls, given_as, peek
 from pt2e_quant.flow.normalize import normalize
 from pt2e_quant.graph.builder import Builder
@@ -27,40 +26,14 @@ from pt2e_quant.reporting.histograms import Counts, Histogram
 Visit = Callable[[str, Tensor], Tensor]  # takes a layer's origin and output, and returns the output to go on with
 
 
-class Noise:
-    """Sums the energies of a signal and of its error."""
-
-    signal = error = 0.0
-
-    def add(self, actual: Tensor, expected: Tensor) -> None:
-        if actual.shape == expected.shape:  # shapes that depend on the data may differ
-            counted = expected.abs() < 1e9  # not masks
-            self.signal += float(expected[counted].double().square().sum())
-            self.error += float((actual[counted].double() - expected[counted].double()).square().sum())
-
-    def add_outputs(self, actual: Any, expected: Any) -> None:
-        for found, exact in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
-            if isinstance(exact, Tensor) and exact.is_floating_point():
-                self.add(found, exact)
-
-    @property
-    def sqnr(self) -> float:
-        if self.error == 0:
-            return math.inf if self.signal else math.nan
-        return 10 * math.log10(self.signal / self.error) if self.signal and self.error < math.inf else -math.inf
-
-
 def output_sqnr(model: Callable[..., Any], reference: Callable[..., Any], batches: Sequence[Call]) -> float:
     """Compare the float outputs, in dB."""
     noise = Noise()
     for call in batches:
-        for actual, exact in zip(*(pytree.tree_leaves(call.on(each)) for each in (model, reference)), strict=True):
-            if isinstance(exact, Tensor) and exact.is_floating_point():
-                if actual.shape != exact.shape:
-                    raise QuantizationError(
-                        f"An output has shape {list(actual.shape)}, but {list(exact.shape)} in float."
-                    )
-                noise.add(actual.cpu(), exact.cpu())
+        for actual, exact in float_pairs(call.on(model), call.on(reference)):
+            if actual.shape != exact.shape:
+                raise QuantizationError(f"An output has shape {list(actual.shape)}, but {list(exact.shape)} in float.")
+            noise.add(actual.cpu(), exact.cpu())
     return noise.sqnr
 
 

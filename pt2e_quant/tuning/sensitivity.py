@@ -1,5 +1,6 @@
 """Measures how much noise each layer's quantization puts into a model's outputs."""
 
+import math
 from collections import defaultdict
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from pt2e_quant.algorithms.statistics.data import Data
 from pt2e_quant.algorithms.statistics.gradients import Differentiating
+from pt2e_quant.algorithms.statistics.noise import Noise, energy
 from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.flow.batches import progress
 from pt2e_quant.flow.simulation import Rounding, is_constant, observer_at
@@ -25,7 +27,7 @@ def sensitivities(prepared: GraphModule, data: Data) -> dict[str, float]:
     """
     probe, signal = _Probe(prepared), 0.0
     for inputs in progress(data, "Ranking layers", "batch"):
-        signal += sum(float(y.float().nan_to_num(0, 0, 0).square().sum()) for y in probe.differentiate(inputs))
+        signal += sum(energy(y.nan_to_num(0, 0, 0)) for y in probe.differentiate(inputs))
     return {
         name: probe.projected[name] / signal if signal and name in probe.projected else probe.own[name] / len(data)
         for name in dict.fromkeys(layer_name(node) for node in all_nodes(prepared) if _is_quantized(node))
@@ -51,9 +53,9 @@ class _Probe(Differentiating):
         with torch.no_grad():
             sources, values = (pytree.tree_leaves(each) for each in ((node.args, node.kwargs), (args, kwargs)))
             rounded = map_arg((node.args, node.kwargs), partial(self._rounded, dict(zip(sources, values, strict=True))))
-            error = pytree.tree_leaves(super().compute(node, *rounded))[0].float() - exact.float()
-            error = error.nan_to_num(0, 0, 0)
-            self.own[layer_name(node)] += float((error.square().sum() / exact.float().square().sum()).nan_to_num(0, 0))
+            actual = pytree.tree_leaves(super().compute(node, *rounded))[0]
+            error, share = (actual.float() - exact.float()).nan_to_num(0, 0, 0), Noise().add(actual, exact).share
+            self.own[layer_name(node)] += share if math.isfinite(share) else 0.0
         watched = self.watch(exact, partial(self._project, layer_name(node), self.save(error)))
         return pytree.tree_unflatten([watched, *others], structure)
 

@@ -1,43 +1,76 @@
-"""How far a model's outputs are from the float model's."""
+"""How far outputs are from the float model's. Reports, `tune` and recovery methods all measure with this."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pt2e_quant.algorithms.statistics.totals import Totals
+from pt2e_quant.base import ranks
 from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.flow.batches import copied
 from pt2e_quant.flow.simulation import Simulation
+from pt2e_quant.numerics.affine import ELEMENTS_AT_ONCE
 from pt2e_quant.observers.base import is_ordinary
 
 
+@dataclass
+class Noise:
+    """Sums the energies of a signal and of its error. Masks, and values that are not finite, are no signal."""
+
+    signal: float = 0.0
+    error: float = 0.0
+
+    def add(self, actual: Tensor, expected: Tensor) -> "Noise":
+        if actual.shape == expected.shape:  # shapes that depend on the data may differ
+            counted = is_ordinary(expected)
+            self.signal += energy(expected.where(counted, 0))
+            self.error += energy((actual.float() - expected.float()).where(counted, 0))
+        return self
+
+    def add_outputs(self, actual: Any, expected: Any) -> None:
+        for pair in float_pairs(actual, expected):
+            self.add(*pair)
+
+    @property
+    def share(self) -> float:
+        """The error's energy over the signal's."""
+        return math.inf if math.isnan(self.error) else self.error / max(self.signal, 1e-300)
+
+    @property
+    def sqnr(self) -> float:
+        if self.error == 0:
+            return math.inf if self.signal else math.nan
+        return -10 * math.log10(self.share) if self.signal else -math.inf
+
+
+def energy(x: Tensor) -> float:
+    """Sum the squares in float64, where none overflows, and in parts, because logits can be large."""
+    return float(sum(part.double().square().sum() for part in x.detach().flatten().split(ELEMENTS_AT_ONCE)))
+
+
+def float_pairs(actual: Any, expected: Any) -> list[tuple[Tensor, Tensor]]:
+    return [pair for pair in _pairs(actual, expected) if pair[1].is_floating_point()]
+
+
 def output_noise(reference: Simulation, model: Simulation, batches: Iterable[list[Any]]) -> Tensor:
-    """Return the energy of the outputs' error, as a share of theirs."""
-    return noise_between((reference(copied(inputs)), model(inputs)) for inputs in batches)
+    """Return the outputs' share of noise on all ranks. It has to rank any models, so no difference is left out."""
+    noise = Noise()
+    for inputs in batches:
+        wanted, found = reference(copied(inputs)), model(inputs)
+        for actual, expected in float_pairs(found, wanted) or _pairs(found, wanted):
+            if actual.shape != expected.shape:
+                noise.add(torch.zeros_like(expected), expected.float())
+            elif expected.is_floating_point():
+                noise.add(actual, expected)
+            else:
+                noise.add(actual == expected, torch.ones_like(expected, dtype=torch.float32))
+    (sums,) = ranks.combined({"energies": torch.tensor([noise.signal, noise.error], dtype=torch.float64)}).values()
+    return sums.new_tensor(Noise(*sums.tolist()).share)
 
 
-def noise_between(results: Iterable[tuple[Any, Any]]) -> Tensor:
-    """Compare the expected and the actual outputs of each batch. Integers count only if there are no floats."""
-    totals = Totals()
-    for name in ("signal", "noise"):
-        totals.add(name, 0.0)
-    for both in results:
-        pairs = [pair for pair in zip(*map(pytree.tree_leaves, both), strict=True) if isinstance(pair[0], Tensor)]
-        for expected, actual in [pair for pair in pairs if pair[0].is_floating_point()] or pairs:
-            signal, noise = _energies(expected, actual)
-            totals.add("signal", signal)
-            totals.add("noise", noise)
-    sums = totals.result()
-    return (sums["noise"] / sums["signal"].clamp(min=1e-300)).nan_to_num(torch.inf, torch.inf)
-
-
-def _energies(expected: Tensor, actual: Tensor) -> tuple[float, float]:
-    if expected.shape != actual.shape:  # it depends on the data
-        return float(expected.float().norm()) ** 2, float(expected.float().norm()) ** 2
-    if not expected.is_floating_point():
-        return expected.numel(), int((expected != actual).sum())
-    counted = is_ordinary(expected)
-    signal, noise = (x.where(counted, 0).square_().sum() for x in (expected.float(), actual.float() - expected.float()))
-    return float(signal), float(noise)
+def _pairs(actual: Any, expected: Any) -> list[tuple[Tensor, Tensor]]:
+    pairs = zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True)
+    return [pair for pair in pairs if isinstance(pair[1], Tensor)]
