@@ -5,16 +5,52 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from pt2e_quant.graph import aliasing, ops
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import arguments, is_tensor, op_of, operand, same_shape, sole_user, value, write_between
+from pt2e_quant.graph.nodes import arguments, is_tensor, op_name, op_of, operand, same_shape, sole_user, value
 from pt2e_quant.lowering.fused import read_fused
+from pt2e_quant.patterns import Match, Step, Subgraph, either, subgraph
+from pt2e_quant.patterns.matcher import COPY
+from pt2e_quant.patterns.steps import look_through
 
 aten = torch.ops.aten
 
-_COPIES = (aten.contiguous, aten.to, aten._to_copy, aten.type_as)
+_ACTIVATION = Step(ops.ACTIVATIONS - {aten.leaky_relu}, lambda node: sole_user(node) is not None)
+
+
+def _gate(x: Tensor, factor: Tensor) -> Any:
+    return _ACTIVATION(x) * factor
+
+
+def _norm(x: Tensor, width: int, factor: Tensor | None, shift: Tensor | None, epsilon: Any) -> Tensor:
+    return either(F.layer_norm(x, [width], factor, shift, epsilon), F.rms_norm(x, [width], factor, epsilon))
+
+
+def _spelled_rms_norm(x: Tensor, factor: Tensor, epsilon: float) -> Tensor:
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon) * factor
+
+
+def _scaling(x: Tensor, factor: Tensor) -> Tensor:
+    return x * factor
+
+
+def _check_same_shape(match: Match) -> str | None:
+    return None if same_shape(match["x"], match["factor"]) else "its factors broadcast"
+
+
+def _check_per_channel(match: Match) -> str | None:
+    is_vector = value(match["factor"]).dim() == 1 and same_shape(match["factor"], match["x"], slice(-1, None))
+    return None if is_vector else "its factor is not one for each channel"
+
+
+NORM = subgraph(_norm)
+SPELLED_RMS_NORM = subgraph(_spelled_rms_norm, check=_check_per_channel)
+_GATE = subgraph(_gate, check=_check_same_shape)
+_SCALING = subgraph(_scaling, check=_check_per_channel)
 
 
 class Prologue(NamedTuple):
@@ -44,102 +80,46 @@ class Prologues:
     def fuse(self, model: GraphModule) -> None:
         aliasing.mark_written(model.graph)
         for node in list(model.graph.nodes):
-            if op_of(node) in self.kernels and self._is_readable(operand(node)):
+            if op_of(node) in self.kernels and value(operand(node)).dtype in self.dtypes:
                 self._fuse_into(node)
 
+    def find(self, node: Node, reader: Node, *patterns: Subgraph) -> Prologue | None:
+        """Return the first prologue that computes `node`, and that the kernels could run at `reader`."""
+        for pattern in patterns:
+            for match in pattern.ending_at(node, reader):
+                is_known = pattern is not NORM or op_of(node) in self.norms
+                if is_known and all(value(x).dtype in self.dtypes for x in match.captured.values() if is_tensor(x)):
+                    return _describe(pattern, match)
+        return None
+
     def _fuse_into(self, kernel: Node) -> None:
-        x, moves = operand(kernel), []
-        while sole_user(x) and (self._is_copy(x) or (self.through_rows and _keeps_rows(x))):
-            moves += [x] * (op_of(x) not in _COPIES)
-            x = operand(x)
-        found = self._gate(x) or self.norm(x) or self.spelled_rms_norm(x) or self._scaling(x)
-        if found is None or not sole_user(x) or write_between(found.input, kernel):
-            return
+        passed = COPY.where(lambda node: value(operand(node)).dtype in self.dtypes)
+        if self.through_rows:
+            passed |= Step({aten.slice, aten.select, aten.index, aten.reshape}, _keeps_rows)
+        *before, x = look_through(operand(kernel), passed)
+        found = self.find(x, kernel, _GATE, NORM, SPELLED_RMS_NORM, _SCALING)
         # The input's dtype decides the result's, so it has to be the one that the kernel was given.
-        source, dtype, build = found.input, value(operand(kernel)).dtype, Builder(kernel)
-        if value(source).dtype != dtype:
-            source = self._before_copies(source)
-        if not _holds(dtype, value(source).dtype):
+        dtype = value(operand(kernel)).dtype
+        if found is None or not all(map(sole_user, (*before, x))) or not _holds(dtype, value(found.input).dtype):
             return
-        found = found._replace(input=build.cast(_moved(build, source, moves), dtype))
+        build, moves = Builder(kernel), [node for node in before if not COPY.matches(node)]
+        found = found._replace(input=build.cast(_moved(build, found.input, moves), dtype))
         if found.is_gate and found.factor:
             found = found._replace(factor=_moved(build, found.factor, moves))
         source, *_ = prepared = self.prepare(build, found)
         given = [prepared._asdict().get(name, argument) for name, argument in arguments(kernel).items()]
         kernel.args, kernel.kwargs = (source, *given[1:]), {}
 
-    def norm(self, norm: Node) -> Prologue | None:
-        if op_of(norm) not in self.norms:
-            return None
-        given = arguments(norm)
-        tensors = given["input"], given["weight"], given.get("bias")
-        if len(given["normalized_shape"]) != 1 or not all(each is None or self._is_readable(each) for each in tensors):
-            return None
-        epsilon = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]  # 16-bit floats' too
-        return Prologue(tensors[0], op_of(norm).__name__, *tensors[1:], epsilon)
 
-    def spelled_rms_norm(self, product: Node) -> Prologue | None:
-        """Find `weight * (x * rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon))`, with casts anywhere in it."""
-        if (scaling := self._scaling(product)) is None:
-            return None
-        for x, root in self._factors(self._before_casts(scaling.input)):
-            shifted = self._under(self._before_casts(root), aten.rsqrt)
-            if shifted is None or (mean := self._under(shifted, aten.add)) is None:
-                continue
-            square, epsilon = self._under(mean, aten.mean), shifted.args[1]
-            over_rows = square and mean.args[1:] in (([-1], True), ([value(x).dim() - 1], True))
-            is_square = square and self._under(square, aten.pow) is x and square.args[1] == 2
-            if over_rows and is_square and isinstance(epsilon, float) and len(shifted.args) == 2:
-                return Prologue(x, "rms_norm", scaling.factor, None, epsilon)
-        return None
-
-    def _gate(self, product: Node) -> Prologue | None:
-        for gate, other in self._factors(product):
-            activation = self._before_casts(gate)
-            if (
-                op_of(activation) in ops.ACTIVATIONS - {aten.leaky_relu}
-                and sole_user(activation)
-                and same_shape(activation, other)
-            ):
-                return Prologue(operand(activation), read_fused(operand(activation), [activation]).activation, other)
-        return None
-
-    def _scaling(self, product: Node) -> Prologue | None:
-        for x, vector in self._factors(product):
-            if value(vector).dim() == 1 and same_shape(vector, x, slice(-1, None)):
-                return Prologue(x, "scale", vector)
-        return None
-
-    def _factors(self, product: Node) -> list[tuple[Node, Node]]:
-        """Return a product's two tensors, in both orders."""
-        if op_of(product) is not aten.mul or not all(map(self._is_readable, product.args)):
-            return []
-        a, b = (self._before_copies(operand(product, index)) for index in (0, 1))
-        return [(a, b), (b, a)]
-
-    def _under(self, node: Node, op: Any) -> Node | None:
-        """Return the first operand of a node that plainly calls `op`."""
-        plain = op_of(node) is op and not node.kwargs and self._is_readable(node.args[0])
-        return self._before_copies(operand(node)) if plain else None
-
-    def _before_copies(self, node: Node) -> Node:
-        """Look through the copies and casts that change no value."""
-        while self._is_copy(node) and _holds(value(node).dtype, value(operand(node)).dtype):
-            node = operand(node)
-        return node
-
-    def _before_casts(self, node: Node) -> Node:
-        """Also look through those that round, which a kernel that computes in float32 does without."""
-        while self._is_copy(node):
-            node = operand(node)
-        return node
-
-    def _is_copy(self, node: Node) -> bool:
-        is_float_copy = op_of(node) in _COPIES and self._is_readable(node) and self._is_readable(operand(node))
-        return is_float_copy and value(node).device == value(operand(node)).device
-
-    def _is_readable(self, node: Any) -> bool:
-        return is_tensor(node) and value(node).dtype in self.dtypes
+def _describe(pattern: Subgraph, match: Match) -> Prologue:
+    x, factor = match["x"], match["factor"]
+    if pattern is NORM:
+        epsilon = torch.finfo(torch.float32).eps if match["epsilon"] is None else match["epsilon"]  # 16-bit floats' too
+        return Prologue(x, op_name(match.output), factor, match["shift"], epsilon)
+    if pattern is SPELLED_RMS_NORM:
+        return Prologue(x, "rms_norm", factor, None, match["epsilon"])
+    activations = list(filter(_ACTIVATION.matches, match.nodes))
+    return Prologue(x, read_fused(x, activations).activation if activations else "scale", factor)
 
 
 def is_gate(activation: Node, kernels: Collection[Any]) -> bool:
@@ -152,8 +132,8 @@ def is_gate(activation: Node, kernels: Collection[Any]) -> bool:
     return any(op_of(other) is aten.linear or op_of(other) in kernels for other in others)
 
 
-def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    return torch.promote_types(wide, narrow) == wide
+def _holds(wide: torch.dtype, dtype: torch.dtype) -> bool:
+    return torch.promote_types(wide, dtype) == wide
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -165,7 +145,7 @@ def _keeps_rows(node: Node) -> bool:
         indices = arguments(node)["indices"]
         by_number = all(index is None or value(index).dtype == torch.int64 for index in indices)
         return by_number and len(indices) < value(operand(node)).dim()
-    return op is aten.reshape and same_shape(node, operand(node), slice(-1, None))
+    return same_shape(node, operand(node), slice(-1, None))
 
 
 def _moved(build: Builder, x: Node, moves: list[Node]) -> Node:

@@ -6,12 +6,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pt2e_quant.graph import aliasing, ops
-from pt2e_quant.graph.nodes import arguments, is_written, op_of, operand
-from pt2e_quant.patterns import Match
+from pt2e_quant.graph.nodes import arguments, is_written, op_of
+from pt2e_quant.patterns import Match, Step
+from pt2e_quant.patterns.steps import look_through
 from pt2e_quant.specs import ANNOTATION, EncodedSpec, SharedQuantizationSpec, Spec
 
 aten = torch.ops.aten
 
+_MOVE = Step(ops.MOVEMENT | {aten.expand, aten.repeat_interleave, aten.to, aten.type_as})
 _CARRY_MASKS = (
     ops.MOVEMENT
     | ops.CAT
@@ -61,18 +63,12 @@ def may_hold_masks(model: GraphModule) -> set[Node]:
 
 def reads_state(node: Node) -> bool:
     """Say whether a node is a buffer that the model writes to, or a rearranged copy of one."""
-    source = _before_moves(node)
+    source = look_through(node, _MOVE)[-1]
     return is_written(source) and _before_writes(source).op == "get_attr"
 
 
 def holds_probabilities(node: Node) -> bool:
-    return op_of(_before_moves(node)) in ops.SOFTMAX
-
-
-def _before_moves(node: Node) -> Node:
-    while op_of(node) in ops.MOVEMENT | {aten.expand, aten.repeat_interleave, aten.to, aten.type_as}:
-        node = operand(node)
-    return node
+    return op_of(look_through(node, _MOVE)[-1]) in ops.SOFTMAX
 
 
 def _before_writes(node: Node) -> Node:

@@ -3,13 +3,13 @@
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant import patterns
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph.nodes import describe, is_tensor, value
 from pt2e_quant.layers import Reason, leave_in_float, weights_of
 from pt2e_quant.layers.kinds.linear import Linear
-from pt2e_quant.patterns import Match, annotate_node
+from pt2e_quant.patterns import Match
+from pt2e_quant.patterns.match import annotate_node, is_free
 from pt2e_quant.quantizers.fusions import EXPERTS, TABLE
 from pt2e_quant.specs import QuantizationSpec
 
@@ -45,7 +45,7 @@ def annotate_experts(quantizer: Quantizer, model: GraphModule) -> None:
             match.annotate(input=config.input_activation, weight=in_runnable_groups(config.weight, match))
     for node in model.graph.find_nodes(op="call_function", target=torch.ops.pt2e_quant.expert_linear.default):
         for router in _routers(Match((node,))):
-            if patterns.is_free(router) and not quantizer.selection.singles_out(router):
+            if is_free(router) and not quantizer.selection.singles_out(router):
                 annotate_node(router, {})
                 leave_in_float(router, Reason.ROUTER)
 

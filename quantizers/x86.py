@@ -15,7 +15,8 @@ from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, is_float, is_written, op_of, operand, value
 from pt2e_quant.kernels.x86 import grouped
 from pt2e_quant.layers.kinds.convolution import Convolution
-from pt2e_quant.patterns import Match, Pattern, Step, annotate_node
+from pt2e_quant.patterns import Match, Pattern, Step
+from pt2e_quant.patterns.match import annotate_node, is_free
 from pt2e_quant.quantizers import flow
 from pt2e_quant.quantizers.fusions import (
     ACTIVATION,
@@ -89,7 +90,7 @@ class X86Quantizer(Quantizer):
             if config := self.config_for(match):
                 # A layer that is tied to a table takes the table's format, so that it is stored once.
                 self._annotate_layer(Match(match.nodes[:1]), config, tables.get(match.weight, config.weight))
-                kernels += [match.node] * (LAYER.first.matches(match.node) and not patterns.is_free(match.node))
+                kernels += [match.node] * (LAYER.first.matches(match.node) and not is_free(match.node))
         for match in (*MATMUL.find(model), *ATTENTION.find(model)):
             if (config := self.config_for(match)) and self._annotate_product(match, config.input_activation):
                 kernels.append(match.node)
@@ -120,7 +121,7 @@ class X86Quantizer(Quantizer):
             # A softmax's few large values are the ones that matter, so they are never clipped.
             unclipped = replace(spec, observer=None)
             annotate_node(match.node, {x: unclipped if flow.holds_probabilities(x) else spec for x in factors})
-        return not patterns.is_free(match.node)
+        return not is_free(match.node)
 
     def _annotate_between_layers(self, model: GraphModule, kernels: list[Node]) -> None:
         """Quantize the ops that have a kernel's output on one side and only quantized consumers on the other."""
@@ -161,11 +162,7 @@ class X86Quantizer(Quantizer):
 
 
 def _first_match(candidates: tuple[Pattern, ...], node: Node) -> Match | None:
-    return (
-        next((match for pattern in candidates if (match := pattern.match(node))), None)
-        if patterns.is_free(node)
-        else None
-    )
+    return next((match for pattern in candidates if (match := pattern.match(node))), None) if is_free(node) else None
 
 
 def _embeds_patches(layer: Match) -> bool:

@@ -6,9 +6,9 @@ from torch.fx import GraphModule
 from pt2e_quant.graph import aliasing
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.constants import evaluate, find_constants
-from pt2e_quant.graph.nodes import is_written, value, write_between
+from pt2e_quant.graph.nodes import is_written, value
 from pt2e_quant.kernels.cuda import load
-from pt2e_quant.lowering.prologue import Prologue, Prologues
+from pt2e_quant.lowering.prologue import SPELLED_RMS_NORM, Prologue, Prologues
 
 aten = torch.ops.aten
 
@@ -22,8 +22,8 @@ def lower_norms(model: GraphModule) -> None:
     prologues = _prologues(model)
     aliasing.mark_written(model.graph)
     for node in list(model.graph.nodes):
-        found = prologues.spelled_rms_norm(node)
-        if found is None or is_written(node) or write_between(found.input, node):
+        found = prologues.find(node, node, SPELLED_RMS_NORM)
+        if found is None or is_written(node):
             continue
         build = Builder(node)
         x, _, factor, _, epsilon = prologues.prepare(build, found)

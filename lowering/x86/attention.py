@@ -1,15 +1,17 @@
 """Lowers products of two activations: scaled dot-product attention, and matmul with the softmax before it."""
 
 import math
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from pt2e_quant import patterns
 from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import is_written, op_of, operand, same_shape, value, write_between
+from pt2e_quant.graph.nodes import is_written, op_of, operand, same_shape, value
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.layout import from_kernel
 from pt2e_quant.lowering.x86.epilogue import REQUANTIZE, epilogue_for, requantizing
@@ -19,6 +21,7 @@ from pt2e_quant.quantizers.x86 import ATTENTION, MATMUL
 
 aten = torch.ops.aten
 
+_RESHAPE = patterns.Step(ops.RESHAPES)
 _LONGEST_SUM = (2**31 - 1) // 255**2
 
 
@@ -84,8 +87,9 @@ def _lower_attention(match: Match, build: Builder) -> Node:
     if all(map(as_bytes, inputs)):
         operands = [operand_for(build, x, contiguous=False) for x in inputs]
     else:
-        shared = [_before_repeating(x) for x in inputs[1:]]
-        inputs[1:] = shared if same_shape(shared[0], shared[1], slice(-1)) else inputs[1:]
+        keys, values = (next(_REPEATED_HEADS.ending_at(x, match.node), None) for x in inputs[1:])
+        if keys and values and same_shape(keys["x"], values["x"], slice(-1)):
+            inputs[1:] = keys["x"], values["x"]
         operands = [(x, []) for x in inputs]  # type: ignore[misc]
     mask = given["attn_mask"]
     if mask is not None:
@@ -99,21 +103,20 @@ def _lower_attention(match: Match, build: Builder) -> Node:
     return build.permute(y, [0, 2, 1, 3]) if rank == 4 else build.call(aten.squeeze.dim, y, 2)
 
 
-def _before_repeating(x: Node) -> Node:
-    """Look through the copies that give each query head its own keys. The kernel shares heads without them."""
-    source = x
-    if op_of(x) is aten.repeat_interleave and x.args[2:] in ((1,), (-3,)) and isinstance(x.args[1], int):
-        source = operand(x)
-    elif op_of(x) in ops.RESHAPES and op_of(expanded := operand(x)) is aten.expand and value(expanded).dim() == 5:
-        inner = operand(expanded)
-        while op_of(inner) is aten.slice and same_shape(inner, operand(inner)):
-            inner = operand(inner)
-        batch, heads, repeats, *rest = value(expanded).shape
-        merges_heads = str(list(value(x).shape)) == str([batch, heads * repeats, *rest])
-        if merges_heads and op_of(inner) is aten.unsqueeze and inner.args[1] == 2:
-            source = operand(inner) if str(list(value(operand(inner)).shape)) == str([batch, heads, *rest]) else x
-    return source if value(source).dim() == 4 and not any(write_between(x, user) for user in x.users) else x
+def _repeated_heads(x: Tensor, repeats: int, sizes: Any) -> Any:
+    """Gives each query head its own keys. The kernel shares heads without that copy."""
+    return patterns.either(x.repeat_interleave(repeats, 1), _RESHAPE(x[:, :, None].expand(sizes)))
 
+
+def _check_only_heads_grow(match: Match) -> str | None:
+    x, y = match["x"], match.output
+    keeps_the_rest = value(x).dim() == 4 and same_shape(x, y, slice(1)) and same_shape(x, y, slice(2, None))
+    expands = [value(node).shape for node in match.nodes if op_of(node) is aten.expand]
+    keeps_the_rest &= all(str((*shape[:2], *shape[3:])) == str(tuple(value(x).shape)) for shape in expands)
+    return None if keeps_the_rest and value(x).dtype == value(y).dtype else "it does more than repeat the heads"
+
+
+_REPEATED_HEADS = patterns.subgraph(_repeated_heads, check=_check_only_heads_grow)
 
 RULES = (
     Rule(requantizing(MATMUL), _lower_matmul, _check_matmul),

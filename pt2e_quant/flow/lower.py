@@ -81,17 +81,18 @@ def lower_with(model: GraphModule, backend: Backend, *, strict: bool) -> GraphMo
 def _apply_rules(model: GraphModule, rules: Sequence[Rule], recorder: Recorder) -> None:
     replaced: set[Node] = set()
     for node in list(model.graph.nodes):
-        if node in replaced or not node.users or (layers.weights_of(node) and not layers.is_quantized(node)):
+        if node in replaced or not node.users:
             continue
         for rule in rules:
-            if (match := rule.pattern.match(node)) is None:
+            match = rule.pattern.match(node)
+            if match is None or not all(map(layers.is_quantized, filter(layers.weights_of, match.nodes))):
                 continue
             if (refusal := rule.check(match)) is None:
                 _rewrite(match, rule, recorder)
                 replaced.update(match.nodes)
                 break
-            if layers.multiply_adds(node) and layers.is_quantized(node):
-                layers.leave_in_float(node, layers.Reason.NOT_LOWERED, refusal)
+            for layer in filter(layers.is_quantized, filter(layers.multiply_adds, match.nodes)):
+                layers.leave_in_float(layer, layers.Reason.NOT_LOWERED, refusal)
 
 
 def _rewrite(match: Match, rule: Rule, recorder: Recorder) -> None:

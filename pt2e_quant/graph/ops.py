@@ -27,6 +27,7 @@ RESHAPES = frozenset({aten.view, aten.reshape, aten.flatten, aten.unflatten, ate
 PERMUTES = frozenset({aten.permute, aten.transpose, aten.t})
 SLICES = frozenset({aten.slice, aten.narrow, aten.select})
 COPIES = frozenset({aten.contiguous, aten.clone})
+CASTS = frozenset({aten.to, aten._to_copy, aten.type_as})
 # Ops whose result holds only values of their first argument.
 MOVEMENT = RESHAPES | PERMUTES | SLICES | COPIES
 

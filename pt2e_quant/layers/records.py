@@ -100,7 +100,8 @@ class Recorder:
         self._lowered: set[Node] = set()
 
     def record(self, match: Match, added: list[Node], result: Node) -> None:
-        if match.node not in self._described:
+        computed = [node for node in match.nodes if node is match.node or layers.is_layer(node)]
+        if not (computed := [node for node in computed if node in self._described]):
             return
         products = [node for node in added if isinstance(node.target, OpOverload) and node.target.namespace != "aten"]
         kernels = [str(op_of(node)) for node in products] or [
@@ -115,15 +116,16 @@ class Recorder:
         note(tapped, tap={"origin": origin, "axes": axes, "qparams": output and [output.scale, output.zero_point]})
         kernel = " and ".join(dict.fromkeys(kernels))
         for node in products:
-            note(node, multiply_adds=layers.multiply_adds(match.node) // len(products))
+            note(node, multiply_adds=sum(map(layers.multiply_adds, computed)) // len(products))
         # A kernel that takes what a dequantize gives multiplies floats, though they are rounded ones.
         reading = [node for node in added if op_of(node) is not torch.ops.aten.sym_size]
-        takes_floats = any(factor in node.all_input_nodes for factor in _factors(match.node) for node in reading)
-        self._lowered.add(match.node)
-        self._described[match.node] = [
-            replace(layer, kernel=kernel, origin=origin, in_integers=layer.in_integers and not takes_floats)
-            for layer in self._described[match.node]
-        ]
+        self._lowered.update(computed)
+        for old in computed:
+            takes_floats = any(factor in node.all_input_nodes for factor in _factors(old) for node in reading)
+            self._described[old] = [
+                replace(layer, kernel=kernel, origin=origin, in_integers=layer.in_integers and not takes_floats)
+                for layer in self._described[old]
+            ]
 
     def records(self, lowered: GraphModule) -> list[Layer]:
         """What lowering left as it was computes in float, whatever its operands' formats."""

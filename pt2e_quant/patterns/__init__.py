@@ -1,24 +1,24 @@
-"""Patterns: an op, and the ops after it that a backend fuses into it. Annotation and lowering share them."""
+"""Patterns: the ops that a backend fuses, as a chain or as torch code. Annotation and lowering share them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.graph import nodes, ops
-from pt2e_quant.layers import weights_of
-from pt2e_quant.layers.kind import Kind
+from pt2e_quant.layers import Reason, is_layer, is_quantized, leave_in_float, weights_of
 from pt2e_quant.layers.kinds.convolution import Convolution, TransposedConvolution
 from pt2e_quant.layers.kinds.linear import Linear
+from pt2e_quant.patterns.match import Match, is_free, is_stored_float
+from pt2e_quant.patterns.matcher import COPY, unify
 from pt2e_quant.patterns.steps import Step, follow
+from pt2e_quant.patterns.terms import Parameter, Term, either, ops_in, record
 from pt2e_quant.qdq import ops as qdq_ops
-from pt2e_quant.qdq.read import Quantized, dequantized, read
-from pt2e_quant.specs import ANNOTATION, Edge, QuantizationAnnotation, QuantizationSpec, Spec
 
 __all__ = ["ADD", "CLAMP", "QUANTIZE", "RELU", "Match", "Pattern", "Step", "add", "cat", "conv", "linear", "op"]
+__all__ += ["either", "subgraph"]
 
 aten = torch.ops.aten
 
@@ -35,90 +35,6 @@ ADD = Step({aten.add.Tensor}, _adds_two_tensors)
 """The sum of two float tensors."""
 QUANTIZE = Step({qdq_ops.standard.quantize_per_tensor.default})
 """A static, per-tensor quantize in a converted graph. A lowering rule that matches it returns codes."""
-
-
-@dataclass(frozen=True)
-class Match:
-    """The nodes that a pattern matched, in order."""
-
-    nodes: tuple[Node, ...]
-
-    @property
-    def node(self) -> Node:
-        return self.nodes[0]
-
-    @property
-    def output(self) -> Node:
-        return self.nodes[-1]
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """The first node's arguments by their names in its schema."""
-        return nodes.arguments(self.node)
-
-    @property
-    def inputs(self) -> list[Node]:
-        """The first node's float tensors, other than a layer's weights and biases."""
-        if (layer := Kind.of(self.node)) and layer.weights:
-            return layer.inputs
-        return [source for source in self.node.all_input_nodes if nodes.is_float(source)]
-
-    @property
-    def input(self) -> Node:
-        return self.inputs[0]
-
-    @property
-    def weight(self) -> Node:
-        return weights_of(self.node)[0]
-
-    @property
-    def bias(self) -> Node | None:
-        bias: Node | None = self.arguments.get("bias")
-        return bias
-
-    @property
-    def input_edge(self) -> Edge:
-        return self.input, self.node
-
-    @property
-    def weight_edge(self) -> Edge:
-        return self.weight, self.node
-
-    def follower(self, step: Step) -> Node | None:
-        """Return the node after the first that `step` matched, if there is one."""
-        return next((node for node in self.nodes[1:] if step.matches(node)), None)
-
-    def quantized(self, node: Node | None) -> Quantized | None:
-        """In a converted graph, describe the codes behind an operand, or those of an output that QUANTIZE matched."""
-        return read(node) if node is self.output else dequantized(node)
-
-    def annotate(
-        self,
-        *,
-        input: Spec | Sequence[Spec | None] | None = None,
-        weight: Spec | None = None,
-        bias: Spec | None = None,
-        output: Spec | None = None,
-    ) -> None:
-        """Set specs. `input` is one spec for all of `inputs`, or one for each."""
-        each = input if isinstance(input, Sequence) else [input] * len(self.inputs)
-        if len(each) != len(self.inputs):
-            raise QuantizationError(
-                f"{nodes.describe(self.node)} has {len(self.inputs)} inputs, but got {len(each)} specs."
-            )
-        edges = dict(zip(self.inputs, each, strict=True))
-        edges |= dict.fromkeys(weights_of(self.node), self._for_weight_layout(weight))
-        if bias is not None and self.bias is not None:
-            edges[self.bias] = bias
-        for node in self.nodes:
-            annotate_node(node, edges if node is self.node else {}, output if node is self.output else None)
-
-    def _for_weight_layout(self, spec: Spec | None) -> Spec | None:
-        """A block of two sizes is (outputs, inputs), and a transposed convolution's weight has them swapped."""
-        transposed = (layer := Kind.of(self.node)) and layer.output_axis
-        if transposed and isinstance(spec, QuantizationSpec) and spec.block in ((1, -1), (1, ...)):
-            return replace(spec, block=(-1, 1, ...))
-        return spec
 
 
 @dataclass(frozen=True)
@@ -140,7 +56,53 @@ class Pattern:
                 yield match
 
 
+@dataclass(frozen=True, kw_only=True)
+class Subgraph(Pattern):
+    """A graph with one result, and optional steps after it. `first` is any op in that graph."""
+
+    parameters: Sequence[Parameter]
+    result: Term
+    check: Callable[[Match], str | None]
+
+    def match(self, node: Node) -> Match | None:
+        """Return the longest match that starts at a node, and that can be replaced as a whole."""
+        ends = [node]  # all of its nodes lead to its result, so any path from the first passes there
+        while self.first.matches(ends[-1]) and ends[-1].users:
+            ends.append(next(iter(ends[-1].users)))
+        for match in (match for end in reversed(ends[:-1]) for match in self._unified(end)):
+            if match.node is node and all(map(is_free, match.nodes)):
+                if (refusal := _check_replaceable(match) or self.check(match)) is None:
+                    _, *after = follow(match.output, [step.where(is_free) for step in self.then])
+                    return replace(match, nodes=(*match.nodes, *after))
+                for each in filter(is_layer, match.nodes):
+                    leave_in_float(each, Reason.NOT_LOWERED if is_quantized(each) else Reason.UNSUPPORTED, refusal)
+        return None
+
+    def ending_at(self, node: Node, reader: Node) -> Iterator[Match]:
+        """Yield the matches that `reader` could compute for itself. Other nodes may need their inner results."""
+        matches = self._unified(node)
+        return (match for match in matches if not nodes.write_between(match.node, reader) and not self.check(match))
+
+    def _unified(self, result: Node) -> Iterator[Match]:
+        for bound in unify(self.result, result, {}, through_casts=False):
+            if matched := sorted(key for key in bound if isinstance(key, Node)):
+                yield Match(tuple(matched), {each.name: bound.get(each) for each in self.parameters})
+
+
 Then = Step | Sequence[Step]
+
+
+def subgraph(
+    code: Callable[..., Any], then: Then = (), *, check: Callable[[Match], str | None] = lambda match: None
+) -> Subgraph:
+    """Match the ops that a function runs. Sums and products commute, and casts may lie anywhere in between.
+
+    Each parameter captures a node or a constant, of its annotated type if it has one. `check(match)` returns why a
+    match is not wanted, or None if it is.
+    """
+    parameters, result = record(code)
+    first = Step({*COPY.ops, *ops_in(result)})
+    return Subgraph(first, _pattern(first, then).then, parameters=parameters, result=result, check=check)
 
 
 def op(targets: Any, then: Then = ()) -> Pattern:
@@ -169,43 +131,19 @@ def cat(then: Then = ()) -> Pattern:
 
 
 def layer(kinds: Collection[Any], then: Then = ()) -> Pattern:
-    return _pattern(Step(kinds, lambda node: all(map(_is_stored_float, weights_of(node)))), then)
-
-
-def annotate_node(node: Node, inputs: dict[Node, Spec | None], output: Spec | None = None) -> None:
-    """Add specs to a node's annotation. Replacing one spec by another is a conflict."""
-    annotation = node.meta.setdefault(ANNOTATION, QuantizationAnnotation())
-
-    def settle(old: Spec | None, new: Spec | None, what: str) -> Spec | None:
-        if old is not None and new is not None and old != new:
-            raise QuantizationError(
-                f"Conflicting specs for {what} of {nodes.describe(node)}: {old} and {new}. Annotate it once."
-            )
-        return old or new
-
-    for source, spec in inputs.items():
-        annotation.input_qspec_map[source] = settle(
-            annotation.input_qspec_map.get(source), spec, f"the input '{source.name}'"
-        )
-    annotation.output_qspec = settle(annotation.output_qspec, output, "the output")
+    return _pattern(Step(kinds, lambda node: all(map(is_stored_float, weights_of(node)))), then)
 
 
 def _pattern(first: Step, then: Then) -> Pattern:
     return Pattern(first, (then,) if isinstance(then, Step) else tuple(then))
 
 
-def is_free(node: Node) -> bool:
-    return ANNOTATION not in node.meta
+def _check_replaceable(match: Match) -> str | None:
+    for node in match.nodes[:-1]:
+        if node in match.captured.values() or not node.users.keys() <= set(match.nodes):
+            return f"{nodes.describe(node)} is also read outside the pattern"
+    return "a tensor is written to inside the pattern" if nodes.write_between(match.node, match.output) else None
 
 
 def _computes_floats(node: Node) -> bool:
     return nodes.is_float(node) and any(map(nodes.is_float, node.all_input_nodes))
-
-
-def _is_stored_float(weight: Node) -> bool:
-    return nodes.is_float(weight) and (nodes.is_stored(weight) or _is_dequantized_constant(weight))
-
-
-def _is_dequantized_constant(weight: Node) -> bool:
-    quantized = dequantized(weight)
-    return quantized is not None and not quantized.dynamic and nodes.is_stored(quantized.source or quantized.codes)

@@ -11,12 +11,12 @@ from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.contractions import Contraction
 from pt2e_quant.graph.nodes import arguments, is_float, module_stack, op_of, operand, same_shape, value
 from pt2e_quant.layers.kinds.experts import expert_linear
+from pt2e_quant.patterns.steps import Step, look_through
 
 aten = torch.ops.aten
 
 _GROUPED = ("aten._grouped_mm", "transformers.grouped_mm_fallback")  # both take (rows, stack, where each group ends)
-_CASTS = frozenset({aten.to, aten._to_copy, aten.type_as})
-_KEEP_SIGNS = ops.MOVEMENT | {aten.expand, aten.repeat_interleave}
+_KEEPS_SIGNS = Step(ops.MOVEMENT | {aten.expand, aten.repeat_interleave})
 
 
 class Stacks:
@@ -108,7 +108,7 @@ def drop_spare_axes(product: Node) -> None:
 
 def _before_permutes(node: Node, labels: list[Any]) -> tuple[Node, list[Any]]:
     """Look through casts and permutes, and label the axes of what they read."""
-    while (op := op_of(node)) in _CASTS | ops.COPIES | {aten.permute, aten.transpose, aten.mT}:
+    while (op := op_of(node)) in ops.CASTS | ops.COPIES | {aten.permute, aten.transpose, aten.mT}:
         if op is aten.permute:
             axes = [axis % len(labels) for axis in arguments(node)["dims"]]
             labels = [labels[axes.index(axis)] for axis in range(len(labels))]
@@ -133,8 +133,7 @@ def _stack_and_index(node: Node) -> tuple[Any, Any]:
 
 
 def _is_never_negative(index: Node) -> bool:
-    while op_of(index) in _KEEP_SIGNS:
-        index = operand(index)
+    index = look_through(index, _KEEPS_SIGNS)[-1]
     if bounds := ops.clamp_bounds(index):
         return bounds[0] >= 0
     is_position = index.args[1:] == (1,) and op_of(index.args[0]) in (aten.topk, aten.sort, aten.max)
