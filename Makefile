@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # make demo PHOTOS=folder uses your own pictures.
 demo: $(VENV)/installed
-	$(BIN)/python tutorials/demo.py $(if $(PHOTOS),--photos "$$PHOTOS")
+	@$(BIN)/python tutorials/demo.py $(if $(PHOTOS),--photos "$$PHOTOS")
 
 test: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
@@ -35,6 +35,8 @@ site: $(VENV)/installed
 $(VENV)/installed: requirements-dev.txt
 $(OLDEST)/installed: requirements-oldest.txt
 $(VENV)/installed $(OLDEST)/installed: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $(filter %.txt,$^) --editable .
-	touch $@
+	@echo "Installing the pinned dependencies into $(@D). That takes a few minutes, once."
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python -m pip install --quiet --quiet --disable-pip-version-check --no-compile \
+		--requirement $(filter %.txt,$^) --editable .
+	@touch $@

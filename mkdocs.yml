@@ -27,7 +27,12 @@ validation:
     omitted_files: warn
 nav:
   - index.md
-  - tutorials.md
-  - Manual: [quantizing.md, language-models.md, command-line.md, shipping.md, accuracy.md, training.md, torchao.md, backends.md]
-  - Reference: [performance.md, support.md, x86.md, cuda.md, file-format.md, api.md]
-  - Developing: [architecture.md, contributing.md]
+  - Getting started: [installing.md, tutorials.md, torchao.md, glossary.md]
+  - Quantizing: [quantizing.md, presets.md, language-models.md, eager.md, command-line.md, cuda.md]
+  - Inspecting: [report.md, layers.md, errors.md]
+  - Accuracy: [accuracy.md, tuning.md]
+  - Training: [training.md, fp8-and-sparsity.md, distributed.md]
+  - Deploying: [shipping.md, saving.md]
+  - Reference: [performance.md, support.md, file-format.md, api.md]
+  - Extending: [backends.md, contributing.md]
+  - Internals: [architecture.md, x86.md, cuda-kernels.md]

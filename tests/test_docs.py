@@ -14,34 +14,21 @@ import torch
 from torch import nn
 
 import pt2e_quant as pq
-from pt2e_quant.quantizers import X86Quantizer
-from support import batches, mlp, sqnr
+from pt2e_quant.specs.presets import PRESETS
+from support import sqnr
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPET = re.compile(r"^(<!-- not run: .+ -->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
 
 
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.blocks, self.head = nn.ModuleList([nn.ModuleDict({"mlp": mlp(32, 32, 32)})]), nn.Linear(32, 16)
-
-    def forward(self, x):
-        return self.head(x + self.blocks[0]["mlp"](nn.functional.scaled_dot_product_attention(x, x, x)))
-
-
-def what_snippets_assume():
-    model, data = Model().eval(), batches(2, 4, 32)
-
-    def top1(candidate):
-        """The percentage of the float model's answers that a model gives too."""
-        agrees = [candidate(x).argmax(-1) == model(x).argmax(-1) for (x,) in data]
-        return 100 * float(torch.cat(agrees).float().mean())
-
-    names = {"pq": pq, "torch": torch, "X86Quantizer": X86Quantizer, "epochs": 4, "top1": top1}
-    names |= {"batches": data, "example_args": data[0], "x": data[0][0], "weight": torch.randn(8, 64)}
-    return names | {"model": model, "fast": pq.quantize(model, data[0], data)}
+def what_snippets_assume(page):
+    """The first example of quantizing.md defines what the other pages build on. It and the README's assume nothing."""
+    if page.stem in ("README", "quantizing"):
+        return {}
+    names = {}
+    exec(SNIPPET.search((ROOT / "docs/quantizing.md").read_text())[2], names)
+    return {name: names[name] for name in ("torch", "nn", "pq", "model", "batches", "example_args")}
 
 
 def check_calls(code):
@@ -72,14 +59,14 @@ def test_a_wrong_call_is_noticed_without_running_it(code):
 )
 def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names, snippets = what_snippets_assume(), SNIPPET.findall(page.read_text())
+    names, snippets = what_snippets_assume(page), SNIPPET.findall(page.read_text())
     assert len(snippets) == page.read_text().count("```python")
-    model, x = names["model"], names["x"]
-    expected = model(x)
     for excuse, code in snippets:
         check_calls(code)
         if not excuse:
             exec(code, names)
+    (x,) = names["example_args"]
+    expected = names["model"](x)
     for name in {"fast", "converted", "run", "small"} & names.keys():
         assert 15 < sqnr(names[name](x), expected) < 70, f"`{name}` is not the model, quantized"
     if "tuned" in names:
@@ -96,6 +83,29 @@ def test_the_names_in_the_text_exist(page):
     for name in re.findall(r"`(?:pq|pt2e_quant)((?:\.\w+)+)", page.read_text()):
         if not hasattr(torch.ops.pt2e_quant, name[1:]):  # a report spells our ops so too
             pkgutil.resolve_name(f"pt2e_quant{name}")
+
+
+def test_each_heading_of_the_errors_page_quotes_a_message():
+    sources = (path for folder in ("pt2e_quant", "quantizers", "kernels") for path in (ROOT / folder).rglob("*.py"))
+    nodes = (node for path in sources for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+    strings = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    headings = re.findall("(?m)^### (.+)", (ROOT / "docs/errors.md").read_text(encoding="utf-8"))
+    assert headings
+    assert [heading for heading in headings if any(part.strip() not in strings for part in heading.split("…"))] == []
+
+
+def test_each_preset_and_algorithm_has_a_heading():
+    headings = " ".join(re.findall("(?m)^## .+", (ROOT / "docs/presets.md").read_text(encoding="utf-8")))
+    families = {re.sub(r"^w[2-6](a8-dynamic)$|^w[1-8]$", r"w\1", name) for name in PRESETS}
+    spans = {"w": "`w1` to `w8`", "wa8-dynamic": "`w2a8-dynamic` to `w6a8-dynamic`"}
+    assert [name for name in families if spans.get(name, f"`{name}`") not in headings] == []
+
+    sections = re.findall(
+        r'(?m)^### .+\n\n`"\w+"`, or `(\w+)\(', (ROOT / "docs/accuracy.md").read_text(encoding="utf-8")
+    )
+    assert set(sections) == {kind.__name__ for kind in pq.algorithms.Algorithm.__subclasses__()} & set(
+        pq.algorithms.__all__
+    )
 
 
 def test_the_site_shows_every_lesson_and_every_public_name(tmp_path):

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import statistics
 import time
 import warnings
@@ -11,7 +12,6 @@ from pathlib import Path
 import skimage.data
 import timm
 import torch
-from executorch.runtime import Runtime
 from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms import v2
@@ -55,13 +55,30 @@ def run_all(model: Callable[[Tensor], Tensor], inputs: list[Tensor]) -> tuple[Te
     return torch.cat(logits), 1e3 * statistics.median(seconds)
 
 
+def load_executorch(path: Path) -> Callable[[Tensor], Tensor]:
+    """ExecuTorch's C++ writes to stderr, past Python's logging, as it probes the CPU. Its errors are still raised."""
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        from executorch.runtime import Runtime
+
+        program = Runtime.get().load_program(path)
+        method = program.load_method("forward")
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+    return lambda x, _keeps=program: method.execute([x])[0]
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, help="a folder of your own pictures (default: scikit-image's)")
     parser.add_argument("--out", type=Path, default=Path("out"), help="where the two files go")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", category=FutureWarning)
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("default", category=UserWarning, module="__main__|pt2e_quant")  # only ours
     logging.disable(logging.WARNING)
     torch.manual_seed(0)
     photos = read_photos(options.photos)
@@ -70,18 +87,14 @@ def main() -> None:
     example, pt2, pte = calibration[0], options.out / "resnet18.pt2", options.out / "resnet18.pte"
     options.out.mkdir(parents=True, exist_ok=True)
 
-    print(f"Writing {pt2}. The first run also builds the kernels.")
+    print(f"Quantizing ResNet-18 into {pt2} and {pte}. That takes a minute or two.\n", flush=True)
     pq.export_aoti(pq.quantize(model, example, calibration, backend="x86", strict=True), example, pt2)
-    print(f"Writing {pte}.")
-    outside = pq.export_executorch(pq.quantize(model, example, calibration, backend="xnnpack"), example, pte)
-    print(f"Ops outside the XNNPACK delegate: {', '.join(outside) or 'none'}.\n")
+    pq.export_executorch(pq.quantize(model, example, calibration, backend="xnnpack"), example, pte)
 
-    program = Runtime.get().load_program(pte)
-    method = program.load_method("forward")
     candidates = {
         "float32, eager": (model, sum(weight.nbytes for weight in model.parameters())),
         "int8, AOTInductor": (pq.load_aoti(pt2), pt2.stat().st_size),
-        "int8, ExecuTorch": (lambda x: method.execute([x])[0], pte.stat().st_size),
+        "int8, ExecuTorch": (load_executorch(pte), pte.stat().st_size),
     }
     expected, _ = run_all(model, evaluation)
     print(f"{'':18} {'size':>8} {'latency':>10} {'same top-1':>11} {'SQNR':>9}")

@@ -15,10 +15,13 @@ from pt2e_quant.specs.presets import PRESETS
 
 HEADING = """# What runs where
 
-`python docs/tools/support_table.py > docs/support.md` makes this page from the backends' own rules. Each cell names the
-kernel that runs an op, or says *float*, for which [`report`](quantizing.md#seeing-what-happened) gives the reason.
-XNNPACK brings its own kernels, so there a cell says only that the op is quantized. A backend refuses the presets that
-it does not list.
+Look up here which [presets](presets.md) a backend runs, and on which kernel. A backend refuses a preset that its
+table does not list. A cell that says *float* means that the op is not quantized, and the
+[report](layers.md#why-a-layer-stays-in-float) gives the reason. *A lookup of codes* means that the embedding table
+stays quantized, and only the rows that are read are dequantized. XNNPACK brings its own kernels, so its cells say only
+whether the op is quantized.
+
+`python docs/tools/support_table.py > docs/support.md` generates this page from the backends' own rules.
 """
 
 
