@@ -18,7 +18,7 @@ from pt2e_quant.flow.convert import convert_opened
 from pt2e_quant.flow.lower import Backend, lower_with
 from pt2e_quant.flow.prepare import needs_calibration, prepare
 from pt2e_quant.flow.quantizer import Quantizer
-from pt2e_quant.flow.tracing import trace
+from pt2e_quant.flow.tracing import require, trace
 from pt2e_quant.graph import branches
 from pt2e_quant.graph.modules import Program, editable_copy, finish, opened
 from pt2e_quant.layers.records import describe_layers, require_none_in_float
@@ -30,7 +30,12 @@ from pt2e_quant.specs.presets import QuantizationConfig
 from pt2e_quant.training.qat.inference_graph import as_calibrated, trained_part
 from pt2e_quant.training.qat.prepare import is_prepared, prepare_qat
 
-BACKENDS = {"x86": x86.BACKEND, "cuda": cuda.BACKEND, "xnnpack": Backend(XNNPACKQuantizer)}
+BACKENDS = {
+    "x86": x86.BACKEND,
+    "cuda": cuda.BACKEND,
+    "xnnpack": Backend(XNNPACKQuantizer, require=lambda device: require("executorch", "executorch")),
+}
+DEFAULT_BACKEND = next(iter(BACKENDS))
 
 
 class _Unstated(str):
@@ -89,7 +94,7 @@ def quantize(
     example_args: Batch,
     calibration: Iterable[Batch] | None = None,
     *,
-    backend: str | Backend = "x86",
+    backend: str | Backend = DEFAULT_BACKEND,
     config: Any = DEFAULT_CONFIG,
     dynamic_shapes: Any = None,
     algorithms: Algorithms = None,

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import pt2e_quant as pq
-from pt2e_quant.export.unread_tokens import drop_unread_tokens
+from pt2e_quant.lowering.x86.unread_tokens import drop_unread_tokens
 from pt2e_quant.quantizers import X86Quantizer
 from support import Net, batches, converted, mlp, name_of, op_counts, run_python, small_resnet, sqnr
 

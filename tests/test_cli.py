@@ -17,8 +17,11 @@ from torch import nn
 
 import pt2e_quant as pq
 from pt2e_quant.cli import main
+from pt2e_quant.export.table import EXPORTERS, Exporter
 from pt2e_quant.reporting import stopwatch
-from support import save_tiny_language_model, small_resnet, sqnr
+from support import op_counts, save_tiny_language_model, small_resnet, sqnr
+
+TUTORIALS = Path(__file__).parents[1] / "tutorials"
 
 
 @pytest.fixture
@@ -156,6 +159,28 @@ def test_a_saved_model_is_reported(cli):
     assert "6 of 6 layers are quantized" in cli("report own.safetensors").out
 
 
+def test_the_tutorials_backend_is_named_by_its_file_or_its_module(cli, monkeypatch):
+    monkeypatch.syspath_prepend(TUTORIALS)
+    job = "model.pt2 --calibration inputs.npz --json --backend"
+    written = cli(f"quantize {job} {TUTORIALS / '04_backend.py'}:BACKEND -o out.pt2")
+    assert written.code == 0, written.err
+    timed = cli(f"bench {job} 04_backend:BACKEND").data
+    assert [layer["op"] for layer in timed["layers"] if layer["multiply_adds"]] == ["conv2d", "linear"]
+    assert 25 < timed["quantized"]["sqnr"] == pytest.approx(written.data["quantized"]["sqnr"], abs=0.1)
+    assert "mine.linear" in cli(f"report {job} 04_backend:BACKEND").out
+    assert "Use one of BACKEND" in cli(f"report {job} 04_backend:backend").err
+
+
+def test_an_exporter_needs_only_its_entry_in_the_table(cli, monkeypatch):
+    def write(model, example_args, path, **_):
+        torch.save(model, path)
+
+    exporter = Exporter(write, lambda path, device: torch.load(path, weights_only=False).forward, takes_lowered=True)
+    monkeypatch.setitem(EXPORTERS, ".pickle", exporter)
+    assert 25 < cli("quantize model.pt2 --calibration inputs.npz -o out.pickle --json").data["quantized"]["sqnr"] < 60
+    assert op_counts(torch.load("out.pickle", weights_only=False))["int8_linear"] == 1
+
+
 def test_info_says_what_is_missing(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "executorch", None)
     found = cli("info --json").data
@@ -172,6 +197,12 @@ def test_info_says_what_is_missing(cli, monkeypatch):
         ("quantize model.pt2 -o out.bin", "End it in one of"),
         ("quantize model.pt2 -o nowhere/out.pt2", "a folder that exists"),
         ("quantize model.pt2 -o out.pte --backend x86", "--backend xnnpack"),
+        ("quantize model.pt2 -o out.onnx --backend cuda", "--backend x86"),
+        ("quantize model.pt2 -o out.pt2 --backend arm", "not one of 'x86'"),
+        ("quantize model.pt2 -o out.pt2 --backend nothing.py:BACKEND", "nothing.py"),
+        ("quantize model.pt2 -o out.pt2 --backend no_such_module:BACKEND", "PYTHONPATH"),
+        ("report model.pt2 --backend json:loads", "no Backend called 'loads'"),
+        ("bench model.pt2 --backend xnnpack", "quantize -o"),
         ("quantize model.pt2 -o out.pt2 --config w8a9", "Did you mean"),
         ("quantize model.pt2 -o out.pt2 --algorithms gtpq", "gptq"),
         ("quantize model.pt2 -o out.pt2 --calibration nothing", "does not exist"),

@@ -1,6 +1,7 @@
 """Stacks of experts, through every step on the CPU."""
 
 import re
+from zipfile import ZipFile
 
 import pytest
 import torch
@@ -176,6 +177,8 @@ def test_aotinductor(tmp_path):
     lowered = pq.quantize(mixture(), (x,), config="w4")
     pq.export_aoti(lowered, (x,), tmp_path / "model.pt2")
     assert sqnr(pq.load_aoti(tmp_path / "model.pt2")(x), lowered(x)) > 80
+    with ZipFile(tmp_path / "model.pt2") as package:  # these files list the ops that are not linked in
+        assert not any(b"pt2e_quant_x86" in package.read(name) for name in package.namelist() if name.endswith(".json"))
 
 
 def test_onnx(tmp_path):

@@ -1,6 +1,7 @@
 """`tune`, and the recipes that it gives. A clock that counts operations stands in for real time."""
 
 import json
+import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,7 +26,7 @@ class Clock(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         is_float_product = op.overloadpacket in (torch.ops.aten.addmm, torch.ops.aten.mm)
-        self.now += self.kernel if op.namespace == "pt2e_quant_x86" and "linear" in op.name() else 10 * is_float_product
+        self.now += self.kernel if op.namespace != "aten" and "linear" in op.name() else 10 * is_float_product
         return op(*args, **kwargs or {})
 
 
@@ -88,6 +89,16 @@ def test_only_the_sensitive_layer_is_widened_and_the_recipe_gives_the_same_model
     result.recipe.save(tmp_path / "recipe.json")
     again = pq.quantize(model, data[0], data, backend=backend, config=pq.Recipe.load(tmp_path / "recipe.json"))
     assert torch.equal(again(x), result.model(x))
+
+
+def test_the_tutorials_backend_is_tuned_by_the_time_of_its_own_ops(clock):
+    backend = runpy.run_path(str(Path(__file__).parents[1] / "tutorials/04_backend.py"))["BACKEND"]
+    tuned, _, x = tune(model := fragile(), 25, backend=backend, algorithms=None)
+    assert sqnr(tuned.model(x), model(x)) > 25
+    kernels = {layer.name: layer.kernel for layer in pq.report(tuned.model).layers}
+    assert kernels["c"] is None
+    assert kernels["d"] == "mine.linear"
+    assert tuned.trials[0].speedup == pytest.approx(10 / 3)
 
 
 def test_a_budget_out_of_reach_gives_a_warning_and_the_nearest(clock):

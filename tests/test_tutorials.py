@@ -1,15 +1,19 @@
 """Runs each tutorial, and checks that what it prints bears its lesson out."""
 
+import math
+import pickle
 import re
 import runpy
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pt2e_quant as pq
-from support import save_tiny_language_model
+from support import save_tiny_language_model, sqnr
 
 TUTORIALS = Path(__file__).parents[1] / "tutorials"
 
@@ -49,6 +53,34 @@ def test_backend(run):
     text = run(4)
     assert text.count("mine.linear") == 2
     assert "needs a multiple of 8 inputs" in text
+
+
+def test_the_tools_ask_the_backend_whose_ops_a_model_calls(tmp_path):
+    tutorial = runpy.run_path(str(TUTORIALS / "04_backend.py"))
+    model, data = tutorial["TwoTowers"]().eval(), list(torch.randn(4, 32, 16))
+    lowered = pq.quantize(model, data[0], data, backend=tutorial["BACKEND"])
+    plain = pq.profile(lowered, data[0], runs=1)
+    assert {each.name: each.multiply_adds for each in plain.timings if each.multiply_adds} == {
+        "left": 32 * 16 * 6,
+        "right": 32 * 16 * 6,
+        "head": 32 * 12,
+    }
+    assert math.isnan(plain.ceiling)
+    assert "ceiling" not in str(plain)
+
+    def swap_sigmoid(module):
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.sigmoid.default):
+            node.target = torch.ops.aten.zeros_like.default
+
+    with pytest.raises(pq.QuantizationError, match="namespace="):
+        replace(tutorial["BACKEND"], ceiling=lambda: 7.0)
+    backend = replace(tutorial["BACKEND"], namespace="mine", ceiling=lambda: 7.0, before_packaging=[swap_sigmoid])
+    copy = pickle.loads(pickle.dumps(pq.quantize(model, data[0], data, backend=backend)))
+    assert "ceiling is 7 GMAC/s" in str(pq.profile(copy, data[0], runs=1))
+    program = torch.export.export(copy, (data[0],))
+    pq.export_aoti(program, data[0], tmp_path / "model.pt2", check=False)
+    assert not pq.load_aoti(tmp_path / "model.pt2")(data[0]).any()
+    assert sqnr(program.module()(data[0]), model(data[0])) > 30
 
 
 def test_language_model(run, tmp_path):

@@ -47,6 +47,9 @@ def check(match):
     )
 
 
+BACKEND = pq.Backend(MyQuantizer, [pq.Rule(pq.patterns.linear(), rewrite, check)])
+
+
 class TwoTowers(nn.Module):
     def __init__(self):
         super().__init__()
@@ -56,9 +59,10 @@ class TwoTowers(nn.Module):
         return self.head(torch.cat([self.left(x), self.right(x)], 1)).sigmoid()
 
 
-torch.manual_seed(0)
-model, batches = TwoTowers().eval(), list(torch.randn(8, 32, 16))
-backend = pq.Backend(MyQuantizer, [pq.Rule(pq.patterns.linear(), rewrite, check)])
-print(pq.report(pq.quantize(model, batches[0], batches, backend=backend), model, batches))
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    model, batches = TwoTowers().eval(), list(torch.randn(8, 32, 16))
+    print(pq.report(pq.quantize(model, batches[0], batches, backend=BACKEND), model, batches))
 
-# Before you ship a backend, pq.check_quantizer(backend) tries it on the kinds of model that break quantizers.
+# profile, tune and export_aoti work with it, and the command line takes it as --backend 04_backend.py:BACKEND.
+# Before you ship a backend, pq.check_quantizer(BACKEND) tries it on the kinds of model that break quantizers.

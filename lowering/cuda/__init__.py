@@ -1,8 +1,9 @@
 """The CUDA backend."""
 
 from pt2e_quant.flow.lower import Backend
+from pt2e_quant.kernels.cuda import NAMESPACE
 from pt2e_quant.lowering import layout
-from pt2e_quant.lowering.cuda import embedding, experts, linear_conv, merging, placement, prologue
+from pt2e_quant.lowering.cuda import decoding, embedding, experts, linear_conv, merging, placement, prologue
 from pt2e_quant.qdq.write import use_own_token_scales
 from pt2e_quant.quantizers import CUDAQuantizer
 
@@ -17,4 +18,8 @@ BACKEND = Backend(
         prologue.lower_norms,
         use_own_token_scales,
     ),
+    device=placement.default_device,
+    require=placement.require_kernels,
+    namespace=NAMESPACE,
+    decoder=decoding.steps_for,
 )

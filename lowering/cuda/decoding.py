@@ -13,15 +13,13 @@ from torch.fx import GraphModule
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.decoding import islands, rotary
 from pt2e_quant.decoding.cache import KVCache, with_cache
-from pt2e_quant.kernels.cuda import NAMESPACE
 
 _MOST_STEPS = 8  # batch sizes that keep their graph
 _lock = threading.Lock()  # a step has one set of buffers, and one graph is captured at a time
 
 
-def can_capture(model: GraphModule) -> bool:
-    has_kernels = any(getattr(node.target, "namespace", None) == NAMESPACE for node in model.graph.nodes)
-    return has_kernels and islands.has_fixed_course(model)
+def steps_for(model: GraphModule) -> "Steps | None":
+    return Steps(model) if islands.has_fixed_course(model) else None
 
 
 class Steps:

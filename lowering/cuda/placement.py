@@ -1,4 +1,4 @@
-"""Fails at lowering, not at the model's first call, if the kernels cannot run where the model is."""
+"""Where the kernels can run. A model that is elsewhere fails at lowering, and not at its first call."""
 
 import torch
 from torch.fx import GraphModule, Node
@@ -7,6 +7,15 @@ from pt2e_quant import layers
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.graph.nodes import describe, value
 from pt2e_quant.kernels.cuda import cards, load
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() and not cards.interpreted() else "cpu")
+
+
+def require_kernels(device: torch.device) -> None:
+    load()
+    cards.card_for(device)
 
 
 def require_one_gpu(model: GraphModule) -> None:

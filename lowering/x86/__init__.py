@@ -1,6 +1,11 @@
 """The x86 backend."""
 
+from pathlib import Path
+from typing import Any
+
 from pt2e_quant.flow.lower import Backend
+from pt2e_quant.kernels.x86 import build, entry_points, library, schemas
+from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering import layout
 from pt2e_quant.lowering.x86 import (
     attention,
@@ -15,9 +20,17 @@ from pt2e_quant.lowering.x86 import (
     operands,
     prologue,
     recurrent,
+    unread_tokens,
 )
 from pt2e_quant.qdq.write import use_own_token_scales
 from pt2e_quant.quantizers import X86Quantizer
+
+
+def _link() -> tuple[Path, dict[Any, str]]:
+    folder = build.build()
+    declarations = {getattr(x86, name).default: entry_points.declaration(name) for name in schemas.ARGUMENTS}
+    return folder / f"lib{build.static_library_name(folder)}.a", declarations
+
 
 BACKEND = Backend(
     X86Quantizer,
@@ -41,4 +54,9 @@ BACKEND = Backend(
         use_own_token_scales,
         int8_gemm.own_derived_weights,
     ),
+    require=lambda device: library.instruction_set(),
+    namespace=schemas.NAMESPACE,
+    link=_link,
+    before_packaging=(unread_tokens.drop_unread_tokens,),
+    ceiling=library.byte_multiply_ceiling,
 )

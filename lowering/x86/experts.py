@@ -51,7 +51,6 @@ _NAME = f"{schemas.NAMESPACE}::grouped_experts"
 _PRODUCT = schemas.ARGUMENTS["grouped_linear"].partition(", Tensor? residual")[0]
 torch.library.define(_NAME, f"({_PRODUCT}, Tensor experts, int count) -> Tensor")
 torch.library.impl(_NAME, "CompositeImplicitAutograd", grouped_experts)
-DECOMPOSITIONS = {x86.grouped_experts.default: grouped_experts}  # a package can link only the kernels themselves
 
 
 def _lower(match: Match, build: Builder) -> Node:

@@ -1,4 +1,4 @@
-"""What this machine has, and what each backend still lacks."""
+"""What this machine has, and what each backend and exporter still lacks."""
 
 import platform
 from collections.abc import Callable
@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from pt2e_quant.api import BACKENDS
 from pt2e_quant.base.errors import QuantizationError
-from pt2e_quant.flow.tracing import require
-from pt2e_quant.kernels.cuda import cards
+from pt2e_quant.cli.formats import require_modules
+from pt2e_quant.export.table import EXPORTERS
 from pt2e_quant.kernels.x86 import build, instruction_set
 
 _PACKAGES = ("pt2e_quant", "torch", "triton", "executorch", "onnx", "onnxruntime", "timm", "transformers")
@@ -18,20 +19,16 @@ _PACKAGES = ("pt2e_quant", "torch", "triton", "executorch", "onnx", "onnxruntime
 
 def describe() -> dict[str, Any]:
     installed = {each.name.lower().replace("-", "_"): each.version for each in metadata.distributions()}
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    needs: dict[str, list[Callable[[], Any]]] = {
-        "x86": [instruction_set],
-        "cuda": [partial(require, "triton", "cuda"), partial(cards.card_for, torch.device("cuda" if gpu else "cpu"))],
-        "xnnpack": [partial(require, "executorch", "executorch")],
-        "onnx": [partial(require, module, "onnx") for module in ("onnxscript", "onnxruntime")],
+    checks: dict[str, Callable[[], Any]] = {
+        name: partial(each.require, each.default_device()) for name, each in BACKENDS.items()
     }
-    missing = {name: next(filter(None, map(_objection, checks)), None) for name, checks in needs.items()}
+    checks |= {each.needs[0]: partial(require_modules, each) for each in EXPORTERS.values() if each.needs}
     return {
         "versions": {"python": platform.python_version(), **{name: installed.get(name) for name in _PACKAGES}},
-        "instruction_set": None if missing["x86"] else instruction_set(),
+        "instruction_set": None if _objection(instruction_set) else instruction_set(),
         "compiler": None if _objection(build.compiler) else " ".join(build.compiler()),
-        "gpu": gpu,
-        "missing": missing,
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "missing": {name: _objection(check) for name, check in checks.items()},
     }
 
 

@@ -10,7 +10,7 @@ from torch.export.passes import move_to_device_pass
 from torch.fx import GraphModule
 
 import pt2e_quant as pq
-from pt2e_quant.api import backend_named, quantizer_for
+from pt2e_quant.api import quantizer_for
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.cli.data import Data
@@ -24,16 +24,16 @@ _BATCHES_TO_COMPARE = 16
 class Job:
     model: Model
     batches: list[Call] | None
-    backend: str
+    backend: pq.Backend
     recipe: pq.Recipe
     strict: bool
-    device: str
+    device: torch.device
 
     @classmethod
     def of(
         cls,
         model: str,
-        backend: str,
+        backend: pq.Backend,
         config: str | None,
         algorithms: str | None,
         recipe: Path | None,
@@ -46,11 +46,11 @@ class Job:
         choices = pq.Recipe.load(recipe) if recipe else pq.Recipe(config or "w8a8")
         if algorithms:
             choices = replace(choices, algorithms=[name.strip() for name in algorithms.split(",")])
-        quantizer_for(backend_named(backend), choices)  # refuses a config before a model is downloaded for it
-        opened, device = open_model(model), "cuda" if backend == "cuda" and torch.cuda.is_available() else "cpu"
-        if device != "cpu":
+        quantizer_for(backend, choices)  # refuses a config before a model is downloaded for it
+        opened, device = open_model(model), backend.default_device()
+        if device.type != "cpu":
             example = Call(*pytree.tree_map_only(Tensor, lambda x: x.to(device), tuple(opened.example)))
-            opened = replace(opened, program=move_to_device_pass(opened.program, device), example=example)
+            opened = replace(opened, program=move_to_device_pass(opened.program, str(device)), example=example)
         batches = Data(calibration, **reading).batches_for(opened) if calibration else None
         return cls(opened, batches, backend, choices, strict, device)
 
@@ -60,12 +60,12 @@ class Job:
         return (self.batches or [self.model.example])[:_BATCHES_TO_COMPARE]
 
     def converted(self) -> GraphModule:
-        without_rules = pq.Backend(backend_named(self.backend).quantizer)
+        without_rules = pq.Backend(self.backend.quantizer)
         program, example = self.model.program, self.model.example
         return pq.quantize(
             program, example, self.batches, backend=without_rules, config=self.recipe, strict=self.strict
         )
 
     def lowered(self, converted: GraphModule) -> GraphModule:
-        """XNNPACK's kernels exist only in ExecuTorch, so its model stays as it is."""
-        return pq.lower(converted, self.backend, strict=self.strict) if backend_named(self.backend).rules else converted
+        """A backend without rules has its kernels in another runtime, so its model stays as it is."""
+        return pq.lower(converted, self.backend, strict=self.strict) if self.backend.rules else converted

@@ -8,15 +8,18 @@ from typing import Any
 
 import click
 import torch
+from torch.fx import GraphModule
 
 import pt2e_quant as pq
 from pt2e_quant.api import BACKENDS
 from pt2e_quant.base import files
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.cli import environment
+from pt2e_quant.cli.backends import BackendChoice, open_backend
 from pt2e_quant.cli.console import Result, prints_result
-from pt2e_quant.cli.formats import format_of
+from pt2e_quant.cli.formats import exporter_for
 from pt2e_quant.cli.job import Job
+from pt2e_quant.export.table import EXPORTERS
 from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.reporting import stopwatch
 from pt2e_quant.reporting.errors import output_sqnr
@@ -32,7 +35,11 @@ def _numbers(text: str) -> list[float]:
 
 _JOB_OPTIONS = (
     click.argument("model"),
-    click.option("--backend", type=click.Choice(list(BACKENDS)), help="[default: x86, or xnnpack for .pte]"),
+    click.option(
+        "--backend",
+        type=BackendChoice(list(BACKENDS)),
+        help="Or your own, as module:NAME or file.py:NAME.  [default: the first that suits the output]",
+    ),
     click.option("--config", metavar="PRESET", help="Such as w8a8-dynamic or w4a8-dynamic.  [default: w8a8]"),
     click.option("--algorithms", metavar="NAMES", help="Recovery methods, such as best, or smoothquant,gptq."),
     click.option("--recipe", type=_EXISTING, help="A saved recipe, in the place of --config."),
@@ -79,20 +86,22 @@ def commands() -> None:
     )
 )
 @_takes_job
-@click.option("-o", "--output", type=_NEW_FILE, required=True, help="Ends in .pt2, .pte, .onnx or .safetensors.")
+@click.option("-o", "--output", type=_NEW_FILE, required=True, help=f"Ends in one of {', '.join(EXPORTERS)}.")
 @click.option("--no-check", is_flag=True, help="Write the file without running it, or measuring it.")
 @prints_result
 def quantize(output: Path, no_check: bool, backend: str | None, **options: Any) -> Result:
     """Quantize MODEL, write it, and compare the file with the float model."""
-    format = format_of(output, backend)
+    exporter, chosen = exporter_for(output, backend)
     _require_no_overwrite(output, options)
     with files.writing(output, output.suffix.lower()) as temporary:
-        job = Job.of(backend=backend or format.backends[0], **options)
+        job = Job.of(backend=chosen, **options)
         converted = job.converted()
-        format.write(job, converted, temporary, not no_check)
+        model = job.lowered(converted) if exporter.takes_lowered else converted
+        exporter.write(model, job.model.example, temporary, dynamic_shapes=job.model.dynamic_shapes, check=not no_check)
+        del model  # its packed weights would stay in memory beside the file's
         size = temporary.stat().st_size
         untried = Result("The file was not tried.", {"quantized": {"bytes": size}})
-        comparison = untried if no_check else _compare(job, format.load(job, temporary), size)
+        comparison = untried if no_check else _compare(job, _runner(job, exporter.load(temporary, job.device)), size)
     layers = pq.report(converted)
     text = f"Wrote {output}. {summary(layers.layers, layers.integer_share, None)}\n\n{comparison.text}"
     in_float = {layer.name: layer.reason for layer in layers.layers if layer.reason}
@@ -119,7 +128,7 @@ def report(html: Path | None, backend: str | None, **options: Any) -> Result:
     if Path(options["model"]).suffix.lower() == ".safetensors":
         found = pq.report(pq.load(options["model"]))
     else:
-        job = Job.of(backend=backend or "x86", **options)
+        job = Job.of(backend=open_backend(backend), **options)
         found = pq.report(job.lowered(job.converted()), job.model.program, job.samples)
     if html:
         found.to_html(html)
@@ -152,18 +161,16 @@ _LAYER_FIELDS = (
 @click.option("--threads", type=click.IntRange(1), help="[default: torch's]")
 @prints_result
 def bench(threads: int | None, backend: str | None, **options: Any) -> Result:
-    """Quantize MODEL, and time it beside the float model: as a whole and, on x86, by layer.
+    """Quantize MODEL, and time it beside the float model: as a whole and by layer.
 
     Both run eagerly. A package is faster still, and quantize times that.
     """
-    if backend == "xnnpack":
-        raise QuantizationError("XNNPACK's kernels run only in ExecuTorch. Time them with quantize -o model.pte.")
+    if not (chosen := open_backend(backend)).rules:
+        raise QuantizationError(f"The kernels of {backend} run only in another runtime. Time a file with quantize -o.")
     torch.set_num_threads(threads or torch.get_num_threads())
-    job = Job.of(backend=backend or "x86", **options)
+    job = Job.of(backend=chosen, **options)
     lowered = job.lowered(job.converted())
     comparison = _compare(job, lowered, _bytes_of(lowered))
-    if job.backend != "x86":
-        return comparison
     profile = pq.profile(lowered, job.samples[0])
     return Result(f"{profile}\n\n{comparison.text}", comparison.data | {"layers": list(map(asdict, profile.timings))})
 
@@ -173,19 +180,27 @@ def bench(threads: int | None, backend: str | None, **options: Any) -> Result:
 def info() -> Result:
     """Show versions, the instruction set, the compiler, the GPU, and what each backend lacks.
 
-    The first run builds the x86 kernels.
+    The first run builds the kernels.
     """
     found = environment.describe()
     rows = {name: version or "not installed" for name, version in found["versions"].items()}
     rows |= {name.replace("_", " "): found[name] or "none" for name in ("instruction_set", "compiler", "gpu")}
-    rows |= {f"{name} backend": objection or "ready" for name, objection in found["missing"].items()}
-    return Result("\n".join(f"{name:17}{value}" for name, value in rows.items()), found)
+    rows |= {
+        f"{name} {'backend' if name in BACKENDS else 'export'}": objection or "ready"
+        for name, objection in found["missing"].items()
+    }
+    return Result("\n".join(f"{name:19}{value}" for name, value in rows.items()), found)
 
 
 def _require_no_overwrite(target: Path, options: dict[str, Any]) -> None:
     for name in ("model", "calibration", "recipe"):
         if options[name] and target.exists() and Path(options[name]).exists() and target.samefile(options[name]):
             raise QuantizationError(f"Writing '{target}' would overwrite the {name}. Choose another name.")
+
+
+def _runner(job: Job, loaded: Callable[..., Any]) -> Callable[..., Any]:
+    """A file that holds a converted model is lowered after loading."""
+    return job.lowered(loaded) if isinstance(loaded, GraphModule) else loaded
 
 
 def _compare(job: Job, quantized: Callable[..., Any], size: int) -> Result:

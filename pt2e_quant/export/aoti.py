@@ -1,12 +1,8 @@
-"""AOTInductor packages. Our kernels are linked in, so a package needs only torch to run."""
+"""AOTInductor packages. A backend's kernels are linked in, so a package needs only torch to run."""
 
 import json
-import os
-import platform
 import shutil
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile
@@ -18,23 +14,20 @@ from torch.export import ExportedProgram
 from pt2e_quant.base import files
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.torch_internals import compile_package, pytree
+from pt2e_quant.export import toolchain
 from pt2e_quant.export.other_sizes import fixing_sizes_if_need_be
 from pt2e_quant.export.package import DEVICES_KEY, GUARD_KEY, RELATIONS_KEY, Package
 from pt2e_quant.export.proof import Runtime, prove
-from pt2e_quant.export.unread_tokens import drop_unread_tokens
+from pt2e_quant.export.table import EXPORTERS, Exporter
 from pt2e_quant.flow.batches import Batch, Call
+from pt2e_quant.flow.lower import backends_of
 from pt2e_quant.flow.tracing import trace
 from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.graph.nodes import all_nodes, is_tensor, value
-from pt2e_quant.kernels.x86 import build, entry_points, schemas
-from pt2e_quant.lowering.x86 import experts
 from pt2e_quant.qdq.plain import DECOMPOSITIONS
 from pt2e_quant.qtensor.creation import with_kernel_layouts
 from pt2e_quant.qtensor.tensor import QTensor
-
-_linking = threading.Lock()
-_TUNING = {"cpp.min_chunk_size": 8192}  # a thread takes longer to start than it does for fewer elements
 
 
 @fixing_sizes_if_need_be
@@ -45,13 +38,11 @@ def export_aoti(
 
     With `check`, the package is written only if it gives the model's results on the example.
     """
-    build.compiler()
     with files.writing(path, ".pt2") as temporary:
         # A package is compiled for its example's strides, and is always given contiguous inputs.
         example = Call(*pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, tuple(Call.of(example_args))))
         tensors = (*pytree.tree_leaves(example), *getattr(model, "buffers", tuple)())
-        if any(isinstance(each, torch.Tensor) and each.is_cuda for each in tensors):
-            _require_cuda_toolkit()
+        toolchain.require_compilers({each.device for each in tensors if isinstance(each, torch.Tensor)})
         program = trace(with_kernel_layouts(model), example, dynamic_shapes)
         if any(isinstance(weight, QTensor) for weight in program.state_dict.values()):
             program = program.run_decompositions({})  # turns their ops into kernel calls
@@ -78,30 +69,17 @@ def load_aoti(path: files.PathLike) -> Callable[..., Any]:
 
 
 def _write(program: ExportedProgram, file: Path, *, may_edit: bool) -> None:
-    targets = {node.target for node in all_nodes(program.graph_module)}
-    if targets & (decompositions := DECOMPOSITIONS | experts.DECOMPOSITIONS).keys():
-        program, may_edit = program.run_decompositions(decompositions), True
-        targets = {node.target for node in all_nodes(program.graph_module)}
-    kernels = [op for op in targets if getattr(op, "namespace", None) == schemas.NAMESPACE]
-    if kernels and may_edit:
-        drop_unread_tokens(program.graph_module)
-    options = {"aot_inductor.metadata": _metadata(program), **_TUNING, **_portability()}
-    with _linking_kernels(kernels) as linking, _all_threads(), torch.no_grad():
-        compile_package(program, str(compiled := file.with_stem("compiled")), options | linking)
+    backends = backends_of(program.graph_module)
+    passes = [run for backend in backends for run in backend.before_packaging]
+    if (passes and not may_edit) or any(node.target in DECOMPOSITIONS for node in all_nodes(program.graph_module)):
+        program = program.run_decompositions(DECOMPOSITIONS)  # a new program
+    for run in passes:
+        run(program.graph_module)
+        program.graph_module.recompile()
+    with toolchain.options_for([backend.link() for backend in backends if backend.link]) as options, torch.no_grad():
+        metadata = {"aot_inductor.metadata": _metadata(program)}
+        compile_package(program, str(compiled := file.with_stem("compiled")), options | metadata)
     _compress(compiled, file)
-
-
-def _require_cuda_toolkit() -> None:
-    from torch.utils.cpp_extension import CUDA_HOME  # where Inductor will look
-
-    headers = ("include/cuda_runtime*.h", "targets/*/include/cuda_runtime*.h")
-    if CUDA_HOME is None or not any(any(Path(CUDA_HOME).glob(pattern)) for pattern in headers):
-        found = f"'{CUDA_HOME}' lacks its headers" if CUDA_HOME else "none was found"
-        raise QuantizationError(
-            f"Exporting a package for a GPU needs the CUDA toolkit, but {found}. "
-            f"Install version {torch.version.cuda}, and name its folder in CUDA_HOME before starting Python. "
-            "torch.compile needs no toolkit."
-        )
 
 
 def _metadata(program: ExportedProgram) -> dict[str, str]:
@@ -124,42 +102,6 @@ def _compress(package: Path, target: Path) -> None:
                     shutil.copyfileobj(reader, writer, 2**20)
 
 
-def _portability() -> dict[str, Any]:
-    """Compile the float code between kernels for AVX2, not for this very CPU. The kernels choose at run time."""
-    has_avx2 = platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT"
-    # Every compiler that we accept knows AVX2, and Inductor's trial builds to find that out take 10 s.
-    return {"cpp.march": "x86-64-v3", "cpp.simdlen": 256, "cpp.vec_isa_ok": True} if has_avx2 else {}
-
-
-@contextmanager
-def _all_threads() -> Iterator[None]:
-    """Only if it sees every core in use does Inductor leave the number of threads to run time."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(os.cpu_count() or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-@contextmanager
-def _linking_kernels(kernels: list[Any]) -> Iterator[dict[str, Any]]:
-    """Yield the options for direct calls of the kernels. The linker finds their library only by LIBRARY_PATH."""
-    if not kernels:
-        yield {}
-        return
-    shims = {op: [entry_points.declaration(op.overloadpacket.__name__)] for op in kernels}
-    folder = build.build()
-    with _linking:
-        before = os.environ.get("LIBRARY_PATH")
-        os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, (str(folder), before)))
-        try:
-            yield {
-                "aot_inductor.custom_ops_to_c_shims": shims,
-                "aot_inductor.custom_op_libs": [build.static_library_name(folder)],
-            }
-        finally:
-            if before is None:
-                del os.environ["LIBRARY_PATH"]
-            else:
-                os.environ["LIBRARY_PATH"] = before
+EXPORTERS[".pt2"] = Exporter(
+    export_aoti, lambda path, device: load_aoti(path), suits=lambda backend: bool(backend.rules), takes_lowered=True
+)

@@ -17,6 +17,7 @@ from pt2e_quant.export import xnnpack_limits, xnnpack_spelling
 from pt2e_quant.export.other_sizes import fixing_sizes_if_need_be
 from pt2e_quant.export.proof import Runtime, can_import, converting, prove, warn_untried
 from pt2e_quant.export.runtimes import in_executorch_layout, load_executorch
+from pt2e_quant.export.table import EXPORTERS, Exporter, flattening
 from pt2e_quant.flow.batches import Batch, Call
 from pt2e_quant.flow.tracing import require, trace
 from pt2e_quant.flow.unlower import calls_our_kernels, unlowered
@@ -165,3 +166,16 @@ def _warn_of_missing_bounds(inputs: list[Input]) -> None:
             f"takes at most {', '.join(limits)}. For more, pass a larger example, or dynamic_shapes with Dim(max=...).",
             stacklevel=4,
         )
+
+
+def _export_and_warn(*args: Any, **options: Any) -> None:
+    if outside := export_executorch(*args, **options):
+        warnings.warn(f"These ops run outside the XNNPACK delegate: {', '.join(sorted(set(outside)))}.", stacklevel=1)
+
+
+EXPORTERS[".pte"] = Exporter(
+    _export_and_warn,
+    lambda path, device: flattening(load_executorch(path)),
+    suits=lambda backend: not backend.rules,  # a delegate has kernels of its own
+    needs=("executorch",),
+)

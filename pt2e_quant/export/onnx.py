@@ -15,6 +15,7 @@ from pt2e_quant.export import onnx_pools
 from pt2e_quant.export.other_sizes import fixing_sizes_if_need_be
 from pt2e_quant.export.proof import Runtime, can_import, converting, prove
 from pt2e_quant.export.runtimes import load_onnx
+from pt2e_quant.export.table import EXPORTERS, Exporter, flattening
 from pt2e_quant.flow.batches import Batch
 from pt2e_quant.flow.tracing import require, trace
 from pt2e_quant.flow.unlower import unlowered
@@ -176,3 +177,11 @@ def _round_trip(x: Tensor, quantized: Quantized) -> Tensor:
     codes = standard.quantize_per_channel.default(rows, *parameters)
     result: Tensor = standard.dequantize_per_channel.default(codes, *parameters)
     return result.reshape(x.shape)
+
+
+EXPORTERS[".onnx"] = Exporter(
+    export_onnx,
+    lambda path, device: flattening(load_onnx(path)),
+    suits=lambda backend: backend.device is None,  # the file is written for ONNX Runtime on a CPU
+    needs=("onnx", "onnxscript", "onnxruntime"),
+)

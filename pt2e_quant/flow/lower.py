@@ -1,9 +1,12 @@
 """Backends, and lowering a converted graph by their rules."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
 from pt2e_quant import layers
@@ -19,6 +22,8 @@ from pt2e_quant.graph.nodes import all_nodes, describe, graphs, is_tensor, value
 from pt2e_quant.layers.records import LOWERED, Recorder, require_none_in_float
 from pt2e_quant.patterns import Match, Pattern
 from pt2e_quant.qdq.read import dequantized
+
+_BY_NAMESPACE: dict[str, "Backend"] = {}
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Backend:
-    """A quantizer, or its class, and the rules that lower what it annotates.
+    """A quantizer, or its class, the rules that lower what it annotates, and what the tools need to know of a target.
 
     The first rule that takes a node wins. The passes `before` and `after` edit each graph in place.
     """
@@ -45,10 +50,36 @@ class Backend:
     rules: Sequence[Rule] = ()
     before: Sequence[Pass] = ()
     after: Sequence[Pass] = ()
+    _: KW_ONLY
+    device: Callable[[], torch.device] | None = None  # chooses the accelerator to load a model on
+    require: Callable[[torch.device], object] = lambda device: None  # raises if the kernels cannot run there
+    namespace: str | None = None  # of the ops that the rules call. The fields below apply to graphs that call one.
+    link: Callable[[], tuple[Path, Mapping[Any, str]]] | None = None  # a static library, and each op's C declaration
+    before_packaging: Sequence[Pass] = ()  # they edit the exported graph that AOTInductor compiles
+    ceiling: Callable[[], float] | None = None  # measures the GMAC/s that `profile` compares each op with
+    decoder: Callable[[GraphModule], Any] | None = None  # may return a faster stand-in for one step of generation
+
+    def __post_init__(self) -> None:
+        if self.namespace is not None:
+            _BY_NAMESPACE[self.namespace] = self
+        elif self.link or self.before_packaging or self.ceiling or self.decoder:
+            raise QuantizationError(
+                "link, before_packaging, ceiling and decoder are found through a model's ops. Pass their namespace "
+                "too, such as namespace='mine' for torch.ops.mine."
+            )
 
     def new_quantizer(self) -> Quantizer:
         """Return a quantizer that the caller may configure."""
         return self.quantizer() if callable(self.quantizer) else copy.deepcopy(self.quantizer)
+
+    def default_device(self) -> torch.device:
+        return self.device() if self.device else torch.device("cpu")
+
+
+def backends_of(model: GraphModule) -> list[Backend]:
+    """Return the backends whose ops a graph calls. Unlike notes, ops outlast pickling, wrapping and another export."""
+    namespaces = dict.fromkeys(getattr(node.target, "namespace", "") for node in all_nodes(model))
+    return [_BY_NAMESPACE[name] for name in namespaces if name in _BY_NAMESPACE]
 
 
 def lower_with(model: GraphModule, backend: Backend, *, strict: bool) -> GraphModule:

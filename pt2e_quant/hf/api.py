@@ -14,7 +14,6 @@ from pt2e_quant.base.files import PathLike
 from pt2e_quant.flow.lower import Backend
 from pt2e_quant.hf import inputs, tracing
 from pt2e_quant.hf.model import serving
-from pt2e_quant.kernels.cuda import cards
 
 
 def quantize(
@@ -23,7 +22,7 @@ def quantize(
     config: Any = "w8a8-dynamic",
     calibration: Iterable[Any] | None = None,
     algorithms: Algorithms = None,
-    backend: str | Backend = "x86",
+    backend: str | Backend = api.DEFAULT_BACKEND,
     strict: bool = False,
 ) -> PreTrainedModel:
     """Return a quantized causal language model, with `forward` and `generate`. A given model stays as it is.
@@ -33,26 +32,23 @@ def quantize(
     """
     chosen = api.backend_named(backend)
     api.quantizer_for(chosen, config)  # a wrong config fails before the model is loaded
-    on_gpu = chosen is api.BACKENDS["cuda"]
+    device = model.device if isinstance(model, PreTrainedModel) else chosen.default_device()
+    if chosen.device:  # so does a missing accelerator
+        chosen.require(device)
     if isinstance(model, str | os.PathLike):
-        model = _load(os.fspath(model), on_gpu)
+        model = _load(os.fspath(model), device)
     tracing.require_decoder(model)
-    if on_gpu:
-        cards.card_for(model.device)
     program, limit = tracing.export(model), tracing.context_limit(model)
     batches = None if calibration is None else inputs.calls(calibration, model, limit)
     options = {"backend": chosen, "config": config, "algorithms": algorithms, "strict": strict}
     return serving(api.quantize(program, (), batches, **options), model, limit)
 
 
-def _load(name: str, on_gpu: bool) -> PreTrainedModel:
-    device = torch.device("cuda" if on_gpu and torch.cuda.is_available() and not cards.interpreted() else "cpu")
-    if on_gpu:
-        cards.card_for(device)
+def _load(name: str, device: torch.device) -> PreTrainedModel:
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         tracing.require_no_encoder(config)
-        dtype = "auto" if device.type == "cuda" else torch.float32
+        dtype = torch.float32 if device.type == "cpu" else "auto"
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )

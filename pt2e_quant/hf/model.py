@@ -15,9 +15,9 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.decoding.cache import KVCache, with_cache
+from pt2e_quant.flow.lower import backends_of
 from pt2e_quant.hf import inputs, tracing
 from pt2e_quant.hf.tracing import CACHE
-from pt2e_quant.lowering.cuda import decoding
 
 
 class Cache(KVCache, transformers.Cache):
@@ -69,7 +69,7 @@ class QuantizedModel(PreTrainedModel, GenerationMixin):
 
     def _follow_graph(self, *_: Any) -> None:
         self._run = with_cache(self.graph).forward  # not a submodule, since its tensors are the graph's
-        self._steps = decoding.Steps(self.graph) if decoding.can_capture(self.graph) else None
+        self._steps = next((each.decoder(self.graph) for each in backends_of(self.graph) if each.decoder), None)
 
     @property
     def device(self) -> torch.device:

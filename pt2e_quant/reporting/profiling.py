@@ -1,14 +1,15 @@
 """Where a lowered model spends its time."""
 
+import math
 from dataclasses import dataclass
 
 from torch.fx import GraphModule
 
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.batches import Batch, Call
+from pt2e_quant.flow.lower import backends_of
 from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.graph.nodes import layer_name, notes, op_name
-from pt2e_quant.kernels.x86.library import byte_multiply_ceiling
 from pt2e_quant.layers import multiply_adds
 from pt2e_quant.layers.records import LOWERED
 from pt2e_quant.reporting.stopwatch import Stopwatch
@@ -33,7 +34,7 @@ class Profile:
     """Prints as a table, with the slowest op first."""
 
     timings: tuple[Timing, ...]  # in the order of the graph
-    ceiling: float  # GMAC/s of the plain byte multiply, on registers alone
+    ceiling: float  # GMAC/s of the backend's multiply on registers alone, or nan if it cannot say
 
     @property
     def milliseconds(self) -> float:
@@ -46,17 +47,17 @@ class Profile:
             "ms": lambda t: f"{t.milliseconds:.3f}",
             "of time": lambda t: f"{t.milliseconds / self.milliseconds:.1%}",
             "GMAC/s": lambda t: f"{t.gmacs:.0f}" if t.multiply_adds else "",
-            "of ceiling": lambda t: f"{t.gmacs / self.ceiling:.0%}" if t.multiply_adds else "",
         }
+        total = f"{self.milliseconds:.2f} ms in all."
+        if not math.isnan(self.ceiling):
+            columns["of ceiling"] = lambda t: f"{t.gmacs / self.ceiling:.0%}" if t.multiply_adds else ""
+            total += f" The byte multiply's ceiling is {self.ceiling:.0f} GMAC/s."
         slowest_first = sorted(self.timings, key=lambda timing: -timing.milliseconds)
-        table = render_columns(slowest_first, columns, numeric=list(columns)[2:])
-        return (
-            f"{table}\n\n{self.milliseconds:.2f} ms in all. The byte multiply's ceiling is {self.ceiling:.0f} GMAC/s."
-        )
+        return f"{render_columns(slowest_first, columns, numeric=list(columns)[2:])}\n\n{total}"
 
 
 def profile(lowered: GraphModule, example_args: Batch, *, runs: int = 20) -> Profile:
-    """Time each op of a model that is lowered for x86, as the median of whole, eager runs.
+    """Time each op of a lowered model, as the median of whole, eager runs.
 
     Multiply-adds are counted at the sizes that the model was exported with. In a package, the float ops
     between kernels are fused, and take less time than here.
@@ -74,4 +75,4 @@ def profile(lowered: GraphModule, example_args: Batch, *, runs: int = 20) -> Pro
         for node, seconds in stopwatch.seconds.items()
         if node.graph is model.graph
     )
-    return Profile(tuple(timings), byte_multiply_ceiling())
+    return Profile(tuple(timings), next((each.ceiling() for each in backends_of(model) if each.ceiling), math.nan))

@@ -64,7 +64,7 @@ def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = function()
     seconds = time.perf_counter() - start
-    for device in {leaf.device for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor) and leaf.is_cuda}:
-        torch.cuda.synchronize(device)
+    for device in {leaf.device for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor) and not leaf.is_cpu}:
+        torch.get_device_module(device).synchronize(device)
         seconds = time.perf_counter() - start
     return seconds, result

@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 
 from pt2e_quant.base import files
 from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.export.table import EXPORTERS, Exporter
 from pt2e_quant.flow.prepare import observer_nodes
 from pt2e_quant.flow.unlower import unlowered
 from pt2e_quant.graph import aliasing, devices
@@ -138,3 +139,8 @@ def _checksum(version: str, description: str, names: Iterable[str], tensor_named
         digest.update(f"\n{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
         digest.update(bytes_of(tensor).numpy().data)
     return digest.hexdigest()
+
+
+EXPORTERS[".safetensors"] = Exporter(
+    lambda model, example_args, path, **_: save(model, path), lambda path, device: load(path, device=device)
+)

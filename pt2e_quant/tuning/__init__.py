@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from pt2e_quant.algorithms.runs.recovery import Algorithms
 from pt2e_quant.algorithms.statistics.store import Store
-from pt2e_quant.api import DEFAULT_CONFIG, backend_named
+from pt2e_quant.api import DEFAULT_BACKEND, DEFAULT_CONFIG, backend_named
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.ranks import this_rank_only
 from pt2e_quant.flow.batches import Batch, calls, copied
@@ -59,7 +59,7 @@ def tune(
     *,
     evaluate: Callable[[nn.Module], Any],
     max_drop: float,
-    backend: str | Backend = "x86",
+    backend: str | Backend = DEFAULT_BACKEND,
     config: str | QuantizationConfig | Recipe = DEFAULT_CONFIG,
     dynamic_shapes: Any = None,
     algorithms: Algorithms = "best",

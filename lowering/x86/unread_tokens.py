@@ -40,7 +40,6 @@ def drop_unread_tokens(model: GraphModule) -> None:
             select.args, select.kwargs = (one, tokens[whole].axis, 0), {}
     for node in tokens:
         model.graph.erase_node(node)
-    model.recompile()
 
 
 def _find_single_tokens(model: GraphModule) -> tuple[dict[Node, _Token], dict[Node, _Axes]]:
