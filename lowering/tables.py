@@ -1,4 +1,4 @@
-"""Reads an embedding's table, or a stack of experts, which is one matrix too."""
+"""Reads a table, or a stack of matrices, which is one matrix too."""
 
 from torch.fx import Node
 

@@ -10,13 +10,13 @@ from torch.fx import GraphModule
 
 from pt2e_quant import patterns
 from pt2e_quant.flow.quantizer import Quantizer
-from pt2e_quant.graph.nodes import value
 from pt2e_quant.kernels.cuda.packing import FP8_BLOCK
 from pt2e_quant.layers.kind import Kind
+from pt2e_quant.layers.kinds.convolution import AnyConvolution
 from pt2e_quant.layers.kinds.matmul import MatMul
 from pt2e_quant.patterns import Match
 from pt2e_quant.quantizers.fusions import LAYER, RECURRENT
-from pt2e_quant.quantizers.weights import annotate_experts, annotate_tables, in_runnable_groups
+from pt2e_quant.quantizers.weights import annotate_stacks, annotate_tables, in_runnable_groups
 from pt2e_quant.specs import QuantizationSpec
 from pt2e_quant.specs.presets import QuantizationConfig, for_convolutions
 
@@ -31,7 +31,7 @@ class CUDAQuantizer(Quantizer):
         return inputs is None or _multiply_as_bytes(inputs, weights)
 
     def annotate(self, model: GraphModule) -> None:
-        annotate_experts(self, model)
+        annotate_stacks(self, model)
         tables = annotate_tables(self, model)
         for match in LAYER.find(model):
             if config := self.config_for(match):
@@ -46,7 +46,7 @@ class CUDAQuantizer(Quantizer):
         inputs = config.input_activation
         if inputs and not _multiply_as_bytes(inputs, weights):
             inputs = None
-        if value(match.weight).dim() > 2:
+        if AnyConvolution.of(match.node):
             weights = for_convolutions(weights)
             if inputs and not inputs.format.is_integer:
                 inputs = None

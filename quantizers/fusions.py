@@ -6,6 +6,7 @@ from pt2e_quant import patterns
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, operand, same_shape, value
 from pt2e_quant.layers.kind import Affine, Table
+from pt2e_quant.layers.kinds.batched import Batched
 from pt2e_quant.layers.kinds.experts import Experts
 from pt2e_quant.layers.kinds.recurrent import Recurrent
 from pt2e_quant.patterns import Pattern, Step
@@ -24,3 +25,4 @@ LAYER = patterns.layer(Affine.ops, then=EPILOGUE)
 RECURRENT = Pattern(patterns.layer(Recurrent.ops).first.where(lambda node: "batch_first" in arguments(node)))
 TABLE = patterns.layer(Table.ops)
 EXPERTS = patterns.layer(Experts.ops)
+BATCHED = patterns.layer(Batched.ops)

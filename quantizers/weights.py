@@ -1,16 +1,17 @@
 """Annotates tables and stacks, as our x86 and CUDA kernels both want them."""
 
-import torch
 from torch.fx import GraphModule, Node
 
+from pt2e_quant import patterns
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph.nodes import describe, is_tensor, value
 from pt2e_quant.layers import Reason, leave_in_float, weights_of
+from pt2e_quant.layers.kind import Affine, Gemm
 from pt2e_quant.layers.kinds.linear import Linear
 from pt2e_quant.patterns import Match
 from pt2e_quant.patterns.match import annotate_node, is_free
-from pt2e_quant.quantizers.fusions import EXPERTS, TABLE
+from pt2e_quant.quantizers.fusions import TABLE
 from pt2e_quant.specs import QuantizationSpec
 
 _GROUP_MULTIPLE = 32
@@ -38,24 +39,24 @@ def in_runnable_groups(spec: QuantizationSpec, match: Match) -> QuantizationSpec
     return spec
 
 
-def annotate_experts(quantizer: Quantizer, model: GraphModule) -> None:
-    """Call it before annotating linear layers, which routers are."""
-    for match in EXPERTS.find(model):
+def annotate_stacks(quantizer: Quantizer, model: GraphModule) -> None:
+    """Annotate the products that fuse nothing. Call it before annotating linear layers, which routers are."""
+    for match in patterns.layer(Gemm.ops - Affine.ops).find(model):
         if (config := quantizer.config_for(match)) and config.weight:
             match.annotate(input=config.input_activation, weight=in_runnable_groups(config.weight, match))
-    for node in model.graph.find_nodes(op="call_function", target=torch.ops.pt2e_quant.expert_linear.default):
-        for router in _routers(Match((node,))):
+    for layer in filter(None, map(Gemm.of, model.graph.nodes)):
+        for router in _routers(layer):
             if is_free(router) and not quantizer.selection.singles_out(router):
                 annotate_node(router, {})
                 leave_in_float(router, Reason.ROUTER)
 
 
-def _routers(experts: Match) -> list[Node]:
+def _routers(experts: Gemm) -> list[Node]:
     """Return the last linear layers on the way to the experts' numbers, if they give a score for each expert."""
-    seen, pending = set(), [experts.arguments["experts"]]
+    seen, pending = set(), [experts.routes] if experts.routes else []
     while pending:
         # A size says nothing of its tensor's values.
         if (node := pending.pop()) not in seen and (is_tensor(node) or isinstance(node.meta.get("val"), tuple | list)):
             seen.add(node)
             pending += [] if weights_of(node) else node.all_input_nodes
-    return [node for node in seen if Linear.of(node) and value(node).shape[-1] == experts.arguments["count"]]
+    return [node for node in seen if Linear.of(node) and value(node).shape[-1] == experts.groups]

@@ -14,7 +14,7 @@ from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, is_float, is_written, op_of, operand, value
 from pt2e_quant.kernels.x86 import grouped
-from pt2e_quant.layers.kinds.convolution import Convolution
+from pt2e_quant.layers.kinds.convolution import AnyConvolution, Convolution
 from pt2e_quant.patterns import Match, Pattern, Step
 from pt2e_quant.patterns.match import annotate_node, is_free
 from pt2e_quant.quantizers import flow
@@ -25,7 +25,7 @@ from pt2e_quant.quantizers.fusions import (
     RECURRENT,
     RESIDUAL,
 )
-from pt2e_quant.quantizers.weights import annotate_experts, annotate_tables, in_runnable_groups
+from pt2e_quant.quantizers.weights import annotate_stacks, annotate_tables, in_runnable_groups
 from pt2e_quant.specs import QuantizationSpec
 from pt2e_quant.specs.presets import QuantizationConfig, for_convolutions
 
@@ -83,7 +83,7 @@ class X86Quantizer(Quantizer):
         return inputs.format.is_integer and inputs.format.bits <= 16 and inputs.block is None
 
     def annotate(self, model: GraphModule) -> None:
-        annotate_experts(self, model)
+        annotate_stacks(self, model)
         tables = annotate_tables(self, model)
         kernels = []
         for match in (*LAYER.find(model), *RECURRENT.find(model)):
@@ -99,7 +99,7 @@ class X86Quantizer(Quantizer):
     def _annotate_layer(self, match: Match, config: QuantizationConfig, weights: QuantizationSpec | None) -> None:
         inputs = config.input_activation
         assert weights is not None
-        if value(match.weight).dim() > 2:
+        if AnyConvolution.of(match.node):
             weights = for_convolutions(weights)
             if inputs and inputs.dynamic:
                 per_image = inputs.format.is_integer and not _embeds_patches(match)

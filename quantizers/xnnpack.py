@@ -10,10 +10,9 @@ from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, describe, is_float, is_written, op_of, value
-from pt2e_quant.layers.kind import Affine
+from pt2e_quant.layers.kind import Affine, Gemm, Kind, Table
 from pt2e_quant.layers.kinds.convolution import TransposedConvolution
 from pt2e_quant.layers.kinds.embedding import Embedding
-from pt2e_quant.layers.kinds.experts import Experts
 from pt2e_quant.numerics import blocks
 from pt2e_quant.numerics.formats import FORMATS
 from pt2e_quant.patterns import Match, Pattern, Step
@@ -69,9 +68,9 @@ class XNNPACKQuantizer(Quantizer):
         for match in _EMBEDDING.find(model):
             if (config := self.config_for(match)) and config.embedding:
                 match.annotate(weight=config.embedding)
-        for match in patterns.layer(Experts.ops).find(model):
+        for match in patterns.layer((Gemm.ops | Table.ops) - Affine.ops - Embedding.ops).find(model):
             if self.config_for(match):
-                self.decline(match, "XNNPACK has no kernel for a stack of experts")
+                self.decline(match, f"XNNPACK has no kernel for {Kind.at(match.node).description}")
         self._annotate_between_layers(model)
 
     def _annotate_layer(self, match: Match, config: QuantizationConfig) -> None:

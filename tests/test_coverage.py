@@ -26,6 +26,11 @@ def ids(x):
     return x.argmax(-1)
 
 
+def distances(x, w):
+    """As much work as `x @ w`, in an op that is no layer."""
+    return torch.cdist(x, w.mT)
+
+
 def after_writing(x, w):
     w.mul_(0.5)
     return F.linear(x, w)
@@ -45,15 +50,11 @@ def through_scratch(x, w):
 
 def in_a_loop(x, w):
     start = (torch.tensor(0), torch.ones(4, 6, 32))
-    return x + torch.while_loop(lambda step, h: step < 2, lambda step, h: (step + 1, h.bmm(w) + x), start)[1]
+    return x + torch.while_loop(lambda step, h: step < 2, lambda step, h: (step + 1, distances(h, w) + x), start)[1]
 
 
 # By name: the op, its constant's shape, and its multiply-adds.
 READERS = {
-    "bmm": (torch.bmm, (4, 32, 8), ROWS * 32 * 8),
-    "on_the_left": (lambda x, w: w @ x, (4, 5, 6), ROWS * 32 * 5),
-    "einsum": (lambda x, w: torch.einsum("eti,eio->eto", x, w), (4, 32, 8), ROWS * 32 * 8),
-    "baddbmm": (lambda x, w: torch.baddbmm(x[..., :8], x, w), (4, 32, 8), ROWS * 32 * 8),
     "addbmm": (lambda x, w: torch.addbmm(x[0, :, :8], x, w), (4, 32, 8), ROWS * 32 * 8),
     "bilinear": (lambda x, w: F.bilinear(x, x, w), (3, 32, 32), ROWS * 3 * 32 * 32),
     "vecdot": (torch.linalg.vecdot, (32,), ROWS * 32),
@@ -64,22 +65,25 @@ READERS = {
     "custom_flat": (lambda x, w: project(x, w, torch.ones(8)), (256,), ROWS * 32 * 8),
     "keys": (lambda x, w: F.scaled_dot_product_attention(x, w, w), (4, 9, 32), 2 * ROWS * 9 * 32),
     "prefix": (lambda x, w: x @ torch.cat([w, x], 1).mT, (4, 9, 32), ROWS * 32 * 15),
-    "views": (lambda x, w: x @ (w.view(4, 8, 32).half().type_as(x) * 2).mT, (1024,), ROWS * 32 * 8),
-    "twice": (lambda x, w: x @ w @ w.mT, (4, 32, 8), 2 * ROWS * 32 * 8),
+    "views": (lambda x, w: torch.cdist(x, w.view(4, 8, 32).half().type_as(x) * 2), (1024,), ROWS * 32 * 8),
+    "twice": (lambda x, w: torch.cdist(distances(x, w), w), (4, 32, 8), 2 * ROWS * 32 * 8),
     "as_an_image": (lambda x, w: F.conv1d(w, x), (1, 6, 40), 4 * 9 * 6 * 32),
     "written": (after_writing, (8, 32), ROWS * 32 * 8),
     "updated": (before_updating, (32, 8), ROWS * 32 * 8),
     "adapted": (lambda x, w: F.linear(x, w + x.mean((0, 1))), (8, 32), ROWS * 32 * 8),
     "copied": (through_scratch, (4, 32, 8), ROWS * 32 * 16),
-    "branch": (lambda x, w: torch.cond(x.sum() > 0, lambda: x @ w, lambda: x[..., :8] + 1), (4, 32, 8), ROWS * 32 * 8),
+    "branch": (
+        lambda x, w: torch.cond(x.sum() > 0, lambda: distances(x, w), lambda: x[..., :8] + 1),
+        (4, 32, 8),
+        ROWS * 32 * 8,
+    ),
     "loop": (in_a_loop, (4, 32, 32), ROWS * 32 * 32),
-    "bag": (lambda x, w: F.embedding_bag(ids(x), w), (32, 8), 0),
     "index": (lambda x, w: w[ids(x)], (32, 8), 0),
     "index_into_a_slice": (lambda x, w: (y := x + 1, y[..., :8].copy_(w[ids(x)]))[0], (32, 8), 0),
     "index_a_vector": (lambda x, w: w[ids(x)], (32,), 0),
     "index_select": (lambda x, w: w.index_select(1, ids(x)[0]), (8, 32), 0),
     "gather": (lambda x, w: w.gather(0, ids(x)), (32, 6), 0),
-    "index_and_multiply": (lambda x, w: (w[ids(x) % 4], x @ w), (4, 32, 8), ROWS * 32 * 8),
+    "index_and_multiply": (lambda x, w: (w[ids(x) % 4], distances(x, w)), (4, 32, 8), ROWS * 32 * 8),
 }
 
 
@@ -109,22 +113,22 @@ def test_every_constant_has_one_row_with_its_bytes_and_its_work(backend):
 @pytest.mark.parametrize("backend", ["x86", "xnnpack"])
 def test_strict_names_each_constant_in_float(backend):
     def forward(m, x):
-        return m.first(x).bmm(m.stack), m.table[ids(x)], m.bag(ids(x))
+        return distances(m.first(x), m.stack), m.table[ids(x)]
 
-    parts = {"stack": nn.Parameter(torch.randn(4, 32, 8)), "table": torch.randn(32, 8), "bag": nn.EmbeddingBag(32, 8)}
-    with pytest.raises(pq.QuantizationError, match=r"(?s)'stack' \(bmm\).*'table' \(index\).*'bag' \(embedding_bag\)"):
+    parts = {"stack": nn.Parameter(torch.randn(4, 32, 8)), "table": torch.randn(32, 8)}
+    with pytest.raises(pq.QuantizationError, match=r"(?s)'stack' \(cdist\).*'table' \(index\)"):
         pq.quantize(
             Net(forward, first=nn.Linear(32, 32), **parts), X, config="w8a8-dynamic", backend=backend, strict=True
         )
 
 
 def test_a_constant_factor_is_quantized_only_if_its_codes_are_what_is_stored(tmp_path):
-    parts = {"codes": nn.Parameter(torch.randn(4, 32, 8)), "floats": nn.Parameter(torch.randn(4, 8, 32))}
-    model = Net(lambda m, x: (x @ m.codes, x @ m.floats.mT), **parts)
+    parts = {"codes": nn.Parameter(torch.randn(4, 8, 32)), "floats": nn.Parameter(torch.randn(4, 8, 32))}
+    model = Net(lambda m, x: F.scaled_dot_product_attention(x, m.floats.flip(1), m.codes), **parts)
     converted = pq.quantize(model, X, [X], backend=UNLOWERED)
     pq.save(converted, tmp_path / "model.safetensors")
     for result in (pq.load(tmp_path / "model.safetensors"), pq.lower(converted, "x86")):
-        codes, floats = pq.report(result).layers
+        floats, codes = pq.report(result).layers
         assert (codes.name, codes.bytes, codes.reason, codes.in_integers) == ("codes", 1024 + 5, None, True)
         assert (floats.name, floats.bytes) == ("floats", 4096)
         assert "rounded on every call" in floats.reason

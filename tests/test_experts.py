@@ -142,9 +142,9 @@ def test_a_router_stays_in_float_unless_it_is_selected():
 
 @pytest.mark.parametrize(
     ("algorithms", "remark"),
-    [(["awq", "gptq"], "rounded plainly: .* AWQ and GPTQ"), ("best", "rounded without data"), ("hqq", None)],
+    [(["awq", "gptq"], "not rescaled by AWQ"), ("best", None), ("hqq", None)],
 )
-def test_methods_that_skip_a_stack_say_so(algorithms, remark):
+def test_methods_that_cannot_rescale_a_stack_say_so(algorithms, remark):
     model, data = mixture(), [(torch.randn(16, 32),) for _ in range(4)]
     fitted = pq.quantize(model, data[0], data, config="w4", algorithms=algorithms)
     report = pq.report(fitted, model, data)

@@ -31,7 +31,7 @@ def test_every_module_imports():
     """An environment may lack the exporters' extras, but neither Triton nor transformers."""
     paths = [path for top in (ROOT / "pt2e_quant", *LINKED) for path in top.rglob("*.py")]
     names = {".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("pt2e_quant.") for path in paths}
-    assert {"api", "kernels.cuda.launching", "lowering.cuda.layers", "hf.model"} <= names
+    assert {"api", "kernels.cuda.launching", "lowering.cuda.linear_conv", "hf.model"} <= names
     for name in sorted(names):
         try:
             importlib.import_module(f"pt2e_quant.{name}".removesuffix(".__init__"))

@@ -44,6 +44,11 @@ class Experts(nn.Module):
         return self.stack[x[:, :2].argmax(1)] @ x[..., None]
 
 
+class Batched(Experts):
+    def forward(self, x):
+        return x @ self.stack.mT
+
+
 class Layers(nn.ModuleDict):
     def forward(self, *inputs):
         return [layer(x) for layer, x in zip(self.values(), inputs, strict=True)]
@@ -57,7 +62,9 @@ OPS = {
     "transposed": (nn.ConvTranspose2d(8, 8, 2), IMAGE),
     "conv3d": (nn.Conv3d(8, 8, 1), (*IMAGE, 2)),
     "embedding": (nn.Embedding(16, 32), None),
+    "bag": (nn.EmbeddingBag(16, 32), None),
     "experts": (Experts(), (4, 32)),
+    "batched": (Batched(), (2, 4, 32)),
     "LSTM": (nn.LSTM(32, 32), TOKENS),
     "matmul": (Product(), TOKENS),
     "attention": (Attention(), TOKENS),
@@ -81,6 +88,6 @@ def table(backend, program, example):
 
 if __name__ == "__main__":
     model = Layers({name: layer for name, (layer, _) in OPS.items()}).eval()
-    example = tuple(torch.randn(shape) if shape else torch.arange(4) for _, shape in OPS.values())
+    example = tuple(torch.randn(shape) if shape else torch.arange(4)[None] for _, shape in OPS.values())
     program = torch.export.export(model, example)
     print(HEADING + "".join(f"\n## {name}\n\n{table(name, program, example)}\n" for name in BACKENDS), end="")

@@ -3,13 +3,13 @@
 from pt2e_quant.flow.lower import Backend
 from pt2e_quant.kernels.cuda import NAMESPACE
 from pt2e_quant.lowering import layout
-from pt2e_quant.lowering.cuda import decoding, embedding, experts, linear_conv, merging, placement, prologue
+from pt2e_quant.lowering.cuda import decoding, embedding, linear_conv, merging, placement, prologue, stacks
 from pt2e_quant.qdq.write import use_own_token_scales
 from pt2e_quant.quantizers import CUDAQuantizer
 
 BACKEND = Backend(
     CUDAQuantizer,
-    rules=(*linear_conv.RULES, embedding.RULE, experts.RULE),
+    rules=(*linear_conv.RULES, embedding.RULE, *stacks.RULES),
     before=(placement.require_one_gpu, layout.protect_strides),
     after=(
         layout.cancel_permutes,

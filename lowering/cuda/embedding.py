@@ -1,4 +1,7 @@
-"""Lowers an embedding to a lookup in packed weights, which a layer that is tied to the table shares."""
+"""Lowers any kind of table to a lookup in packed weights, which a layer that is tied to the table shares."""
+
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch.fx import Node
@@ -7,6 +10,7 @@ from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import operand, value
 from pt2e_quant.kernels.cuda import packing
+from pt2e_quant.layers.kind import Table
 from pt2e_quant.lowering.cuda import gemm
 from pt2e_quant.lowering.tables import read_table, tied_layer
 from pt2e_quant.patterns import Match
@@ -15,8 +19,12 @@ from pt2e_quant.quantizers.fusions import TABLE
 aten = torch.ops.aten
 
 
-def _lower(match: Match, build: Builder) -> Node:
-    table, tied, rows = read_table(match), tied_layer(match), match.arguments["indices"]
+def _lower(match: Match, build: Builder) -> Node | Sequence[Node]:
+    return Table.at(match.node).with_lookup(build, partial(_look_up, match, build))
+
+
+def _look_up(match: Match, build: Builder, rows: Node) -> Node:
+    table, tied = read_table(match), tied_layer(match)
     if table.is_plain_int8 and (tied is None or gemm.multiplies_bytes(operand(tied), table, None)):
         codes, scale = (build.call(aten.embedding.default, t, rows) for t in gemm.byte_matrix(build, table)[:2])
         values = build.call(aten.mul.Tensor, codes, scale)
@@ -27,7 +35,7 @@ def _lower(match: Match, build: Builder) -> Node:
             rows,
             *gemm.low_bit_matrix(build, table),
         )
-    return build.cast(values, value(match.output).dtype)
+    return build.cast(values, value(match.weight).dtype)
 
 
 RULE = Rule(TABLE, _lower, lambda match: gemm.low_bit_refusal(read_table(match)))

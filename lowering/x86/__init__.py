@@ -12,7 +12,6 @@ from pt2e_quant.lowering.x86 import (
     batch_norm,
     between_layers,
     embedding,
-    experts,
     int8_gemm,
     linear_conv,
     lookups,
@@ -20,6 +19,7 @@ from pt2e_quant.lowering.x86 import (
     operands,
     prologue,
     recurrent,
+    stacks,
     unread_tokens,
 )
 from pt2e_quant.qdq.write import use_own_token_scales
@@ -38,7 +38,7 @@ BACKEND = Backend(
         *linear_conv.RULES,
         recurrent.RULE,
         embedding.RULE,
-        experts.RULE,
+        *stacks.RULES,
         batch_norm.RULE,
         *attention.RULES,
         *between_layers.RULES,

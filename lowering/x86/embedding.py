@@ -1,4 +1,7 @@
-"""Lowers an embedding to a lookup in packed weights, which a layer that is tied to the table shares."""
+"""Lowers any kind of table to a lookup in packed weights, which a layer that is tied to the table shares."""
+
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch.fx import Node
@@ -7,6 +10,7 @@ from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import operand, value
 from pt2e_quant.kernels.x86 import grouped
+from pt2e_quant.layers.kind import Table
 from pt2e_quant.lowering.tables import read_table, tied_layer
 from pt2e_quant.lowering.x86 import int8_gemm, low_bit_gemm
 from pt2e_quant.patterns import Match
@@ -15,8 +19,12 @@ from pt2e_quant.quantizers.fusions import TABLE
 aten = torch.ops.aten
 
 
-def _lower(match: Match, build: Builder) -> Node:
-    table, rows, inputs = read_table(match), match.arguments["indices"], value(match.weight).shape[1]
+def _lower(match: Match, build: Builder) -> Node | Sequence[Node]:
+    return Table.at(match.node).with_lookup(build, partial(_look_up, match, build))
+
+
+def _look_up(match: Match, build: Builder, rows: Node) -> Node:
+    table, inputs = read_table(match), value(match.weight).shape[1]
     format, tied = table.format, tied_layer(match)
     if table.is_plain_int8 and (tied is None or int8_gemm.takes(operand(tied), table, None)):
         # The scale comes first, because looking it up refuses an index that is out of range.
@@ -35,7 +43,7 @@ def _lower(match: Match, build: Builder) -> Node:
         values = build.inline(
             lambda r, *w: grouped.gather(grouped.GroupedWeights(*w), r, inputs, format), rows, *packed
         )
-    return build.cast(values, value(match.output).dtype)
+    return build.cast(values, value(match.weight).dtype)
 
 
 RULE = Rule(TABLE, _lower, lambda match: low_bit_gemm.refusal(read_table(match)))

@@ -1,13 +1,14 @@
 """What every step asks of a layer. Each file in `kinds/` answers for one kind, and subclasses one of these."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import arguments, elements, op_of, operand, shape
 
 K = TypeVar("K", bound="Kind")
@@ -86,6 +87,10 @@ class Table(Kind):
     def multiply_adds(self) -> int:
         return 0
 
+    def with_lookup(self, build: Builder, lookup: Callable[[Node], Node]) -> Node | Sequence[Node]:
+        """Add the nodes that compute its results, given a backend's way to fetch rows by their indices."""
+        return lookup(arguments(self.node)["indices"])
+
 
 class Gemm(Kind):
     """A product of matrices: [groups, rows, inputs] times the transpose of [groups, outputs, inputs].
@@ -96,6 +101,11 @@ class Gemm(Kind):
     @property
     def groups(self) -> int:
         return 1
+
+    @property
+    def routes(self) -> Node | None:
+        """The number of each row's group, if a row goes to one group only."""
+        return None
 
     def as_matrices(self, weight: Tensor) -> Tensor:
         """Rearrange a tensor that is shaped like the weight as [groups, outputs, inputs]."""

@@ -1,5 +1,6 @@
 """What to try on a layer that has much error."""
 
+from pt2e_quant.layers.kind import Affine, Gemm
 from pt2e_quant.layers.records import Layer
 from pt2e_quant.reporting.histograms import Histogram
 
@@ -8,8 +9,8 @@ _NOTABLE_CLIPPING = 1e-4
 
 def advice_for(layer: Layer, inputs: Histogram | None) -> list[str]:
     """List remedies, the likeliest first."""
-    if layer.op == "expert_linear":  # no method that needs data fits one
-        return ['Try "hqq", smaller groups, or more bits for it.']
+    if layer.op in {op.__name__ for op in Gemm.ops - Affine.ops}:  # it has no bias, and no channels to rescale
+        return ['Try "gptq", smaller groups, or more bits for it.']
     tips = []
     if inputs and inputs.clipped > _NOTABLE_CLIPPING:
         tips.append(f'{inputs.clipped:.2%} of its inputs are clipped. Calibrate on more varied data, or use "best".')

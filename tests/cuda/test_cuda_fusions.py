@@ -203,6 +203,19 @@ def test_the_inputs_of_experts_are_rounded_in_float(config):
     assert decibels(lowered(x), reference(x)) > 50
 
 
+@pytest.mark.parametrize("config", ["w8a8", pq.preset("w4", embedding_bits=4)], ids=str)
+def test_a_bag_and_a_batch_of_matrices_stay_codes(config):
+    parts = {"bag": nn.EmbeddingBag(99, 64, padding_idx=1), "batch": nn.Parameter(torch.randn(2, 64, 40))}
+    model = Net(lambda m, ids: m.bag(ids.view(6, 2)).view(2, 3, 64) @ m.batch, **parts)
+    reference, lowered = both(model, x := tokens(12), config)
+    assert [layer.kernel for layer in pq.report(lowered).layers] == [
+        "a lookup of codes",
+        "pt2e_quant_cuda.narrow_experts",
+    ]
+    assert sum(tensor.nbytes for tensor in lowered.state_dict().values()) < 4 * (99 * 64 + 2 * 64 * 40) / 2
+    assert decibels(lowered(x), reference(x)) > 50
+
+
 @needs_gpu
 @pytest.mark.parametrize("config", ["w4", "w8a8-dynamic", None])
 @pytest.mark.parametrize("experts", ["batched_mm", "grouped_mm"])

@@ -16,7 +16,7 @@ from pt2e_quant.flow.prepare import observer_nodes
 from pt2e_quant.flow.simulation import observer_at, qparams_for, unobserved
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.modules import set_tensor
-from pt2e_quant.graph.nodes import arguments, attribute, layer_name, operand, value
+from pt2e_quant.graph.nodes import arguments, attribute, layer_name, note, operand, value
 from pt2e_quant.layers.kind import Affine, Gemm
 from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
@@ -24,6 +24,8 @@ from pt2e_quant.observers import Observer
 from pt2e_quant.observers.given import GivenObserver
 
 _LARGEST_ROW = 4  # times the median
+_REACHED = ("reached",)  # among the totals, whose other names are strings
+_MOST_NAMED = 8
 
 
 class FittedObserver(GivenObserver):
@@ -39,6 +41,12 @@ class Rows(NamedTuple):
     half: int  # 0 or 1: the batches fall in two halves, to tell a finding from chance
 
 
+class RoutedRows(Rows):
+    """Those of a stack of experts, each of which has rows of its own, and then zeros."""
+
+    shares: Tensor  # [groups, rows], in place of `weights`
+
+
 class Sample(NamedTuple):
     rows: Rows
     residuals: Tensor  # what the quantized model adds to those rows' outputs
@@ -51,6 +59,12 @@ def row_weights(rows: Tensor) -> Tensor:
     """
     norms = torch.linalg.vector_norm(rows, dim=[*range(rows.dim() - 2), -1])
     return (_LARGEST_ROW * norms[norms > 0].median() / norms).nan_to_num(1).clamp(max=1)[:, None]
+
+
+def row_weights_of(rows: Rows) -> Tensor:
+    if not isinstance(rows, RoutedRows):
+        return row_weights(rows.inputs)
+    return row_weights(rows.inputs.flatten(0, 1)).view(*rows.shares.shape, 1)
 
 
 class Layer:
@@ -71,6 +85,7 @@ class Layer:
         self._bounds = epilogue_of(self._node).bounds if len(weight.users) == 1 else None
         self.float_bias = self._read_bias()
         self.weight, self.bias = self.float_weight, self.float_bias
+        self._unreached = torch.zeros(0)  # the numbers of the experts that had no data when a method asked
 
     @cached_property
     def qparams(self) -> QParams:
@@ -121,7 +136,12 @@ class Layer:
         for sample in self._rows(self, weighted) if self._rows else ():
             for name, part in statistics(sample).items():
                 totals.add(name, part)
-        return {str(name): total for name, total in totals.result().items()}
+            if isinstance(sample.rows, RoutedRows):
+                totals.add(_REACHED, sample.rows.shares.sum(1))
+        result = totals.result()
+        if self._gemm.routes:
+            self._unreached = result.pop(_REACHED, torch.zeros(self._gemm.groups)).eq(0).nonzero().flatten()
+        return {str(name): total for name, total in result.items()}
 
     def _bias_node(self) -> Node | None:
         bias = self._gemm.bias
@@ -184,7 +204,7 @@ def changes(layer: Layer) -> dict[str, Tensor]:
         if not layer.takes_bias:
             raise QuantizationError(f"A recovery method set the bias of '{layer.name}'. Check `takes_bias` first.")
         take("bias", layer.bias, (math.prod(layer.as_matrices(layer.weight).shape[:2]),))
-    return found
+    return found | ({"unreached": layer._unreached} if len(layer._unreached) else {})
 
 
 def apply_changes(weight: Node, changed: Mapping[str, Tensor]) -> None:
@@ -195,6 +215,12 @@ def apply_changes(weight: Node, changed: Mapping[str, Tensor]) -> None:
     module.add_submodule(str(weight.target), FittedObserver(attribute(weight).encoding, *qparams))
     if "weight" in changed:
         set_tensor(module, str(source.target), changed["weight"].to(like).contiguous())
+    if "unreached" in changed:
+        numbers = changed["unreached"].tolist()
+        named = ", ".join(map(str, numbers[:_MOST_NAMED])) + ", ..." * (len(numbers) > _MOST_NAMED)
+        remark = f"rounded plainly where calibration never reached: {len(numbers)} of its experts ({named})"
+        for user in weight.users:
+            note(user, remark=remark)
     if "bias" not in changed:
         return
     bias, old = changed["bias"].to(like).contiguous(), arguments(node)["bias"]

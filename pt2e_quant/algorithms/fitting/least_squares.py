@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pt2e_quant.algorithms.fitting.layer import Layer, Rows, match_means, row_weights
+from pt2e_quant.algorithms.fitting.layer import Layer, RoutedRows, Rows, match_means, row_weights_of
 
 _SHRINKAGE = 0.25  # of the correlations between inputs, when there are as many inputs as rows
 _BAND = 384
@@ -35,19 +35,20 @@ class Quadratic(NamedTuple):
 def quadratic_of(layer: Layer, damping: float, *, ordered: bool = True, correct: bool = True) -> Quadratic | None:
     """Return None for a layer that has no data."""
     sums = layer.total(_moments, weighted=True)
-    if not sums or not sums["rows"] > 0 or not all(each.isfinite().all() for each in sums.values()):
+    if not sums or not sums["rows"].any() or not all(each.isfinite().all() for each in sums.values()):
         return None
     # Index 0 is a constant input, whose weight is the bias.
     has_bias = layer.float_bias is not None and layer.takes_bias
-    hessian = sums.pop("hessian").tril_().div_(rows := float(sums["rows"]))
+    rows = sums["rows"].where(sums["rows"] > 0, 1)[:, None, None]  # an expert may have none, and then only the ridge
+    hessian = sums.pop("hessian").tril_().div_(rows)
     hessian = hessian + hessian.tril(-1).mT
-    mean = hessian[:, 1:, :1] / hessian[:, :1, :1]
+    mean = (hessian[:, 1:, :1] / hessian[:, :1, :1]).nan_to_num_(0)
     variance = (hessian.diagonal(dim1=1, dim2=2)[:, 1:] - has_bias * (mean * hessian[:, 1:, :1])[..., 0]).clamp(min=0)
     count = variance.shape[1]
     order = variance.sum(0).argsort(stable=True) if ordered else torch.arange(count - 1, -1, -1, device=mean.device)
     kept = F.pad(order + 1, (int(has_bias), 0))
     # The ridge makes a singular Hessian regular, and keeps the weights of dead inputs where they are.
-    scarcity = count * float(sums["squared weights"]) / rows**2
+    scarcity = count * sums["squared weights"][:, None] / rows[:, 0] ** 2
     typical = variance.mean(1, keepdim=True) + 1e-6 * hessian.diagonal(dim1=1, dim2=2)[:, 1:].mean()
     ridge = damping * typical.where(typical > 0, 1) + _SHRINKAGE * scarcity * variance
     root = _cholesky(hessian[:, kept[:, None], kept], F.pad(ridge[:, order], (int(has_bias), 0)))
@@ -60,12 +61,13 @@ def quadratic_of(layer: Layer, damping: float, *, ordered: bool = True, correct:
 
 
 def _moments(rows: Rows) -> dict[str, Tensor | float]:
-    factors = row_weights(rows.inputs) * rows.weights.sqrt()[:, None]
+    weights = rows.shares if isinstance(rows, RoutedRows) else rows.weights[None]
+    factors = row_weights_of(rows) * weights.sqrt()[..., None]
     inputs = F.pad(rows.inputs, (1, 0), value=1).mul_(factors)
     errors = inputs.mT @ (rows.errors * factors)
     return {
-        "rows": rows.weights.sum(),
-        "squared weights": rows.weights.square().sum(),
+        "rows": weights.sum(1),
+        "squared weights": weights.square().sum(1),
         "hessian": _lower_half_of_gram(inputs),
         "errors": errors,
         "chance": errors * (1 - 2 * rows.half),

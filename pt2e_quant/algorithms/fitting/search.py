@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pt2e_quant.algorithms.fitting.layer import Layer, Rows, row_weights
+from pt2e_quant.algorithms.fitting.layer import Layer, Rows, row_weights_of
 from pt2e_quant.numerics import affine, block_scales, blocks, minifloats
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import Format
@@ -61,4 +61,4 @@ def clip_by_activations(layer: Layer) -> None:
 
 
 def _energies(rows: Rows) -> dict[str, Tensor]:
-    return {"energy": rows.weights @ (rows.inputs * row_weights(rows.inputs)).square_()}
+    return {"energy": rows.weights @ (rows.inputs * row_weights_of(rows)).square_()}

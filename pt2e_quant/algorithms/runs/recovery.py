@@ -22,8 +22,8 @@ from pt2e_quant.base.files import PathLike
 from pt2e_quant.flow.batches import Batch
 from pt2e_quant.flow.prepare import needs_calibration
 from pt2e_quant.graph.modules import editable_copy, finish
-from pt2e_quant.graph.nodes import all_nodes, note
-from pt2e_quant.layers.kinds.experts import Experts
+from pt2e_quant.graph.nodes import all_nodes, note, notes
+from pt2e_quant.layers.kind import Affine, Gemm
 
 Algorithms = str | Algorithm | Sequence[str | Algorithm] | None
 
@@ -58,23 +58,17 @@ def recover(
             model = best_of(prepared, data, checkpoint)
         else:
             model = _in_order(methods, editable_copy(prepared), data, checkpoint)
-    _remark_on_stacks(model, methods)
+    _remark_on_stacks(model, methods or [])
     _become(prepared, finish(model))
 
 
-def _remark_on_stacks(model: GraphModule, methods: list[Algorithm] | None) -> None:
-    """A stack of experts has no data and no channels to rescale, so only methods that need neither reach it."""
-    skipping = [type(each).__name__ for each in methods or () if each.needs_data or type(each).fit is Algorithm.fit]
-    if methods is None:
-        remark = "rounded without data: methods that need it skip a stack of experts"
-    elif skipping:
-        how = "plainly" if len(skipping) == len(methods) else "without data"
-        remark = f"rounded {how}: a stack of experts is skipped by {' and '.join(skipping)}"
-    else:
-        return
-    for node in all_nodes(model):
-        if Experts.of(node):
-            note(node, remark=remark)
+def _remark_on_stacks(model: GraphModule, methods: list[Algorithm]) -> None:
+    """Only a layer with one axis of channels can have them rescaled."""
+    if skipping := [type(each).__name__ for each in methods if type(each).rescale is not Algorithm.rescale]:
+        remark = f"not rescaled by {' and '.join(skipping)}"
+        for node in all_nodes(model):
+            if Gemm.of(node) and not Affine.of(node):
+                note(node, remark=", ".join(filter(None, (notes(node).get("remark"), remark))))
 
 
 def _in_order(methods: list[Algorithm], model: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphModule:

@@ -30,7 +30,8 @@ from pt2e_quant.observers.given import DerivedObserver, GivenObserver
 
 Reader = Callable[[Layer, bool], Iterator[Sample]]
 Inputs = Callable[[], Iterable[list[Any]]]
-Pair = tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]  # a layer's float and quantized input, and residual
+# A layer's float and quantized input, its residual in both models, and its routes.
+Pair = tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None, Tensor | None]
 
 
 def fittable_weights(module: GraphModule) -> list[Node]:
@@ -64,18 +65,24 @@ def sweep(
             for body, _ in regions.bodies(node):
                 yield from sweep(body, partial(streams.calls_of, body, node) if streams else None)
             for weight in weights[node]:
-                has_data = streams and all(map(Gemm.of, weight.users))
+                has_data = streams and _is_one_product(weight)
                 if streams and has_data and len(weight.users) > 1:
                     # Errors are left out, because fitting the weight changes what its later uses are given.
                     store = cleanup.enter_context(closing(Store(share=0.25 / len(weight.users))))
-                    for _, quantized, _ in streams.pairs(node):
-                        store.append((quantized, quantized, None))
+                    for _, quantized, _, routes in streams.pairs(node):
+                        store.append((quantized, quantized, None, routes))
                     earlier_uses[weight].append((node, store))
                 if node is max(weight.users):
                     uses = earlier_uses.pop(weight, [])
                     yield weight, partial(streams.rows, node, uses) if streams and has_data else None
                     for _, store in uses:
                         store.close()
+
+
+def _is_one_product(weight: Node) -> bool:
+    """Say whether all the layers that read a weight see the same matrices in it."""
+    views = {layer and (layer.groups, layer.routes is None) for layer in map(Gemm.of, weight.users)}
+    return len(views) == 1 and None not in views
 
 
 class _Float(Simulation):
@@ -102,10 +109,14 @@ class _Streams:
 
     def pairs(self, layer: Node) -> Iterator[Pair]:
         self._advance_to(layer)
-        residual = epilogue_of(layer).residual
+        residual, routes = epilogue_of(layer).residual, Gemm.at(layer).routes
         for exact, rounded in self._values:
-            added = (exact[residual], rounded[residual]) if residual else None
-            yield self._float.read(exact, operand(layer)), self._quantized.read(rounded, operand(layer)), added
+            x = self._quantized.read(rounded, operand(layer))
+            if routes:  # the float model may route otherwise, and then its rows are not these
+                yield x, x, None, self._quantized.read(rounded, routes)
+            else:
+                added = (exact[residual], rounded[residual]) if residual else None
+                yield self._float.read(exact, operand(layer)), x, added, None
 
     def calls_of(self, body: GraphModule, call: Node) -> Iterator[list[Any]]:
         """Yield what the float model passes to a branch or to the body of a loop."""

@@ -111,7 +111,8 @@ class _Probe(Differentiating):
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         result = super().compute(node, args, kwargs)
-        return self.watch(result, partial(self._add_rows, node)) if Gemm.of(node) else result
+        layer = Gemm.of(node)
+        return self.watch(result, partial(self._add_rows, node)) if layer and not layer.routes else result
 
     def observe(self, node: Node, observer: Observer, x: Tensor) -> Tensor:
         if not (self._with_exposures and has_free_range(observer)) or is_constant(node):

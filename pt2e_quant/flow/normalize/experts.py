@@ -66,7 +66,7 @@ class Stacks:
             if may_count_back:
                 experts = build.inline(lambda e, n: torch.where(e < 0, e + n, e), experts, len(value(stack)))
             # A vector is often made a matrix of one row, only for the product.
-            spare = [label for label in rows if label not in es and _is_one(value(x).shape[xs.index(label)])]
+            spare = [label for label in rows if label not in es and is_one(value(x).shape[xs.index(label)])]
             rows = [label for label in rows if label not in spare]
             x, experts = _aligned(build, x, xs, [*rows, *summed]), _aligned(build, experts, es, rows)
             y = self._multiply_any_rows(build, x, stack, order, experts)
@@ -90,11 +90,15 @@ class Stacks:
             arranged = build.cast(build.permute(stack, order), value(x).dtype)
             self._matrices[key] = build.call(aten.flatten.using_ints, arranged, 0, 1)
         y = build.call(expert_linear.default, x, self._matrices[key], experts, len(value(stack)))
-        # One module holds several stacks, so each goes by its parameter's name, as if that were a module.
-        name, modules = name_for(stack), module_stack(y)
-        if modules and name.rpartition(".")[0] == modules[-1][0]:
-            y.meta["nn_module_stack"] = {**y.meta["nn_module_stack"], name: (name, "torch.nn.parameter.Parameter")}
+        name_after(y, stack)
         return y
+
+
+def name_after(layer: Node, stack: Node) -> None:
+    """One module holds several stacks, so each goes by its parameter's name, as if that were a module."""
+    name, modules = name_for(stack), module_stack(layer)
+    if modules and name.rpartition(".")[0] == modules[-1][0]:
+        layer.meta["nn_module_stack"] = {**layer.meta["nn_module_stack"], name: (name, "torch.nn.parameter.Parameter")}
 
 
 def drop_spare_axes(product: Node) -> None:
@@ -157,5 +161,5 @@ def _size(build: Builder, x: Node, axis: int) -> int | Node:
     return size if isinstance(size, int) else build.call(aten.sym_size.int, x, axis)
 
 
-def _is_one(size: Any) -> bool:
+def is_one(size: Any) -> bool:
     return isinstance(size, int) and size == 1

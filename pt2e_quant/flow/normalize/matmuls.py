@@ -1,4 +1,4 @@
-"""Rewrites every product with a constant matrix as `linear`, and with a stack's as `expert_linear`."""
+"""Rewrites every product with constant matrices as `linear`, `batched_linear` or `expert_linear`."""
 
 import math
 from typing import Any
@@ -6,14 +6,19 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.flow.normalize.experts import Stacks, drop_spare_axes
+from pt2e_quant.flow.normalize.experts import Stacks, drop_spare_axes, is_one, name_after
 from pt2e_quant.graph import aliasing
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.constants import find_constants
 from pt2e_quant.graph.contractions import WITH_ADDEND, read_contraction
 from pt2e_quant.graph.nodes import arguments, is_float, op_of, operand, value
+from pt2e_quant.layers.kinds.batched import batched_linear
 
 aten = torch.ops.aten
+
+_SHORTEST_BATCHED_SUM = (
+    8  # batches of smaller matrices are mostly geometry, where rounding costs much and gains nothing
+)
 
 
 def matmuls_to_linear(module: GraphModule) -> None:
@@ -38,33 +43,45 @@ def matmuls_to_linear(module: GraphModule) -> None:
 
 
 def _as_linear(build: Builder, x: Node, xs: list[Any], weight: Node, ws: list[Any], result: list[Any]) -> Node | None:
-    """Return None if the product is no linear layer, as when it has another matrix for each index of a batch."""
+    """Return None if the product is no layer."""
     if len(set(xs)) < len(xs) or len(set(ws)) < len(ws):
         return None
-    if op_of(weight) is aten.expand and value(operand(weight)).dim() <= len(ws):
-        weight, ws = operand(weight), ws[len(ws) - value(operand(weight)).dim() :]
     x_sizes, sizes = dict(zip(xs, value(x).shape, strict=True)), dict(zip(ws, value(weight).shape, strict=True))
+    repeats_x = any(is_one(x_sizes.get(label)) and not is_one(sizes[label]) for label in ws)
+    if op_of(weight) is aten.expand and value(operand(weight)).dim() <= len(ws) and not repeats_x:
+        weight, ws = operand(weight), ws[len(ws) - value(operand(weight)).dim() :]
+        sizes = dict(zip(ws, value(weight).shape, strict=True))
     summed = [label for label in xs if label not in result]
-    kept = [label for label in xs if label in result]
-    broadcast = [label for label in ws if label in kept]
-    new = [label for label in result if label not in xs]
-    if not summed or {*summed, *broadcast, *new} != set(ws) or any(sizes[label] != 1 for label in broadcast):
+    shared = [label for label in ws if label in xs and label in result]
+    broadcast = [label for label in shared if sizes[label] == 1]
+    spread = [label for label in shared if label not in broadcast and is_one(x_sizes[label])]  # one input for all
+    batch = [label for label in shared if label not in (*broadcast, *spread)]
+    kept = [label for label in xs if label not in (*summed, *spread, *batch)]
+    new = [label for label in result if label not in (*kept, *batch)]
+    if not summed or {*summed, *shared, *new} != set(ws) or any(x_sizes[label] != sizes[label] for label in summed):
         return None
+    depth = math.prod(sizes[label] for label in summed)
     # An outer product is no layer. Rotary embeddings use one on positions, which need every bit.
-    if any(x_sizes[label] != sizes[label] for label in summed) or math.prod(sizes[label] for label in summed) == 1:
+    if depth == 1 or (batch + spread and (depth < _SHORTEST_BATCHED_SUM or not new)):
         return None
 
-    weight = build.permute(weight, [ws.index(label) for label in (*broadcast, *new, *summed)])
-    weight = build.call(aten.reshape.default, weight, [math.prod(sizes[label] for label in new), -1])
-    x = build.permute(x, [xs.index(label) for label in (*kept, *summed)])
-    if len(summed) > 1:
-        x = build.call(aten.flatten.using_ints, x, len(kept))
-    y = build.call(aten.linear.default, x, weight)
+    matrix = build.permute(weight, [ws.index(label) for label in (*broadcast, *batch, *new, *summed)])
+    matrix = build.call(aten.reshape.default, matrix, [math.prod(sizes[label] for label in (*batch, *new)), -1])
+    x = build.permute(x, [xs.index(label) for label in (*kept, *batch, *spread, *summed)])
+    if len(spread + summed) > 1:
+        x = build.call(aten.flatten.using_ints, x, len(kept + batch))
+    if len(batch) > 1:
+        x = build.call(aten.flatten.using_ints, x, len(kept), -2)
+    y = build.call(batched_linear.default if batch else aten.linear.default, x, matrix)
+    if batch:
+        name_after(y, weight)
+    if len(batch) > 1:
+        y = build.call(aten.unflatten.int, y, -2, [sizes[label] for label in batch])
     if len(new) > 1:
         y = build.call(aten.unflatten.int, y, -1, [sizes[label] for label in new])
     elif not new:
         y = build.call(aten.squeeze.dim, y, -1)
-    order = [(*kept, *new).index(label) for label in result]
+    order = [(*kept, *batch, *new).index(label) for label in result]
     return y if order == sorted(order) else build.call(aten.contiguous.default, build.permute(y, order))
 
 

@@ -12,9 +12,11 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from pt2e_quant.base.torch_internals import is_fake
-from pt2e_quant.layers.kind import Kind
+from pt2e_quant.graph.nodes import arguments, operand
+from pt2e_quant.layers.kind import Gemm
 
 
 def can_read(experts: Tensor) -> bool:
@@ -64,5 +66,13 @@ torch.library.impl("pt2e_quant::expert_linear", "CompositeImplicitAutograd", _ex
 expert_linear = torch.ops.pt2e_quant.expert_linear
 
 
-class Experts(Kind, ops=[expert_linear]):
+class Experts(Gemm, ops=[expert_linear]):
     description = "a stack of experts"
+
+    @property
+    def groups(self) -> int:
+        return int(arguments(self.node)["count"])
+
+    @property
+    def routes(self) -> Node:
+        return operand(self.node, 2)

@@ -1,0 +1,114 @@
+"""Lowers a stack of experts, or a batch of matrices, to one call of grouped_linear for each matrix that has rows."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from pt2e_quant.flow.lower import Rule
+from pt2e_quant.graph.builder import Builder
+from pt2e_quant.graph.nodes import operand, value
+from pt2e_quant.kernels.x86 import schemas
+from pt2e_quant.kernels.x86.grouped import GroupedWeights
+from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
+from pt2e_quant.kernels.x86.packing import PANEL, sums_fit
+from pt2e_quant.layers.kinds.experts import by_expert, can_read, own_outputs
+from pt2e_quant.lowering.layout import from_kernel
+from pt2e_quant.lowering.tables import read_table
+from pt2e_quant.lowering.weights import Weights
+from pt2e_quant.lowering.windows import Window
+from pt2e_quant.lowering.x86 import int8_gemm, low_bit_gemm
+from pt2e_quant.lowering.x86.epilogue import Epilogue
+from pt2e_quant.patterns import Match
+from pt2e_quant.qdq.read import dequantized
+from pt2e_quant.quantizers.fusions import BATCHED, EXPERTS
+
+aten = torch.ops.aten
+
+
+def _multiply(x: Tensor, quantize_input: bool, inputs: int, stack: GroupedWeights, index: int, count: int) -> Any:
+    """Multiply by one of the `count` matrices of a stack."""
+    outputs = stack.outputs // count
+    first, skipped = divmod(index * outputs, PANEL)  # it may begin within a panel
+    panels = slice(first, first + math.ceil((skipped + outputs) / PANEL))
+    matrix = stack._replace(
+        weight=stack.weight[panels],
+        group_scales=stack.group_scales[panels],
+        group_zeros=None if stack.group_zeros is None else stack.group_zeros[panels],
+        channels=stack.channels[:, panels.start * PANEL : panels.stop * PANEL].contiguous(),
+        outputs=skipped + outputs,
+    )
+    return x86.grouped_linear(x, quantize_input, inputs, *matrix, *NO_EPILOGUE)[..., skipped:]
+
+
+def grouped_experts(x: Tensor, quantize_input: bool, inputs: int, *rest: Any) -> Tensor:
+    """Take grouped_linear's arguments for the whole stack, then each row's expert and their count."""
+    *fields, experts, count = rest
+    stack = GroupedWeights(*fields)
+
+    def multiply(rows: Tensor, expert: int) -> Any:
+        return _multiply(rows, quantize_input, inputs, stack, expert, count)
+
+    if can_read(experts):
+        return by_expert(x, experts, count, stack.outputs // count, multiply)
+    return own_outputs(x86.grouped_linear(x, quantize_input, inputs, *stack, *NO_EPILOGUE), experts, count)
+
+
+def grouped_batched(x: Tensor, quantize_input: bool, inputs: int, *fields: Any) -> Tensor:
+    """Take grouped_linear's arguments for the whole batch, with an input of [..., count, inputs]."""
+    stack, parts = GroupedWeights(*fields), x.movedim(-2, 0).contiguous().unbind()
+    return torch.stack([_multiply(x, quantize_input, inputs, stack, i, len(parts)) for i, x in enumerate(parts)], -2)
+
+
+def _define(function: Callable[..., Tensor], more_arguments: str = "") -> None:
+    name = f"{schemas.NAMESPACE}::{function.__name__}"
+    product = schemas.ARGUMENTS["grouped_linear"].partition(", Tensor? residual")[0]
+    torch.library.define(name, f"({product}{more_arguments}) -> Tensor")
+    torch.library.impl(name, "CompositeImplicitAutograd", function)
+
+
+_define(grouped_experts, ", Tensor experts, int count")
+_define(grouped_batched)
+
+
+def _lower_experts(match: Match, build: Builder) -> Node:
+    x, _, experts, count = match.arguments.values()
+    operands = low_bit_gemm.operands(build, x, read_table(match), None)
+    y = build.call(x86.grouped_experts.default, *operands, experts, count)
+    return from_kernel(build, y, match.output, channels_last=False)
+
+
+def _lower_batched(match: Match, build: Builder) -> Node:
+    x, weights = match.input, read_table(match)
+    if (quantized := dequantized(x)) and quantized.per_tensor and _fits_int8_kernel(x, weights):
+        y = _as_grouped_convolution(build, x, weights)
+    else:
+        y = build.call(x86.grouped_batched.default, *low_bit_gemm.operands(build, x, weights, None))
+    return from_kernel(build, y, match.output, channels_last=False)
+
+
+def _fits_int8_kernel(x: Node, weights: Weights) -> bool:
+    return int8_gemm.takes(x, weights, None) and sums_fit(weights.codes)
+
+
+def _as_grouped_convolution(build: Builder, x: Node, weights: Weights) -> Node:
+    """With one static scale for its input, a batch is a 1 × 1 convolution in groups, which takes one call."""
+    codes, count = operand(x), value(x).shape[-2]
+    rows = build.call(aten.flatten.using_ints, build.call(aten.unsqueeze.default, codes, 0), 0, -3)
+    rows = build.call(aten.flatten.using_ints, build.call(aten.unsqueeze.default, rows, 0), 2)
+    image = build.call(x.target, build.permute(rows, [0, 2, 1]), *x.args[1:], **x.kwargs)  # type: ignore[arg-type]
+    taps = weights.moved(partial(torch.unsqueeze, dim=-1))._replace(groups=count)
+    y = int8_gemm.multiply(build, image, taps, Window([1], [1], [0, 0], [1]), Epilogue())
+    image.graph.erase_node(image)  # the kernel reads its codes
+    return build.inline(lambda y, codes: y.view(*codes.shape[:-1], len(weights.codes) // count), y, codes)
+
+
+def _check(match: Match) -> str | None:
+    return low_bit_gemm.refusal(read_table(match))
+
+
+RULES = (Rule(EXPERTS, _lower_experts, _check), Rule(BATCHED, _lower_batched, _check))
