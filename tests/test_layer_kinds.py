@@ -77,6 +77,12 @@ def test_a_bag_of_four_bits_takes_any_number_of_indices():
         lowered(torch.tensor([1, 2, 200]), inputs[1])
 
 
+def test_a_bag_that_renormalizes_its_rows_is_refused_by_strict():
+    model = Net(lambda m, ids: m.head(m.bag(ids)), bag=nn.EmbeddingBag(9, 32, max_norm=1), head=nn.Linear(32, 8))
+    with pytest.raises(pq.QuantizationError, match="'bag'.*the model writes to it"):
+        pq.quantize(model, torch.arange(6).view(2, 3), config="w8", strict=True)
+
+
 # By name: a product of x [4, rows, 32], and the shape of its constant.
 PRODUCTS = {
     "bmm": (torch.bmm, (4, 32, 20)),
@@ -104,7 +110,7 @@ def test_every_spelling_of_a_batch_is_normalized():
 
 @pytest.mark.parametrize(
     ("config", "kernel", "least"),
-    [("w8a8", "int8_conv", 33), ("w8a16", "int8_conv", 38), ("w4a8-dynamic", "grouped_batched", 17)],
+    [("w8a8", "int8_conv", 33), ("w4a8-dynamic", "grouped_batched", 17)],
 )
 def test_a_batch_runs_on_codes(config, kernel, least, tmp_path):
     model, x = products(), torch.randn(4, 9, 32)

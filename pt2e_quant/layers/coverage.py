@@ -214,7 +214,7 @@ def _role(node: Node, operand: Node, stored: Node, inputs: list[Node]) -> Role |
             return None
         if not _is_learned(stored) and all(starmap(_scales_or_masks, _ends(node))):
             return Role.SCALE
-        return Role.BIAS if all(_adds_to_experts(user) for user, _ in _ends(node)) else Role.TABLE
+        return Role.BIAS if {_adds_to_experts(user) for user, _ in _ends(node)} == {True} else Role.TABLE
     if _name(node) in _NORMS:
         return Role.SCALE if _is_matrix(stored) else None
     if _is_pointwise(node):

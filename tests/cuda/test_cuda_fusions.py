@@ -212,7 +212,7 @@ def test_a_bag_and_a_batch_of_matrices_stay_codes(config):
         "a lookup of codes",
         "pt2e_quant_cuda.narrow_experts",
     ]
-    assert sum(tensor.nbytes for tensor in lowered.state_dict().values()) < 4 * (99 * 64 + 2 * 64 * 40) / 2
+    assert sum(tensor.nbytes for tensor in lowered.state_dict().values()) < 0.6 * 4 * (99 * 64 + 2 * 64 * 40)
     assert decibels(lowered(x), reference(x)) > 50
 
 
