@@ -132,6 +132,14 @@ def test_each_output_of_each_matrix_has_its_own_scale():
     assert sqnr(lowered(x), x @ in_int8(weight, 1)) > 100
 
 
+def test_a_batch_that_is_used_twice_is_stored_and_fitted_once():
+    model = Net(lambda m, x: (x @ m.w, x.flip(1) @ m.w), w=nn.Parameter(torch.randn(4, 32, 20)))
+    data = in_few_directions(4, 64, 32)
+    (layer,) = pq.report(converted(model, data, "w8")).layers
+    assert layer.bytes == 4 * 20 * (32 + 4)
+    assert gain_of_gptq(model, data) > 8
+
+
 def test_a_batch_of_rotations_stays_in_float():
     model, x = Net(lambda m, x: m.first(x) @ m.w, first=nn.Linear(8, 3), w=torch.randn(4, 3, 3)), torch.randn(4, 6, 8)
     assert [layer.name for layer in pq.report(pq.quantize(model, x, config="w4")).layers if layer.reason] == ["w"]

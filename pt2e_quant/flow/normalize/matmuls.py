@@ -24,6 +24,7 @@ _SHORTEST_BATCHED_SUM = (
 def matmuls_to_linear(module: GraphModule) -> None:
     constants = find_constants(module.graph)
     stacks = Stacks(constants, aliasing.written(module.graph))
+    matrices: dict[Any, Node] = {}  # so that a batch is stored once, however often it is used
     for node in list(module.graph.nodes):
         if node in constants or not is_float(node):
             continue
@@ -34,7 +35,9 @@ def matmuls_to_linear(module: GraphModule) -> None:
         (x, x_labels), (weight, weight_labels) = sorted(contraction.factors, key=lambda factor: factor[0] in constants)
         build = Builder(node)
         if weight in constants and x not in constants:
-            result = _as_linear(build, x, list(x_labels), weight, list(weight_labels), list(contraction.result))
+            result = _as_linear(
+                build, x, list(x_labels), weight, list(weight_labels), list(contraction.result), matrices
+            )
         else:
             result = stacks.indexed(node, contraction)
         if result is not None:
@@ -42,7 +45,9 @@ def matmuls_to_linear(module: GraphModule) -> None:
             drop_spare_axes(result)
 
 
-def _as_linear(build: Builder, x: Node, xs: list[Any], weight: Node, ws: list[Any], result: list[Any]) -> Node | None:
+def _as_linear(
+    build: Builder, x: Node, xs: list[Any], weight: Node, ws: list[Any], result: list[Any], matrices: dict[Any, Node]
+) -> Node | None:
     """Return None if the product is no layer."""
     if len(set(xs)) < len(xs) or len(set(ws)) < len(ws):
         return None
@@ -65,14 +70,16 @@ def _as_linear(build: Builder, x: Node, xs: list[Any], weight: Node, ws: list[An
     if depth == 1 or (batch + spread and (depth < _SHORTEST_BATCHED_SUM or not new)):
         return None
 
-    matrix = build.permute(weight, [ws.index(label) for label in (*broadcast, *batch, *new, *summed)])
-    matrix = build.call(aten.reshape.default, matrix, [math.prod(sizes[label] for label in (*batch, *new)), -1])
+    order = [ws.index(label) for label in (*broadcast, *batch, *new, *summed)]
+    outputs = math.prod(sizes[label] for label in (*batch, *new))
+    if (key := (weight, outputs, *order)) not in matrices or not batch:
+        matrices[key] = build.call(aten.reshape.default, build.permute(weight, order), [outputs, -1])
     x = build.permute(x, [xs.index(label) for label in (*kept, *batch, *spread, *summed)])
     if len(spread + summed) > 1:
         x = build.call(aten.flatten.using_ints, x, len(kept + batch))
     if len(batch) > 1:
         x = build.call(aten.flatten.using_ints, x, len(kept), -2)
-    y = build.call(batched_linear.default if batch else aten.linear.default, x, matrix)
+    y = build.call(batched_linear.default if batch else aten.linear.default, x, matrices[key])
     if batch:
         name_after(y, weight)
     if len(batch) > 1:
