@@ -1,47 +1,35 @@
 """Lowers linear layers and convolutions."""
 
 import math
-from typing import Any
 
 import torch
 from torch.fx import Node
 
 from pt2e_quant import patterns
-from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import op_of
 from pt2e_quant.kernels.cuda import Epilogue, load, packing
-from pt2e_quant.layers.kinds.convolution import Convolution, TransposedConvolution
-from pt2e_quant.layers.kinds.linear import Linear
-from pt2e_quant.lowering.as_gemm import read_layer, scales_refusal
+from pt2e_quant.lowering.as_gemm import layer_rules
 from pt2e_quant.lowering.cuda import gemm
 from pt2e_quant.lowering.fused import read_fused
-from pt2e_quant.lowering.layout import from_kernel, with_channels_last
+from pt2e_quant.lowering.layout import with_channels_last
 from pt2e_quant.lowering.prologue import is_gate
-from pt2e_quant.lowering.transposed import Phases
 from pt2e_quant.lowering.weights import Weights
-from pt2e_quant.patterns import Match, Pattern
-from pt2e_quant.quantizers.fusions import LAYER
+from pt2e_quant.lowering.windows import Window
+from pt2e_quant.patterns import Match
 
 _REQUANTIZE = patterns.QUANTIZE.where(lambda node: node.args[5] is torch.int8)
 
 
-def _check(match: Match) -> str | None:
-    if refusal := scales_refusal(match):
-        return refusal
-    weights, window = read_layer(match)
-    return None if gemm.multiplies_bytes(match.input, weights, window) else gemm.low_bit_refusal(weights)
+def _refusal(x: Node, weights: Weights, window: Window | None) -> str | None:
+    return None if gemm.multiplies_bytes(x, weights, window) else gemm.low_bit_refusal(weights)
 
 
-def _lower(match: Match, build: Builder) -> Node:
-    weights, window = read_layer(match)
+def _lower(build: Builder, match: Match, weights: Weights, window: Window | None) -> Node:
     epilogue = _epilogue(build, match, weights, channels_last=window is not None)
     y = gemm.multiply(build, match.input, weights, window, epilogue)
     if window is None:
         y.meta[gemm.UNPACKED] = weights
-    if TransposedConvolution.of(match.node):
-        y = Phases(match).interleave(build, y)
-    return from_kernel(build, y, match.output, channels_last=window is not None)
+    return y
 
 
 def _epilogue(build: Builder, match: Match, weights: Weights, *, channels_last: bool) -> Epilogue:
@@ -56,17 +44,8 @@ def _epilogue(build: Builder, match: Match, weights: Weights, *, channels_last: 
     return epilogue._replace(requantize=build.constant(rounding, f"{weights.name}_rounding"))
 
 
-def _is_no_gate(node: Node) -> bool:
-    return not is_gate(node, (load().narrow_linear, load().scaled_linear))
+def _is_gate(node: Node) -> bool:
+    return is_gate(node, (load().narrow_linear, load().scaled_linear))
 
 
-def _pattern(kinds: set[Any], steps: slice) -> Pattern:
-    then = (step.where(_is_no_gate) for step in LAYER.then[steps])
-    return Pattern(LAYER.first.where(lambda node: op_of(node) in kinds), (*then, _REQUANTIZE))
-
-
-RULES = (
-    Rule(_pattern(Linear.ops | Convolution.ops, slice(None)), _lower, _check),
-    # Phases are interleaved after the epilogue, so it cannot add a residual.
-    Rule(_pattern(TransposedConvolution.ops, slice(1, None)), _lower, _check),
-)
+RULES = layer_rules(_lower, _refusal, _is_gate, _REQUANTIZE)
