@@ -7,8 +7,8 @@ from torch.fx import GraphModule
 
 from pt2e_quant.base.errors import NothingAnnotatedError
 from pt2e_quant.flow.quantizer import ComposableQuantizer, Quantizer
-from pt2e_quant.graph.nodes import all_nodes, describe, graphs
-from pt2e_quant.layers import compute_ops, reason_for
+from pt2e_quant.graph.nodes import all_nodes, describe, graphs, is_stored
+from pt2e_quant.layers import reason_for, weights_of
 from pt2e_quant.specs import ANNOTATION, QuantizationAnnotation
 
 Adapter = Callable[[Any], Quantizer]
@@ -39,7 +39,8 @@ def annotate(model: GraphModule, parts: list[list[Quantizer]]) -> GraphModule:
         quantizer.validate(model)
     if not any(_has_spec(node.meta.get(ANNOTATION)) for node in all_nodes(model)):
         names = " and ".join(str(chain[0]) for chain in parts)
-        reasons = "; ".join(f"{describe(node)}: {reason_for(node)}" for node in compute_ops(model)[:3])
+        layers = [node for node in all_nodes(model) if (weights := weights_of(node)) and all(map(is_stored, weights))]
+        reasons = "; ".join(f"{describe(node)}: {reason_for(node)}" for node in layers[:3])
         raise NothingAnnotatedError(
             f"{names} annotated nothing, so the whole model would stay in float "
             f"({reasons or 'it has no float32, float16 or bfloat16 layer with constant weights'}). "

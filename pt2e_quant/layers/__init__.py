@@ -4,11 +4,10 @@ import math
 from enum import Enum
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
-from pt2e_quant.graph.constants import find_constants
 from pt2e_quant.graph.contractions import read_contraction
-from pt2e_quant.graph.nodes import all_nodes, elements, graphs, is_tensor, note, notes, op_of, shape
+from pt2e_quant.graph.nodes import elements, is_tensor, note, notes, op_of, shape
 from pt2e_quant.layers import kinds  # noqa: F401 - registers them
 from pt2e_quant.layers.kind import Kind
 from pt2e_quant.qdq.read import dequantized
@@ -48,12 +47,6 @@ def weights_of(node: Node) -> list[Node]:
 
 def multiply_adds(node: Node) -> int:
     return layer.multiply_adds if (layer := Kind.of(node)) else 0
-
-
-def compute_ops(module: GraphModule) -> list[Node]:
-    """Return the layers with constant weights, also those in nested graphs, whose constants must have been sunk."""
-    constants = {node for inner in graphs(module) for node in find_constants(inner.graph)}
-    return [node for node in all_nodes(module) if weights_of(node) and constants.issuperset(weights_of(node))]
 
 
 def is_quantized(node: Node) -> bool:
