@@ -102,7 +102,7 @@ def test_block_scaled_weights_keep_their_width_and_values(config, rows, dtype):
     lowered = lowered_and_checked(model, x, CUDAQuantizer(config))
     expected = x.double() @ pq.quantize_tensor(model.weight.float(), config).dequantize().double().T
     assert decibels(lowered(x), expected) > DECIBELS[dtype]
-    assert tensor_bytes(lowered) <= 128 * (512 // 2 + 512 // pq.preset(config).weight.block[1] + 4)
+    assert tensor_bytes(lowered) <= 128 * (512 // 2 + 512 // pq.preset(config).weight.block[1] + 4) + 16  # and a digest
 
 
 def test_static_layers_pass_bytes_to_each_other():
