@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from pt2e_quant.kernels.x86 import build, instruction_set
+from pt2e_quant.base.compilers import compiler
+from pt2e_quant.kernels.x86 import instruction_set
 from support import run_python
 
 ISAS = ["portable", "avx2", "avx_vnni", "avx512", "avx512_vnni"] if platform.machine() == "x86_64" else ["portable"]
@@ -25,7 +26,7 @@ sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", sys.argv[2]]))
 
 def has_simde():
     return not subprocess.run(
-        [*build.compiler(), "-E", "-xc++", "-"], input=b"#include <simde/x86/avx512.h>", capture_output=True
+        [*compiler(), "-E", "-xc++", "-"], input=b"#include <simde/x86/avx512.h>", capture_output=True
     ).returncode
 
 
@@ -43,7 +44,7 @@ def test_isa(isa):
 
 def test_under_the_address_and_undefined_behaviour_sanitizers():
     def library(name):
-        return subprocess.check_output([*build.compiler(), f"-print-file-name={name}"], text=True).strip()
+        return subprocess.check_output([*compiler(), f"-print-file-name={name}"], text=True).strip()
 
     if not Path(library("libasan.so")).is_file():
         pytest.skip("the compiler has no libasan")

@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import shlex
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ import torch
 from filelock import FileLock
 
 from pt2e_quant.base import files
+from pt2e_quant.base.compilers import compiler
 from pt2e_quant.base.errors import KernelBuildError
 from pt2e_quant.kernels.x86 import entry_points
 
@@ -56,17 +56,6 @@ def build() -> Path:
 def static_library_name(folder: Path) -> str:
     """Name the static library as the linker's -l does. The fingerprint in it keeps Inductor's cache up to date."""
     return f"pt2e_quant_{folder.name}"
-
-
-def compiler() -> list[str]:
-    """Return the command that compiles C++."""
-    command = shlex.split(os.environ.get("CXX") or "c++")
-    if shutil.which(command[0]) is None:
-        raise KernelBuildError(
-            f"The x86 backend needs a C++ compiler, and '{command[0]}' was not found. Install GCC 11 or Clang 14 or "
-            "later (on Debian and Ubuntu: apt install g++), or name one in the CXX environment variable."
-        )
-    return command
 
 
 def _fingerprint(flags: Sequence[str]) -> str:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from pt2e_quant.api import BACKENDS
+from pt2e_quant.api import BACKENDS, DEFAULT_BACKEND
+from pt2e_quant.base.compilers import compiler
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.cli.formats import require_modules
 from pt2e_quant.export.table import EXPORTERS
-from pt2e_quant.kernels.x86 import build, instruction_set
 
 _PACKAGES = ("pt2e_quant", "torch", "triton", "executorch", "onnx", "onnxruntime", "timm", "transformers")
 
@@ -23,12 +23,13 @@ def describe() -> dict[str, Any]:
         name: partial(each.require, each.default_device()) for name, each in BACKENDS.items()
     }
     checks |= {each.needs[0]: partial(require_modules, each) for each in EXPORTERS.values() if each.needs}
+    missing = {name: _objection(check) for name, check in checks.items()}
     return {
         "versions": {"python": platform.python_version(), **{name: installed.get(name) for name in _PACKAGES}},
-        "instruction_set": None if _objection(instruction_set) else instruction_set(),
-        "compiler": None if _objection(build.compiler) else " ".join(build.compiler()),
+        "instruction_set": None if missing[DEFAULT_BACKEND] else checks[DEFAULT_BACKEND](),
+        "compiler": None if _objection(compiler) else " ".join(compiler()),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
-        "missing": {name: _objection(check) for name, check in checks.items()},
+        "missing": missing,
     }
 
 

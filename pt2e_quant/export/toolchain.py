@@ -1,7 +1,6 @@
 """What AOTInductor needs of this machine, whichever backend a model is for: compilers, their flags, and the linker."""
 
 import os
-import platform
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,8 +9,8 @@ from typing import Any
 
 import torch
 
+from pt2e_quant.base.compilers import compiler, portable_options
 from pt2e_quant.base.errors import QuantizationError
-from pt2e_quant.kernels.x86.build import compiler
 
 _linking = threading.Lock()
 _TUNING = {"cpp.min_chunk_size": 8192}  # a thread takes longer to start than it does for fewer elements
@@ -26,7 +25,7 @@ def require_compilers(devices: Collection[torch.device]) -> None:
 @contextmanager
 def options_for(libraries: Sequence[tuple[Path, Mapping[Any, str]]]) -> Iterator[dict[str, Any]]:
     """Yield Inductor's options for a package that calls static libraries directly, as `Backend.link` gives them."""
-    options = _TUNING | _portability()
+    options = _TUNING | portable_options()
     with _all_threads():
         if not libraries:
             yield options
@@ -48,13 +47,6 @@ def _require_cuda_toolkit() -> None:
             f"Install version {torch.version.cuda}, and name its folder in CUDA_HOME before starting Python. "
             "torch.compile needs no toolkit."
         )
-
-
-def _portability() -> dict[str, Any]:
-    """Compile the float code between kernels for AVX2, not for this very CPU. The kernels choose at run time."""
-    has_avx2 = platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT"
-    # Every compiler that we accept knows AVX2, and Inductor's trial builds to find that out take 10 s.
-    return {"cpp.march": "x86-64-v3", "cpp.simdlen": 256, "cpp.vec_isa_ok": True} if has_avx2 else {}
 
 
 @contextmanager
