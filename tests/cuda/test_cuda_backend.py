@@ -48,7 +48,8 @@ def test_a_model_on_the_cpu_is_refused(monkeypatch):
 def test_a_model_on_two_devices_is_refused():
     model = converted(mlp(), [(torch.randn(2, 32),)], CUDAQuantizer("w4"))
     last = model.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)[-1]
-    last.meta["val"] = last.meta["val"].to("meta")
+    for node in (last, last.args[1]):
+        node.meta["val"] = node.meta["val"].to("meta")
     with pytest.raises(pq.QuantizationError, match="split across devices: '0' .* is on cpu and '2' .* is on meta"):
         pq.lower(model, "cuda")
 
