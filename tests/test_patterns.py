@@ -92,6 +92,10 @@ def test_what_matches(code, forward, expected):
         (lambda x: x / x.size(-1), "size"),
         (lambda x: x.rsqurt(), "rsqurt"),
         (lambda x: x[0], "int"),
+        (lambda x: x.sum(axis=1), "`sum` has no `axis`"),
+        (lambda x: F.max_pool2d(x, 2), "`max_pool2d` has no `return_indices`"),
+        (lambda x, y: F.mse_loss(x, y), "`mse_loss` has no `size_average`"),
+        (lambda x, table: F.embedding(x, table, max_norm=1.0), "`embedding` has no `max_norm`"),
         (lambda x: x.float(), "result of one op"),
         (lambda x: (x.sin(), x.cos()), "result of one op"),
     ],
@@ -99,6 +103,29 @@ def test_what_matches(code, forward, expected):
 def test_code_that_is_no_pattern(code, cause):
     with pytest.raises(pq.QuantizationError, match=f"is no pattern: [^.]*{cause}.*take each size as a parameter"):
         subgraph(code)
+
+
+@pytest.mark.parametrize(
+    ("code", "operands", "captured"),
+    [
+        (
+            lambda x, mean, variance, gain: F.batch_norm(x, mean, variance, gain),
+            lambda a, b: (a.mT, b.sum((0, 1)), b.mean((0, 1)), b.amax((0, 1))),
+            ("sum_1", "mean", "amax"),
+        ),
+        (
+            lambda x, mean, variance, gain: F.instance_norm(x, mean, variance, gain, use_input_stats=False),
+            lambda a, b: (a.mT, b.sum((0, 1)), b.mean((0, 1)), b.amax((0, 1))),
+            ("sum_1", "mean", "amax"),
+        ),
+        (lambda rows, table: F.embedding(rows, table), lambda a, b: (a.argmax(0), b.sum(0)), ("argmax", "sum_1")),
+        (lambda rows, table: F.embedding(rows, table, 1), lambda a, b: (a.argmax(0), b.sum(0)), ("argmax", "sum_1")),
+        (lambda x, y: torch.einsum("bti,btj->bij", x, y), lambda a, b: (a, b), ("sin", "cos")),
+    ],
+)
+def test_functions_whose_arguments_differ_from_their_ops(code, operands, captured):
+    (match,) = found(code, lambda a, b: code(*operands(a, b)))
+    assert match[-len(captured) :] == captured
 
 
 def gated_unit(x, gate, up):

@@ -8,10 +8,11 @@ from types import GenericAlias
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 
 from pt2e_quant.base.errors import QuantizationError
-from pt2e_quant.base.torch_internals import pytree
+from pt2e_quant.base.torch_internals import pytree, schema
 
 aten = torch.ops.aten
 T = TypeVar("T")
@@ -32,11 +33,14 @@ class Term:
         name = getattr(function, "__name__", function)
         if name in _IGNORED:
             return args[0]
-        if name in _TAKE_SIZES and len(args) > 2:
+        if (name in _TAKE_SIZES and len(args) > 2) or function is torch.einsum:
             args = args[0], args[1:]
         op = function if hasattr(function, "overloads") else getattr(function, "overloadpacket", None)
         ops = [op] if op else [getattr(aten, each) for each in (name, _SYNONYMS.get(name, name))]
         given = {key: each for key, each in (kwargs or {}).items() if key not in ("inplace", "_stacklevel")}
+        if function in (F.batch_norm, F.instance_norm, F.embedding):
+            args, given = (), _by_aten_names(function, args, given)
+        _require_known_keywords(name, ops, given)
         return Call(ops, args, given)
 
     def __getattr__(self, name: str) -> Any:
@@ -106,6 +110,25 @@ def record(code: Callable[..., Any]) -> tuple[list[Parameter], Term]:
             "slices, None and `...`, and take each size as a parameter."
         ) from error
     return parameters, result
+
+
+def _by_aten_names(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Name all arguments of a function that takes them in another order than its op."""
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    if function is F.embedding:
+        given["indices"] = given.pop("input")
+        if given["padding_idx"] is None:
+            given["padding_idx"] = -1
+        if given["max_norm"] is None:
+            del given["max_norm"], given["norm_type"]
+    return given
+
+
+def _require_known_keywords(name: str, ops: Collection[Any], keywords: Collection[str]) -> None:
+    """A keyword that no overload has would keep a call from ever matching."""
+    known = {each.name for op in ops for overload in op.overloads() for each in schema(getattr(op, overload)).arguments}
+    if unknown := [keyword for keyword in keywords if keyword not in known]:
+        raise TypeError(f"the op `{name}` has no `{unknown[0]}`, so call it as torch.ops.aten.{name} takes it")
 
 
 def _as_class(hint: Any) -> Any:
