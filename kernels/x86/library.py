@@ -13,8 +13,7 @@ _loading = threading.Lock()
 
 def instruction_set() -> str:
     """Name the ISA that the kernels run at, such as "avx2". The first call builds and loads them."""
-    name: str = _library().pt2e_quant_instruction_set().decode()
-    return name
+    return _library().pt2e_quant_instruction_set().decode()
 
 
 def byte_multiply_ceiling() -> float:

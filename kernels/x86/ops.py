@@ -63,8 +63,7 @@ def _fake(op: str, *arguments: Any) -> Tensor:
     dtype = first.dtype
     if hasattr(call, "output_qparams"):
         dtype = torch.uint8 if call.output_qparams else torch.float32
-    result: Tensor = first.new_empty(_SHAPES[op](call), dtype=dtype)
-    return result
+    return first.new_empty(_SHAPES[op](call), dtype=dtype)
 
 
 def _load_and_call(op: str, *arguments: Any) -> Any:

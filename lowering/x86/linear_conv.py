@@ -23,8 +23,7 @@ def refusal(x: Node, weights: Weights, window: Window | None = None) -> str | No
 
 def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, epilogue: Epilogue) -> Node:
     gemm = int8_gemm if int8_gemm.takes(x, weights, window) else low_bit_gemm
-    result: Node = gemm.multiply(build, x, weights, window, epilogue)
-    return result
+    return gemm.multiply(build, x, weights, window, epilogue)
 
 
 def _lower(build: Builder, match: Match, weights: Weights, window: Window | None) -> Node:

@@ -144,8 +144,7 @@ def before_compile(module: nn.Module) -> nn.Module | None:
 def all_gather(tensor: torch.Tensor, *group: Any) -> torch.Tensor:
     """Take the arguments of ALL_GATHER, and wait for its result."""
     ops = torch.ops._c10d_functional
-    result: torch.Tensor = ops.wait_tensor(ops.all_gather_into_tensor(tensor, *group))
-    return result
+    return ops.wait_tensor(ops.all_gather_into_tensor(tensor, *group))
 
 
 def called_by_fsdp() -> bool:

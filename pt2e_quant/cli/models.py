@@ -122,8 +122,7 @@ def _from_transformers(name: str) -> Model:
 
 def _on_pictures(module: nn.Module, processor: Any) -> Model:
     def from_picture(picture: Image.Image) -> Tensor:
-        pixels: Tensor = processor(picture, return_tensors="pt")["pixel_values"][0]
-        return pixels
+        return processor(picture, return_tensors="pt")["pixel_values"][0]
 
     example = (from_picture(Image.new("RGB", (256, 256)))[None],)
     module = _Positional(module, names := ["pixel_values"]).eval()

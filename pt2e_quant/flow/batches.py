@@ -137,8 +137,7 @@ def _feed(model: nn.Module, own: Iterator[Call], consume: Callable[[Call], Any])
 
 def progress(items: Iterable[Item], activity: str, unit: str, total: int | None = None) -> Iterable[Item]:
     """Show a progress bar, on a terminal."""
-    bar: Iterable[Item] = tqdm(items, desc=activity, unit=unit, total=total, disable=None, leave=False)
-    return bar
+    return tqdm(items, desc=activity, unit=unit, total=total, disable=None, leave=False)
 
 
 def copied(values: Any) -> Any:

@@ -158,8 +158,7 @@ class Ledger:
     @staticmethod
     def of(build: Builder) -> "Ledger":
         assert build.graph.owning_module is not None
-        ledger: Ledger = build.graph.owning_module.meta[_LEDGER]
-        return ledger
+        return build.graph.owning_module.meta[_LEDGER]
 
     def packed(self, key: Hashable, unpack: Unpack, arguments: Sequence[Any]) -> None:
         """Note that `unpack(*arguments)` gives a tensor's values, in row-major order."""

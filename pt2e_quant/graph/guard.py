@@ -177,8 +177,7 @@ def guard_of(module: GraphModule) -> InputGuard | None:
     if call_signature(module.graph) is None:
         return None
     if hasattr(module, GUARD):
-        own: InputGuard = getattr(module, GUARD)
-        return own
+        return getattr(module, GUARD)
     inputs = Input.all_of(module.graph.find_nodes(op="placeholder"))
     return InputGuard(inputs, checks_export=hasattr(module, TORCH_GUARD))
 

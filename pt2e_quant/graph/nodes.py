@@ -56,8 +56,7 @@ def per_axis(values: Any, count: int) -> list[int]:
 
 def value(node: Node) -> Tensor:
     """Return the fake tensor that has the shape and dtype of a node's result."""
-    result: Tensor = node.meta["val"]
-    return result
+    return node.meta["val"]
 
 
 def shape(node: object) -> list[int]:
@@ -107,8 +106,7 @@ def all_nodes(module: GraphModule) -> Iterator[Node]:
 
 def notes(node: Node) -> dict[str, Any]:
     """Return our notes on a node. They are plain JSON values, kept where a later export preserves them."""
-    kept: dict[str, Any] = node.meta.get("custom", {}).get(_NOTES, {})
-    return kept
+    return node.meta.get("custom", {}).get(_NOTES, {})
 
 
 def note(node: Node, **entries: Any) -> None:

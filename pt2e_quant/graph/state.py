@@ -45,8 +45,7 @@ class Model(GraphModule):
 
     def __copy__(self) -> "Model":
         rebuild, parts = self.__reduce__()
-        copy: Model = rebuild(*parts)
-        return copy
+        return rebuild(*parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """torch.fx would pickle the source code, which has neither the graph's notes nor the module's."""

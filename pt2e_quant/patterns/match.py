@@ -57,8 +57,7 @@ class Match:
 
     @property
     def bias(self) -> Node | None:
-        bias: Node | None = self.arguments.get("bias")
-        return bias
+        return self.arguments.get("bias")
 
     @property
     def input_edge(self) -> Edge:

@@ -80,8 +80,7 @@ class Quantized:
 
     def int_repr(self) -> Tensor:
         """Return the codes of a constant."""
-        codes: Tensor = evaluate(self.codes)
-        return codes
+        return evaluate(self.codes)
 
 
 def read(node: Any) -> Quantized | None:

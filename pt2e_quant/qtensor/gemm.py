@@ -145,7 +145,7 @@ def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
         return _apply(x, *_laid_out(parts, description))
     if description.layout == layouts.FLAT:
         tensors = (parts["packed"], parts["scales"], parts.get("zero_points"))
-        result: Tensor = _apply_flat(
+        return _apply_flat(
             x,
             *tensors,
             format.name,
@@ -155,7 +155,6 @@ def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
             description.activations,
             parts.get("factor"),
         )
-        return result
     if description.layout == layouts.NO_KERNEL:
         codes, qparams = layouts.codes_of(parts, description), layouts.qparams_of(parts, description)
         weight = affine.dequantize(codes, qparams, format, description.block)

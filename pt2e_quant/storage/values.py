@@ -49,8 +49,7 @@ def decode_value(value: Any, nodes: list[Node]) -> Any:
 
 
 def dtype_named(name: str) -> torch.dtype:
-    dtype: torch.dtype = _torch_constant(name, torch.dtype)
-    return dtype
+    return _torch_constant(name, torch.dtype)
 
 
 def encode_structure(spec: pytree.TreeSpec) -> Any:

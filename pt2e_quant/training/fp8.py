@@ -75,8 +75,7 @@ def _product(a: Tensor, b: Tensor, a_block: Sizes, b_block: Sizes, dtype: torch.
     (a_codes, a_qparams), (b_codes, b_qparams) = _quantized(a, a_block), _quantized(b, b_block)
     if _has_kernels(a.is_cuda):
         operands = (a_codes, a_qparams.scale, None, b_codes, b_qparams.scale, None)
-        result: Tensor = getattr(torch.ops, cuda.NAMESPACE).scaled_linear.default(*operands, dtype, *cuda.Epilogue())
-        return result
+        return getattr(torch.ops, cuda.NAMESPACE).scaled_linear.default(*operands, dtype, *cuda.Epilogue())
     with torch.autocast(a.device.type, enabled=False):
         a, b = (
             affine.dequantize(a_codes, a_qparams, _FORMAT, a_block),

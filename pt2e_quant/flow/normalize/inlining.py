@@ -66,5 +66,4 @@ def _dtype_without_autocast(node: Node) -> torch.dtype | None:
         return None
     result = trial.meta["val"]
     node.graph.erase_node(trial)
-    dtype: torch.dtype = (result[0] if isinstance(result, tuple | list) else result).dtype
-    return dtype
+    return (result[0] if isinstance(result, tuple | list) else result).dtype

@@ -122,8 +122,7 @@ def _apply_switches(model: GraphModule) -> None:
 
 
 def _mode(model: GraphModule) -> Mode:
-    mode: Mode = getattr(model, MODE)
-    return mode
+    return getattr(model, MODE)
 
 
 def _on(device: torch.device, tensor: Tensor) -> Tensor:

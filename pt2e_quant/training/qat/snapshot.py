@@ -6,8 +6,7 @@ from torch import Tensor
 
 def snapshot(tensor: Tensor) -> Tensor:
     """Inductor would drop a plain clone, and compute the values again from the changed buffers."""
-    copy: Tensor = _opaque_clone(tensor) if torch.compiler.is_compiling() else tensor.clone()
-    return copy
+    return _opaque_clone(tensor) if torch.compiler.is_compiling() else tensor.clone()
 
 
 @torch.library.custom_op("pt2e_quant::opaque_clone", mutates_args=())
