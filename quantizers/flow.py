@@ -64,17 +64,11 @@ def may_hold_masks(model: GraphModule) -> set[Node]:
 def reads_state(node: Node) -> bool:
     """Say whether a node is a buffer that the model writes to, or a rearranged copy of one."""
     source = look_through(node, _MOVE)[-1]
-    return is_written(source) and _before_writes(source).op == "get_attr"
+    return is_written(source) and aliasing.owner(source).op == "get_attr"
 
 
 def holds_probabilities(node: Node) -> bool:
     return op_of(look_through(node, _MOVE)[-1]) in ops.SOFTMAX
-
-
-def _before_writes(node: Node) -> Node:
-    while sources := aliasing.viewed(node):
-        node = sources[0]
-    return node
 
 
 def annotate_shared(match: Match, spec: Spec | None) -> None:

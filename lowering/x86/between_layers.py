@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node, map_arg
 from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder, replace
-from pt2e_quant.graph.nodes import is_stored, op_of, per_axis, value
+from pt2e_quant.graph.nodes import is_stored, op_of, operand, per_axis, value
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.layers.kinds.convolution import AnyConvolution
 from pt2e_quant.lowering.layout import from_kernel, is_channels_last
@@ -83,7 +83,7 @@ def _lower_average_pool(match: Match, build: Builder) -> Node:
 def _lower_cat(match: Match, build: Builder) -> Node:
     tensors, rank = match.arguments["tensors"], value(match.node).dim()
     axis = match.arguments["dim"] % rank
-    channels_last = rank > 2 and any(is_channels_last(_codes(x)) for x in tensors)
+    channels_last = rank > 2 and any(is_channels_last(operand(x)) for x in tensors)
     if channels_last:
         axis = [0, rank - 1, *range(1, rank - 1)][axis]
     # torch.cat skips empty vectors, whatever the rank of the rest.
@@ -101,12 +101,6 @@ def _lower_movement(match: Match, build: Builder) -> Node:
         return build.call(aten.constant_pad_nd.default, quantized.codes, node.args[1], quantized.zero_point)
     args: Any = map_arg(node.args, lambda source: quantized.codes if source is match.input else source)
     return build.call(node.target, *args, **node.kwargs)  # type: ignore[arg-type]
-
-
-def _codes(node: Node) -> Node:
-    quantized = as_bytes(node)
-    assert quantized is not None
-    return quantized.codes
 
 
 def _check_has_bytes(match: Match) -> str | None:

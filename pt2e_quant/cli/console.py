@@ -8,7 +8,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,12 +33,8 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(as_json: bool, debug: bool, **options: Any) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinds, so that no partial file stays
-        with redirect_stdout(sys.stderr), torch.no_grad():
-            if debug:
-                result = command(**options)
-            else:
-                with _tersely():
-                    result = command(**options)
+        with redirect_stdout(sys.stderr), torch.no_grad(), nullcontext() if debug else _tersely():
+            result = command(**options)
         finite = pytree.tree_map_only(float, lambda number: number if math.isfinite(number) else None, result.data)
         click.echo(json.dumps(finite, indent=2) if as_json else result.text)
 

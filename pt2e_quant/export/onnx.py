@@ -20,7 +20,7 @@ from pt2e_quant.flow.batches import Batch
 from pt2e_quant.flow.tracing import require, trace
 from pt2e_quant.flow.unlower import unlowered
 from pt2e_quant.graph import branches
-from pt2e_quant.graph.builder import Builder, replace
+from pt2e_quant.graph.builder import Builder, replace, size_of
 from pt2e_quant.graph.guard import GUARD
 from pt2e_quant.graph.modules import editable_copy, finish, opened, written_buffers
 from pt2e_quant.graph.nodes import arguments, graphs, is_stored, op_of, value
@@ -125,19 +125,10 @@ def _as_gemm(linear: Node) -> None:
     inputs = dequantized(x)
     if value(x).dim() != 2 and dequantized(weight) and not (inputs and inputs.per_tensor and inputs.format.bits <= 8):
         build = Builder(linear)
-        leading = [
-            size if isinstance(size, int) else build.call(aten.sym_size.int, x, axis)
-            for axis, size in enumerate(value(x).shape[:-1])
-        ]
+        leading = [size_of(build, x, axis) for axis in range(value(x).dim() - 1)]
         rows = build.call(aten.reshape.default, x, [-1, value(x).shape[-1]])
-        replace(
-            linear,
-            build.call(
-                aten.reshape.default,
-                build.call(aten.linear.default, rows, weight, bias),
-                [*leading, value(weight).shape[0]],
-            ),
-        )
+        y = build.call(aten.linear.default, rows, weight, bias)
+        replace(linear, build.call(aten.reshape.default, y, [*leading, value(weight).shape[0]]))
 
 
 def _unsigned(quantized: Quantized, first_user: Node) -> tuple[Any, Node]:

@@ -40,10 +40,7 @@ def _problems(node: Node) -> Iterator[str]:
             if Affine.of(user) and node in weights_of(user):
                 yield from _weight_problems(node, quantized, dequantized(user.args[0]))
     if op in _KEEP_QPARAMS and op_of(following := sole_user(node)) in QUANTIZE:
-        ends = [
-            read(following),
-            *(dequantized(source) for source in node.all_input_nodes if op_of(source) in DEQUANTIZE),
-        ]
+        ends = [read(following), *map(dequantized, node.all_input_nodes)]
         if len({(end.scale, end.zero_point) for end in ends if end and end.per_tensor}) > 1:
             yield "its inputs and its output must share one scale and zero point (use SharedQuantizationSpec)"
 

@@ -19,7 +19,7 @@ from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.constants import identity
 from pt2e_quant.graph.fingerprints import checksum
 from pt2e_quant.graph.modules import Program, finish
-from pt2e_quant.graph.nodes import all_nodes, attribute, graphs
+from pt2e_quant.graph.nodes import all_nodes, attribute, graphs, module_of
 from pt2e_quant.graph.sketch import Sketch, tensors_of
 from pt2e_quant.graph.state import Model
 from pt2e_quant.layers import weights_of
@@ -157,8 +157,7 @@ class Ledger:
 
     @staticmethod
     def of(build: Builder) -> "Ledger":
-        assert build.graph.owning_module is not None
-        return build.graph.owning_module.meta[_LEDGER]
+        return module_of(build.before).meta[_LEDGER]
 
     def packed(self, key: Hashable, unpack: Unpack, arguments: Sequence[Any]) -> None:
         """Note that `unpack(*arguments)` gives a tensor's values, in row-major order."""

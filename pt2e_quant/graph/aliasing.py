@@ -23,6 +23,13 @@ def viewed(node: Node) -> list[Node]:
     return _annotated_arguments(node, only_written=False)
 
 
+def owner(node: Node) -> Node:
+    """Return the node whose memory a view shares, through any number of views."""
+    while sources := viewed(node):
+        node = sources[0]
+    return node
+
+
 def written_by(node: Node) -> list[Node]:
     """Return the arguments that a node writes to."""
     inside = (

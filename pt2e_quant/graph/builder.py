@@ -72,8 +72,7 @@ class Builder:
 
     def attach(self, child: Tensor | nn.Module, name: str) -> str:
         """Give the graph's module a buffer or a submodule under an unused name, and return the name."""
-        module = self.graph.owning_module
-        assert module is not None
+        module = nodes.module_of(self.before)
         counts, stem = _name_counts.setdefault(self.graph, Counter()), re.sub(r"\W|^(?=\d)", "_", name)
         while has_child(module, name := f"{stem}_{counts[stem]}" if counts[stem] else stem) or hasattr(
             type(module), name
@@ -110,3 +109,9 @@ def replace(old: Node, new: Node) -> None:
     """Make `new` stand for `old`, and remove `old`."""
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+
+
+def size_of(build: Builder, x: Node, axis: int) -> int | Node:
+    """Return a size, or a node that reads it if it is dynamic."""
+    size = nodes.value(x).shape[axis]
+    return size if isinstance(size, int) else build.call(aten.sym_size.int, x, axis)

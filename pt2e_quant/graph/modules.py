@@ -79,11 +79,12 @@ def set_tensor(module: nn.Module, path: str, tensor: Tensor) -> None:
     """Replace a parameter or buffer, without writing into the memory that it shares with other modules."""
     parent, _, name = path.rpartition(".")
     owner = module.get_submodule(parent)
-    setattr(
-        owner,
-        name,
-        nn.Parameter(tensor, requires_grad=False) if isinstance(getattr(owner, name), nn.Parameter) else tensor,
-    )
+    setattr(owner, name, held_as(getattr(owner, name), tensor))
+
+
+def held_as(original: Tensor, values: Tensor) -> Tensor:
+    """Make the values a frozen parameter if the tensor that they stand in for is a parameter."""
+    return nn.Parameter(values, requires_grad=False) if isinstance(original, nn.Parameter) else values
 
 
 def _require_traceable(module: GraphModule) -> None:
@@ -116,8 +117,7 @@ def _copy_child(child: Any, copies: dict[int, Any], *, written: bool) -> Any:
         return _copy(child, copies)
     if isinstance(child, Tensor):
         # A new tensor object keeps `.to()` on our module from changing the user's.
-        tensor = child.detach().clone() if written else child.detach()
-        return nn.Parameter(tensor, requires_grad=False) if isinstance(child, nn.Parameter) else tensor
+        return held_as(child, child.detach().clone() if written else child.detach())
     return copy.deepcopy(child, copies) if isinstance(child, torch.nn.Module) else child
 
 

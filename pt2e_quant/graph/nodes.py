@@ -90,6 +90,12 @@ def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def module_of(node: Node) -> GraphModule:
+    """Return the module whose graph a node is in."""
+    assert node.graph.owning_module is not None
+    return node.graph.owning_module
+
+
 def attribute(node: Node) -> Any:
     """Return the tensor or module that a get_attr or call_module node names."""
     return operator.attrgetter(str(node.target))(node.graph.owning_module)

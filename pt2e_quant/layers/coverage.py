@@ -3,10 +3,12 @@
 An op counts as a product unless it is listed here as something else, so one that nobody knows cannot hide weights.
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import reduce
 from itertools import starmap
 from typing import NamedTuple
 
@@ -311,7 +313,4 @@ def _size(node: Node) -> int:
 
 
 def _union(flows: Iterable[_Flow]) -> _Flow:
-    total = _Flow()
-    for flow in flows:
-        total |= flow
-    return total
+    return reduce(operator.or_, flows, _Flow())

@@ -98,9 +98,7 @@ def _gathered(x: QTensor, *group: Any) -> Any:
     return _by_part(x, lambda part: all_gather(part.view(torch.uint8), *group).view(part.dtype))
 
 
-@implements(*AFTER_GATHERING)
-def _already_there(x: QTensor) -> QTensor:
-    return alias_of(x)
+implements(*AFTER_GATHERING)(alias_of)
 
 
 def _by_part(x: QTensor, change_rows: Callable[[Tensor], Tensor]) -> Any:

@@ -87,9 +87,7 @@ def load(path: files.PathLike, *, device: torch.device | str = "cpu") -> GraphMo
 
 def _require_no_hidden_reads(model: GraphModule) -> None:
     """A file holds a tensor's values, but as_strided also reads the memory around them."""
-    for node in (node for node in all_nodes(model) if op_of(node) is torch.ops.aten.as_strided):
-        while viewed := aliasing.viewed(node):
-            node = viewed[0]
+    for node in (aliasing.owner(node) for node in all_nodes(model) if op_of(node) is torch.ops.aten.as_strided):
         if node.op == "get_attr" and attribute(node).nbytes != attribute(node).untyped_storage().nbytes():
             raise QuantizationError(
                 f"The model calls as_strided on {describe(node)}, which is a view of a larger or smaller tensor that "

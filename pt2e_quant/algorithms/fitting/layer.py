@@ -16,7 +16,7 @@ from pt2e_quant.flow.prepare import observer_nodes
 from pt2e_quant.flow.simulation import observer_at, qparams_for, unobserved
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.modules import set_tensor
-from pt2e_quant.graph.nodes import arguments, attribute, layer_name, note, operand, value
+from pt2e_quant.graph.nodes import arguments, attribute, layer_name, module_of, note, operand, value
 from pt2e_quant.layers.kind import Affine, Gemm
 from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
@@ -105,7 +105,7 @@ class Layer:
             is_own = len(bias.users) == 1 == len(operand(self._node, 2).users)
             return is_own and self.float_bias is not None and value(bias).shape == self.float_bias.shape
         # A backend that quantizes biases could not run a new one, which would be float.
-        layers = (user for node in observer_nodes(self._module) for user in node.users if Affine.of(user))
+        layers = (user for node in observer_nodes(module_of(self._weight)) for user in node.users if Affine.of(user))
         return not any(observer_at(arguments(layer)["bias"]) for layer in layers)
 
     def rounded(self, qparams: QParams | None = None) -> Tensor:
@@ -153,12 +153,6 @@ class Layer:
             return None
         stored: Tensor = attribute(bias).detach().float()
         return stored.expand(math.prod(self.as_matrices(self.float_weight).shape[:2]))
-
-    @property
-    def _module(self) -> torch.fx.GraphModule:
-        module = self._weight.graph.owning_module
-        assert module is not None
-        return module
 
 
 def match_means(layer: Layer, *, only_if_clamped: bool = False) -> None:
@@ -208,8 +202,7 @@ def changes(layer: Layer) -> dict[str, Tensor]:
 
 
 def apply_changes(weight: Node, changed: Mapping[str, Tensor]) -> None:
-    module, node, source = weight.graph.owning_module, min(weight.users), operand(weight)
-    assert module is not None
+    module, node, source = module_of(weight), min(weight.users), operand(weight)
     like = attribute(source)
     qparams = (changed[name].to(like.device) for name in ("scale", "zero_point"))
     module.add_submodule(str(weight.target), FittedObserver(attribute(weight).encoding, *qparams))

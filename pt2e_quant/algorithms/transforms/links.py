@@ -13,7 +13,7 @@ from pt2e_quant.flow.simulation import observer_at, unobserved
 from pt2e_quant.graph import aliasing, ops
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.modules import set_tensor
-from pt2e_quant.graph.nodes import arguments, attribute, graphs, is_float, note, notes, op_of, operand, value
+from pt2e_quant.graph.nodes import arguments, attribute, graphs, is_float, module_of, note, notes, op_of, operand, value
 from pt2e_quant.layers import is_layer
 from pt2e_quant.layers.kind import Affine
 from pt2e_quant.observers.given import GivenObserver
@@ -192,8 +192,7 @@ def _scale_weight(layer: Node, factors: Tensor) -> None:
 
 
 def _replace(stored: Node, tensor: Tensor) -> None:
-    assert stored.graph.owning_module is not None
-    set_tensor(stored.graph.owning_module, str(stored.target), tensor.to(attribute(stored).dtype))
+    set_tensor(module_of(stored), str(stored.target), tensor.to(attribute(stored).dtype))
 
 
 def _insert_product(link: Link, multipliers: Tensor) -> None:

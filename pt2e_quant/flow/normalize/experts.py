@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from pt2e_quant.flow.normalize.folding import name_for
 from pt2e_quant.graph import ops
-from pt2e_quant.graph.builder import Builder
+from pt2e_quant.graph.builder import Builder, size_of
 from pt2e_quant.graph.contractions import Contraction
 from pt2e_quant.graph.nodes import arguments, is_float, module_stack, op_of, operand, same_shape, value
 from pt2e_quant.layers.kinds.experts import expert_linear
@@ -38,7 +38,9 @@ class Stacks:
             return None
         build, experts = Builder(node), self._experts_by_ends.get(ends)
         if experts is None or ends in self._written or not same_shape(experts, x, slice(1)):
-            rows = build.call(aten.arange.default, _size(build, x, 0), dtype=value(ends).dtype, device=value(x).device)
+            rows = build.call(
+                aten.arange.default, size_of(build, x, 0), dtype=value(ends).dtype, device=value(x).device
+            )
             experts = self._experts_by_ends[ends] = build.call(aten.searchsorted.Tensor, ends, rows, right=True)
         return self._multiply(build, x, stack, [0, 2, 1], experts)
 
@@ -79,7 +81,7 @@ class Stacks:
             return self._multiply(build, x, stack, order, experts)
         both = build.call(aten.broadcast_tensors.default, [x, build.call(aten.unsqueeze.default, experts, -1)])
         x, experts = build.item(both, 0), build.call(aten.select.int, build.item(both, 1), -1, 0)
-        sizes = [_size(build, experts, axis) for axis in range(value(experts).dim())]
+        sizes = [size_of(build, experts, axis) for axis in range(value(experts).dim())]
         x = build.call(aten.reshape.default, x, [-1, value(x).shape[-1]])
         y = self._multiply(build, x, stack, order, build.call(aten.reshape.default, experts, [-1]))
         return build.call(aten.reshape.default, y, [*sizes, value(y).shape[1]])
@@ -154,11 +156,6 @@ def _aligned(build: Builder, x: Node, labels: list[Any], wanted: list[Any]) -> N
     for axis in [axis for axis, label in enumerate(wanted) if label not in kept]:
         x = build.call(aten.unsqueeze.default, x, axis)
     return x
-
-
-def _size(build: Builder, x: Node, axis: int) -> int | Node:
-    size = value(x).shape[axis]
-    return size if isinstance(size, int) else build.call(aten.sym_size.int, x, axis)
 
 
 def is_one(size: Any) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pt2e_quant.base import ranks
+from pt2e_quant.flow.simulation import qparams_for
 from pt2e_quant.numerics import affine, block_scales, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.observers import Observer
@@ -211,7 +212,7 @@ class WeightQuantizer(StaticQuantizer):
     ratio: Tensor
 
     def __init__(self, observer: Observer, weight: Tensor, *, learned: bool) -> None:
-        fitted = _fitted(copy.deepcopy(observer), weight)
+        fitted = qparams_for(observer, weight)
         super().__init__(observer, fitted, learned=learned)
         self.register_buffer("ratio", fitted.scale / self._quick(weight).scale)
         self._latest = fitted
@@ -228,7 +229,7 @@ class WeightQuantizer(StaticQuantizer):
 
     @torch.no_grad()
     def refit(self, weight: Tensor) -> None:
-        fitted = _fitted(self.new_observer(), weight)
+        fitted = qparams_for(self._observers[0], weight)
         self.ratio.copy_(fitted.scale / self._quick(weight).scale)
         self._store(fitted)
 
@@ -251,9 +252,3 @@ class WeightQuantizer(StaticQuantizer):
             scale = observer.fit(weight.float(), sizes, self.scale)
             return QParams(scale, observer.zero_point_for(scale))
         return self._spanning(*blocks.extremes(weight, sizes))
-
-
-def _fitted(observer: Observer, weight: Tensor) -> QParams:
-    observer.observe(weight)
-    grid = blocks.grid(weight.shape, blocks.resolve(observer.encoding.block, weight.dim(), weight=True))
-    return QParams(*(values.reshape(grid).to(weight.device) for values in observer.qparams()))

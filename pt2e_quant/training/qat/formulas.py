@@ -25,8 +25,7 @@ class Formulas:
     def keep(self, argument: Any) -> Any:
         """Return the formula of a constant node of the model. Other arguments are their own formula."""
         for node in sorted(ancestors([argument]) - self._kept.keys()) if isinstance(argument, Node) else ():
-            known = self._by_stand_in.get(str(node.target)) if node.op == "get_attr" else None
-            self._kept[node] = known or self._graph.node_copy(node, self._kept.__getitem__)
+            self._kept[node] = self.formula_of(node) or self._graph.node_copy(node, self._kept.__getitem__)
         return map_arg(argument, self._kept.__getitem__)
 
     def call(self, function: Callable[..., Any], *formulas: Any) -> Node:

@@ -14,7 +14,7 @@ from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.torch_internals import before_compile
 from pt2e_quant.flow.normalize import inference
 from pt2e_quant.graph.guard import InputGuard
-from pt2e_quant.graph.modules import finish
+from pt2e_quant.graph.modules import finish, held_as
 from pt2e_quant.graph.nodes import describe, value
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.observers.given import GivenObserver
@@ -126,11 +126,8 @@ def _mode(model: GraphModule) -> Mode:
 
 
 def _on(device: torch.device, tensor: Tensor) -> Tensor:
-    return (
-        nn.Parameter(tensor.to(device), requires_grad=False) if isinstance(tensor, nn.Parameter) else tensor.to(device)
-    )
+    return held_as(tensor, tensor.to(device))
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    values = ranks.whole(tensor).detach().clone()
-    return nn.Parameter(values, requires_grad=False) if isinstance(tensor, nn.Parameter) else values
+    return held_as(tensor, ranks.whole(tensor).detach().clone())

@@ -17,12 +17,13 @@ from pt2e_quant.flow.normalize import Passes, folding, inference, inlined, recur
 from pt2e_quant.flow.prepare import observer_nodes, with_observers
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.flow.scales import require_finite_weight
+from pt2e_quant.flow.simulation import unobserved
 from pt2e_quant.graph import devices, regions
 from pt2e_quant.graph.builder import replace
 from pt2e_quant.graph.constants import identity
 from pt2e_quant.graph.guard import InputGuard
 from pt2e_quant.graph.modules import Program, editable_copy
-from pt2e_quant.graph.nodes import attribute, describe, graphs, op_name, operand, value
+from pt2e_quant.graph.nodes import all_nodes, attribute, describe, graphs, op_name, operand, value
 from pt2e_quant.graph.state import INITIAL_STATE
 from pt2e_quant.layers import weights_of
 from pt2e_quant.layers.kind import Kind
@@ -62,18 +63,17 @@ def prepare_qat(program: Program, parts: list[list[Quantizer]], *, learn_scales:
 
 
 def _require_trainable(model: GraphModule) -> None:
-    for inner in graphs(model):
-        for node in inner.graph.nodes:
-            if regions.bodies(node) and not op_name(node).startswith(("wrap_with", "tag_")):
-                raise QuantizationError(
-                    f"{describe(node)} is control flow ({op_name(node)}), which QAT cannot train through. Write it "
-                    "with torch.where, or quantize this model after training."
-                )
-            if _reads_codes(node):
-                raise QuantizationError(
-                    f"The weight of {describe(node)} is already stored as codes, which cannot be trained. Start from "
-                    "the float model."
-                )
+    for node in all_nodes(model):
+        if regions.bodies(node) and not op_name(node).startswith(("wrap_with", "tag_")):
+            raise QuantizationError(
+                f"{describe(node)} is control flow ({op_name(node)}), which QAT cannot train through. Write it "
+                "with torch.where, or quantize this model after training."
+            )
+        if _reads_codes(node):
+            raise QuantizationError(
+                f"The weight of {describe(node)} is already stored as codes, which cannot be trained. Start from "
+                "the float model."
+            )
 
 
 def _reads_codes(node: Node) -> bool:
@@ -126,10 +126,7 @@ def _with_trainable_weights(model: GraphModule, state: dict[str, Tensor]) -> dic
     """A prepared model's parameters are frozen, and its folded weights are buffers."""
     trained = {name for name, _ in model.named_parameters()}
     for layer in filter(None, map(Kind.of, model.graph.nodes)):
-        for source in filter(None, (*layer.weights, layer.bias)):
-            while source.op == "call_module":
-                source = operand(source)
-            trained.add(str(source.target))
+        trained |= {str(unobserved(source).target) for source in filter(None, (*layer.weights, layer.bias))}
     read = {node.target for node in model.graph.find_nodes(op="get_attr")}
     return {
         name: nn.Parameter(tensor) if name in trained and tensor.is_floating_point() else tensor
