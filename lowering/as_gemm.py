@@ -63,10 +63,8 @@ def _scales_refusal(match: Match) -> str | None:
 
 
 def _read_layer(match: Match) -> tuple[Weights, Window | None]:
-    given, layer = match.arguments, Affine.at(match.node)
-    weights = read_weights(
-        match.weight, match.bias, layer_name(match.node), output_axis=layer.output_axis, groups=layer.groups
-    )
+    given, layer, name = match.arguments, Affine.at(match.node), layer_name(match.node)
+    weights = read_weights(match.weight, match.bias, name, output_axis=layer.output_axis, groups=layer.groups)
     if Linear.of(match.node):
         return weights, None
     if Convolution.of(match.node):

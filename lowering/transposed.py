@@ -33,9 +33,8 @@ class Phases:
 
     def window(self) -> Window:
         ones, before = [1] * len(self.taps), [taps - 1 for taps in self.taps]
-        return Window(
-            self.taps, ones, before + [pad + extra for pad, extra in zip(before, self.extra, strict=True)], ones
-        )
+        after = [pad + extra for pad, extra in zip(before, self.extra, strict=True)]
+        return Window(self.taps, ones, before + after, ones)
 
     def split(self, codes: Tensor, groups: int) -> Tensor:
         """Turn [inputs, outputs per group, *kernel] into [outputs × phases, inputs per group, *taps]."""

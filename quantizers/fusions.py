@@ -14,8 +14,7 @@ from pt2e_quant.patterns import Pattern, Step
 
 def _is_residual(add: Node) -> bool:
     a, b = operand(add), operand(add, 1)
-    same_kind = value(a).dtype == value(b).dtype and same_shape(a, b)
-    return a is not b and same_kind
+    return a is not b and value(a).dtype == value(b).dtype and same_shape(a, b)
 
 
 RESIDUAL = patterns.ADD.where(_is_residual)

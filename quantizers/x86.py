@@ -18,13 +18,7 @@ from pt2e_quant.layers.kinds.convolution import AnyConvolution, Convolution
 from pt2e_quant.patterns import Match, Pattern, Step
 from pt2e_quant.patterns.match import annotate_node, is_free
 from pt2e_quant.quantizers import flow
-from pt2e_quant.quantizers.fusions import (
-    ACTIVATION,
-    EPILOGUE,
-    LAYER,
-    RECURRENT,
-    RESIDUAL,
-)
+from pt2e_quant.quantizers.fusions import ACTIVATION, EPILOGUE, LAYER, RECURRENT, RESIDUAL
 from pt2e_quant.quantizers.weights import annotate_stacks, annotate_tables, in_runnable_groups
 from pt2e_quant.specs import QuantizationSpec
 from pt2e_quant.specs.presets import QuantizationConfig, for_convolutions

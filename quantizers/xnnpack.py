@@ -43,20 +43,12 @@ class XNNPACKQuantizer(Quantizer):
         inputs, outputs, weights = config.input_activation, config.output_activation, config.weight
         if inputs is None or weights is None or config.bias is not None or inputs.format != FORMATS["int8"]:
             return False
-        if not weights.symmetric or weights.format not in (
-            FORMATS["int8"],
-            FORMATS["int8"].with_range(-127, 127),
-            FORMATS["int4"],
-        ):
+        if not weights.symmetric or weights.format not in (FORMATS["int8"], INT8_WEIGHTS.format, FORMATS["int4"]):
             return False
         group = blocks.group_size(weights.block)
         if inputs.dynamic:
-            return (
-                inputs.block == (1, -1)
-                and not inputs.symmetric
-                and weights.block is not None
-                and (not group or weights.format.bits == 4)
-            )
+            per_token = inputs.block == (1, -1) and not inputs.symmetric
+            return per_token and weights.block is not None and (not group or weights.format.bits == 4)
         return not group and all(
             flow.is_static_byte(s) and s and s.format == FORMATS["int8"] for s in (inputs, outputs)
         )

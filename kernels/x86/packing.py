@@ -42,15 +42,13 @@ def sums_fit(codes: Tensor) -> bool:
 
 def winograd_key(codes: Tensor) -> Tensor | None:
     """Return a digest that names 3x3 weights, if Winograd's method is exact for them: each sum must stay below 2^25."""
-    rows = codes.flatten(1).short()
-    if (
-        codes.shape[2:] != (3, 3)
-        or 255 * max(int((sign * rows).clamp(min=0).sum(1).max()) for sign in (1, -1)) >= 2**25
-    ):
+    if codes.shape[2:] != (3, 3):
         return None
-    return torch.frombuffer(
-        bytearray(hashlib.sha256(codes.contiguous().numpy().data).digest()[:16]), dtype=torch.int64
-    ).clone()
+    rows = codes.flatten(1).short()
+    if 255 * max(int((sign * rows).clamp(min=0).sum(1).max()) for sign in (1, -1)) >= 2**25:
+        return None
+    digest = hashlib.sha256(codes.contiguous().numpy().data).digest()
+    return torch.frombuffer(bytearray(digest[:16]), dtype=torch.int64).clone()
 
 
 def pack(codes: Tensor, groups: int = 1) -> PackedWeights:

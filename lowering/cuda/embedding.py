@@ -29,12 +29,8 @@ def _look_up(match: Match, build: Builder, rows: Node) -> Node:
         codes, scale = (build.call(aten.embedding.default, t, rows) for t in gemm.byte_matrix(build, table)[:2])
         values = build.call(aten.mul.Tensor, codes, scale)
     else:
-        inputs = table.codes.shape[1]
-        values = build.inline(
-            lambda r, *w: packing.gather(packing.LowBitWeights(*w), r, inputs, table.format),
-            rows,
-            *gemm.low_bit_matrix(build, table),
-        )
+        inputs, format, packed = table.codes.shape[1], table.format, gemm.low_bit_matrix(build, table)
+        values = build.inline(lambda r, *w: packing.gather(packing.LowBitWeights(*w), r, inputs, format), rows, *packed)
     return build.cast(values, value(match.weight).dtype)
 
 

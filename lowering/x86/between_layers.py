@@ -48,9 +48,7 @@ def _is_planar_image(x: Node) -> bool:
 def _lower_pointwise(match: Match, build: Builder) -> Node:
     sources = [quantized.codes if (quantized := as_bytes(x)) else x for x in match.inputs]
     consumers = [consumer for user in match.output.users for consumer in user.users]
-    channels_last = any(map(is_channels_last, sources)) or any(
-        op_of(consumer) in _TAKE_IMAGES for consumer in consumers
-    )
+    channels_last = any(map(is_channels_last, sources)) or any(op_of(each) in _TAKE_IMAGES for each in consumers)
     return _pointwise(build, match.input, match.nodes, channels_last=channels_last and value(match.output).dim() > 2)
 
 
@@ -74,9 +72,8 @@ def _lower_average_pool(match: Match, build: Builder) -> Node:
         size = per_axis(given["output_size"], value(match.node).dim() - 2)
         y = build.call(x86.int8_adaptive_avg_pool.default, *x, size, *epilogue)
     else:
-        y = build.call(
-            x86.int8_avg_pool.default, *x, *_window(match), given["ceil_mode"], given["count_include_pad"], *epilogue
-        )
+        options = (given["ceil_mode"], given["count_include_pad"])
+        y = build.call(x86.int8_avg_pool.default, *x, *_window(match), *options, *epilogue)
     return from_kernel(build, y, match.output, channels_last=True)
 
 

@@ -32,11 +32,8 @@ def _look_up(match: Match, build: Builder, rows: Node) -> Node:
         if tied is None:
             codes = build.call(aten.embedding.default, build.constant(table.codes, f"{table.name}_codes"), rows)
         else:
-            codes = build.inline(
-                lambda w, r: grouped.gather_codes(w, r, inputs, format),
-                int8_gemm.packed_matrix(build, table)[0],
-                rows,
-            )
+            weight = int8_gemm.packed_matrix(build, table)[0]
+            codes = build.inline(lambda w, r: grouped.gather_codes(w, r, inputs, format), weight, rows)
         values = build.call(aten.mul.Tensor, codes, scale)
     else:
         packed = low_bit_gemm.packed_matrix(build, table)

@@ -68,10 +68,9 @@ def operand_for(build: Builder, node: Node, *, channels_last: bool = False, cont
     if quantized.format.dtype == torch.int8:  # only constants are still signed
         shifted = build.call(aten.add.Tensor, build.cast(codes, torch.int16), 128)
         codes, zero_point = build.cast(shifted, torch.uint8), zero_point + 128
-    return Operand(
-        to_kernel(build, codes, channels_last=channels_last) if contiguous else codes,
-        [quantized.scale, float(zero_point)],
-    )
+    if contiguous:
+        codes = to_kernel(build, codes, channels_last=channels_last)
+    return Operand(codes, [quantized.scale, float(zero_point)])
 
 
 def is_dynamic_int8(node: Node, block: tuple[int, ...] | None = None) -> bool:

@@ -99,9 +99,8 @@ def _source_axes(node: Node, axis: int) -> _Axes | None:
 def _axis_before_reshaping(reshape: Node, axis: int) -> _Axes | None:
     before, after = value(operand(reshape)).shape, value(reshape).shape
     for index, size in enumerate(before):
-        if statically_known_true(size == after[axis]) and statically_known_true(
-            math.prod(before[:index]) == math.prod(after[:axis])
-        ):
+        has_same_start = statically_known_true(math.prod(before[:index]) == math.prod(after[:axis]))
+        if has_same_start and statically_known_true(size == after[axis]):
             return {"self": index}
     return None
 

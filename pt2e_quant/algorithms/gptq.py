@@ -32,9 +32,8 @@ class GPTQ(Algorithm):
         self._require("damping", 1e-6, 100)
 
     def fit(self, layer: Layer) -> None:
-        if (
-            quadratic := quadratic_of(layer, self.damping, ordered=self.activation_order, correct=self.correct)
-        ) is None:
+        quadratic = quadratic_of(layer, self.damping, ordered=self.activation_order, correct=self.correct)
+        if quadratic is None:
             return
         root, order, ideal, *_ = quadratic
         layer.weight = layer.as_weight(ideal)

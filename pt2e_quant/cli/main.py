@@ -137,17 +137,8 @@ def report(html: Path | None, backend: str | None, **options: Any) -> Result:
 
 
 _LAYER_FIELDS = (
-    "name",
-    "op",
-    "weights",
-    "activations",
-    "bytes",
-    "multiply_adds",
-    "kernel",
-    "reason",
-    "remark",
-    "own_sqnr",
-    "accumulated_sqnr",
+    *("name", "op", "weights", "activations", "bytes", "multiply_adds"),
+    *("kernel", "reason", "remark", "own_sqnr", "accumulated_sqnr"),
 )
 
 

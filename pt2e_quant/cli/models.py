@@ -131,9 +131,8 @@ def _on_pictures(module: nn.Module, processor: Any) -> Model:
 
 def _on_text(module: Any, tokenizer: Any) -> Model:
     names = ["input_ids", "attention_mask"]
-    most = min(
-        _MOST_TOKENS, tokenizer.model_max_length, getattr(module.config, "max_position_embeddings", _MOST_TOKENS)
-    )
+    positions = getattr(module.config, "max_position_embeddings", _MOST_TOKENS)
+    most = min(_MOST_TOKENS, tokenizer.model_max_length, positions)
 
     def from_text(text: str, length: int = most) -> tuple[Tensor, ...]:
         encoded = tokenizer(text, truncation=True, max_length=length, return_attention_mask=True, return_tensors="pt")

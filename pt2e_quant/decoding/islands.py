@@ -77,10 +77,8 @@ class _Specializer(Interpreter):
             with self.result.graph.inserting_before(self._build.before):
                 copy = self.result.graph.node_copy(node, self._copies.__getitem__)
         tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
-        sources = (self.env[source] for source in node.all_input_nodes)
-        memory = {
-            _memory(leaf) for source in sources for leaf in pytree.tree_leaves(source) if isinstance(leaf, Tensor)
-        }
+        sources = [self.env[source] for source in node.all_input_nodes]
+        memory = {_memory(leaf) for leaf in pytree.tree_leaves(sources) if isinstance(leaf, Tensor)}
         copy.meta = {
             _LAYOUT: tuple((each.dtype, each.shape, each.stride()) for each in tensors),
             _IS_VIEW: all(_memory(each) in memory for each in tensors),

@@ -1,7 +1,6 @@
 """ExecuTorch programs."""
 
 import importlib
-import operator
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -124,20 +123,13 @@ def _use_quantized_embeddings(model: GraphModule) -> None:
             op, limits, codes = ops.embedding_4bit.dtype, (-8, 7), nibbles[:, ::2] << 4 | nibbles[:, 1::2]
         stored = [build.constant(tensor, layer_name(node)) for tensor in (codes, scale.squeeze(1))]
         indices = build.cast(node.args[1], torch.int64)
-        result = build.fake_like(value(node), torch.float32)
-        replace(
-            node,
-            build.cast(
-                build.call_with_result(result, op, *stored, None, *limits, indices, dtype=torch.float32),
-                value(node).dtype,
-            ),
-        )
+        like = build.fake_like(value(node), torch.float32)
+        rows = build.call_with_result(like, op, *stored, None, *limits, indices, dtype=torch.float32)
+        replace(node, build.cast(rows, value(node).dtype))
 
 
 def _ops_outside_delegates(module: GraphModule) -> list[str]:
-    calls = (
-        node.target for node in all_nodes(module) if node.op == "call_function" and node.target is not operator.getitem
-    )
+    calls = (node.target for node in all_nodes(module) if node.op == "call_function")
     return [name for name in (getattr(target, "__name__", "") for target in calls) if "." in name]
 
 

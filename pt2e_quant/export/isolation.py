@@ -42,11 +42,8 @@ def run_apart(function: Callable[[], Any], *, on_cpu: bool) -> Any:
             result.seek(0)
             return pickle.load(result)
         log.seek(0)
-        lines = [
-            line
-            for line in _COLOURS.sub("", log.read().decode(errors="replace")).splitlines()
-            if line and "cpuinfo" not in line
-        ]
+        logged = _COLOURS.sub("", log.read().decode(errors="replace"))
+        lines = [line for line in logged.splitlines() if line and "cpuinfo" not in line]
     ending = [f"It crashed: {signal.strsignal(-status)}."] if status < 0 else []
     raise RuntimeFailure("\n".join([*lines[-_LOG_LINES - 1 :], *ending]))
 

@@ -138,15 +138,13 @@ def _unsigned(quantized: Quantized, first_user: Node) -> tuple[Any, Node]:
     shift = 128 if format.dtype == torch.int8 else 0
     whole = as_format(torch.uint8 if shift else format.dtype)
     like = build.fake_like(value(first_user), torch.float32)
-    codec = static_codec(
-        build, like, whole, quantized.block, QParams(scale.float(), zero_point + shift), quantized.codes.name
-    )
+    qparams = QParams(scale.float(), zero_point + shift)
+    codec = static_codec(build, like, whole, quantized.block, qparams, quantized.codes.name)
     if source is None and is_stored(quantized.codes):
         return codec, build.constant((quantized.int_repr().int() + shift).to(whole.dtype), quantized.codes.name)
     if source is None:
-        return codec, build.cast(
-            build.call(aten.add.Tensor, build.cast(quantized.codes, torch.int32), shift), whole.dtype
-        )
+        shifted = build.call(aten.add.Tensor, build.cast(quantized.codes, torch.int32), shift)
+        return codec, build.cast(shifted, whole.dtype)
     x = build.cast(source, torch.float32)
     if format != as_format(format.dtype):
         low, high = (build.constant((code - zero_point) * scale.float(), "bound") for code in (format.min, format.max))

@@ -38,11 +38,8 @@ def pack_nibbles(model: ir.Model) -> None:
             continue
         codes, zeros = node.inputs[0], node.inputs[2] if len(node.inputs) > 2 else None
         stored = zeros.producer().inputs[0] if zeros is not None and zeros.producer() else zeros  # type: ignore[union-attr]
-        if (
-            codes is None
-            or codes.const_value is None
-            or (stored and (stored.const_value is None or stored.const_value.numpy().any()))
-        ):
+        has_zeros = stored and (stored.const_value is None or stored.const_value.numpy().any())
+        if codes is None or codes.const_value is None or has_zeros:
             continue
         node.resize_inputs(2)
         values = codes.const_value.numpy()
@@ -52,9 +49,7 @@ def pack_nibbles(model: ir.Model) -> None:
 
 
 def save(model: ir.Model, path: Path) -> None:
-    size = sum(
-        tensor.const_value.nbytes for tensor in model.graph.initializers.values() if tensor.const_value is not None
-    )
+    size = sum(each.const_value.nbytes for each in model.graph.initializers.values() if each.const_value is not None)
     if size > _LARGEST_FILE:
         raise QuantizationError(
             f"An ONNX file holds at most 2 GB, and this model has {size / 1e9:.1f}. Use export_aoti or save."

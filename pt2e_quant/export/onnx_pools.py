@@ -31,15 +31,8 @@ class _Windows(NamedTuple):
     @classmethod
     def of(cls, pool: Node) -> "_Windows":
         given, axes = arguments(pool), int(op_name(pool)[-2])
-        kernel, stride, dilation, padding = (
-            per_axis(sizes, axes)
-            for sizes in (
-                given["kernel_size"],
-                given["stride"] or given["kernel_size"],
-                given.get("dilation", 1),
-                given["padding"],
-            )
-        )
+        kernel, padding = per_axis(given["kernel_size"], axes), per_axis(given["padding"], axes)
+        stride, dilation = per_axis(given["stride"] or kernel, axes), per_axis(given.get("dilation", 1), axes)
         reach = [p + (s - 1) * given["ceil_mode"] for p, s in zip(padding, stride, strict=True)]
         after = [min(far, (k - 1) * d) for far, k, d in zip(reach, kernel, dilation, strict=True)]
         return cls(kernel, stride, dilation, padding, after, after != reach)
@@ -89,9 +82,8 @@ def _average(x: Tensor, pool: Any, windows: _Windows, counts_padding: bool, divi
 
 def _adaptive_average(x: Tensor, sizes: list[int]) -> Tensor:
     """torch's exporter has no rule for three axes, so the planes are pooled first, and then the depth."""
-    planes = F.adaptive_avg_pool2d(x.flatten(0, -3), (sizes[1], sizes[2])).reshape(
-        -1, x.shape[-3], math.prod(sizes[1:])
-    )
+    pooled = F.adaptive_avg_pool2d(x.flatten(0, -3), (sizes[1], sizes[2]))
+    planes = pooled.reshape(-1, x.shape[-3], math.prod(sizes[1:]))
     return F.adaptive_avg_pool2d(planes, (sizes[0], None)).reshape(*x.shape[:-3], *sizes)
 
 

@@ -23,9 +23,8 @@ class Package:
         self._loader = load_package(str(path))
         self._inputs, self._outputs = map(pytree.treespec_loads, self._loader.get_call_spec())
         metadata = self._loader.get_metadata()
-        self._guard = (
-            InputGuard.loads(metadata[GUARD_KEY], metadata.get(RELATIONS_KEY)) if GUARD_KEY in metadata else None
-        )
+        guard = metadata.get(GUARD_KEY)
+        self._guard = None if guard is None else InputGuard.loads(guard, metadata.get(RELATIONS_KEY))
         self._devices = {name: _as_loaded(kind) for name, kind in json.loads(metadata.get(DEVICES_KEY, "{}")).items()}
         self._device = _as_loaded(metadata["AOTI_DEVICE_KEY"])  # for all inputs, in a package that lists none
         self._keywords = self._inputs.child(1).context

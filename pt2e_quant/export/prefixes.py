@@ -35,9 +35,8 @@ def prefix(model: GraphModule, length: int) -> GraphModule:
     module = editable_copy(model)
     graph, taken = module.graph, steps(module)[:length]
     needed = ancestors(taken)
-    outputs = list(
-        dict.fromkeys(_as_rounded(step) for step in taken if step is taken[-1] or step.users.keys() - needed)
-    )
+    read_later = (step for step in taken if step is taken[-1] or step.users.keys() - needed)
+    outputs = list(dict.fromkeys(map(_as_rounded, read_later)))
     needed |= ancestors(outputs)
     for node in reversed(graph.nodes):
         if node > taken[-1] and node not in needed:

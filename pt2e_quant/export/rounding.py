@@ -66,9 +66,8 @@ def _before_quantizing(quantize: Node, x: Tensor, scale: Any) -> Tensor:
     assert quantized is not None
     if not quantized.format.is_integer:  # its step grows with the value
         return (x * (1 + _noise(x) * 2.0 ** -(quantized.format.bits // 2))).to(x.dtype)
-    step = blocks.spread(
-        torch.as_tensor(scale).to(x.device, torch.float32).reshape(blocks.grid(x.shape, quantized.block))
-    )
+    grid = blocks.grid(x.shape, quantized.block)
+    step = blocks.spread(torch.as_tensor(scale).to(x.device, torch.float32).reshape(grid))
     steps = blocks.split(x, quantized.block) / step
     is_rounded = (steps - steps.round()).abs() > 1e-3  # zeros, and values that are only quantized again, are not
     return (x + blocks.join(_noise(steps) * is_rounded * step, x.shape)).to(x.dtype)

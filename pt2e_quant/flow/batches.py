@@ -102,9 +102,8 @@ def peek(batches: Iterable[Batch]) -> tuple[Batch, Iterable[Batch]]:
 
 
 def _require_batches(batches: Any) -> None:
-    if isinstance(batches, Tensor | Mapping) or (
-        not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__")
-    ):
+    is_iterable = hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
+    if isinstance(batches, Tensor | Mapping) or not is_iterable:
         raise QuantizationError(
             f"Expected an iterable of batches, but got a {type(batches).__name__}. Put a single batch in a list."
         )

@@ -78,9 +78,8 @@ def _annotated_sites(graph: Graph) -> Iterator[tuple[Site, Spec]]:
     for node in graph.nodes:
         if (annotation := node.meta.get(ANNOTATION)) is None:
             continue
-        if strangers := [
-            source for source in annotation.input_qspec_map if source is not None and node not in source.users
-        ]:
+        strangers = [source for source in annotation.input_qspec_map if source is not None and node not in source.users]
+        if strangers:
             raise QuantizationError(
                 f"The annotation of {describe(node)} has a spec for '{strangers[0]}', which is not its input."
             )
@@ -127,10 +126,9 @@ def _resolved(encoding: Encoding, site: Site) -> Encoding:
     tensor = producer(site)
     if encoding.block is None or not is_float(tensor):
         return encoding
+    is_weight = tensor.op == "get_attr" and not encoding.dynamic
     try:
-        sizes = blocks.resolve(
-            encoding.block, value(tensor).dim(), weight=tensor.op == "get_attr" and not encoding.dynamic
-        )
+        sizes = blocks.resolve(encoding.block, value(tensor).dim(), weight=is_weight)
     except QuantizationError as error:
         raise QuantizationError(f"For {describe_site(site)}: {error}") from None
     return encoding._replace(block=blocks.as_block(sizes))

@@ -18,12 +18,8 @@ def find_constants(graph: Graph) -> set[Node]:
         if node.op == "get_attr":
             pure = isinstance(attribute(node), Tensor)
         else:
-            tags = getattr(node.target, "tags", ())
-            pure = (
-                node.op == "call_function"
-                and torch.Tag.nondeterministic_seeded not in tags
-                and not regions.bodies(node)
-            )
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            pure = node.op == "call_function" and not is_random and not regions.bodies(node)
         if pure and node not in written and all(source in constants for source in node.all_input_nodes):
             constants.add(node)
     return constants

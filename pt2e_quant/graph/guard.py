@@ -34,9 +34,8 @@ class DynamicSize:
     high: int | None
 
     def __repr__(self) -> str:
-        return (
-            "any" if self.high is None and self.low <= 2 else f"{self.low if self.low > 2 else ''}..{self.high or ''}"
-        )
+        low = self.low if self.low > 2 else ""
+        return f"{low}..{self.high or ''}" if low or self.high is not None else "any"
 
     def allows(self, size: int) -> bool:
         # Export assumes that sizes are at least 2 only to avoid specializing on 0 and 1.

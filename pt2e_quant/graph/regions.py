@@ -16,17 +16,9 @@ def bodies(node: Node) -> list[tuple[GraphModule, dict[Node, Any]]]:
     if node.op != "call_function" or isinstance(node.target, OpOverload):
         return []
     candidates = (attribute(argument) for argument in node.all_input_nodes if argument.op == "get_attr")
-    return [
-        (
-            body,
-            dict(
-                zip(
-                    reversed(body.graph.find_nodes(op="placeholder")),
-                    reversed(pytree.tree_leaves(node.args)),
-                    strict=False,
-                )
-            ),
-        )
-        for body in candidates
-        if isinstance(body, GraphModule)
-    ]
+    return [(body, _operands(node, body)) for body in candidates if isinstance(body, GraphModule)]
+
+
+def _operands(call: Node, body: GraphModule) -> dict[Node, Any]:
+    placeholders = body.graph.find_nodes(op="placeholder")
+    return dict(zip(reversed(placeholders), reversed(pytree.tree_leaves(call.args)), strict=False))

@@ -52,10 +52,8 @@ def evaluate(relation: Relation, sizes: Mapping[str, Any]) -> Any:
 def spelled(relation: Relation, names: Mapping[str, str]) -> str:
     if not isinstance(relation, list):
         return names.get(relation, str(relation))
-    operands = [spelled(each, names) for each in relation[1:]]
-    return (
-        f"{relation[0]}({', '.join(operands)})" if relation[0].isalpha() else f"({f' {relation[0]} '.join(operands)})"
-    )
+    symbol, operands = relation[0], [spelled(each, names) for each in relation[1:]]
+    return f"{symbol}({', '.join(operands)})" if symbol.isalpha() else f"({f' {symbol} '.join(operands)})"
 
 
 def _matters(assumption: Any) -> bool:

@@ -104,12 +104,8 @@ class QuantizedModel(PreTrainedModel, GenerationMixin):
         if use_cache is None:
             use_cache = getattr(self.config.get_text_config(), "use_cache", True)
         returns_cache = use_cache or cache is not None
-        if (
-            not returns_cache
-            and attention_mask is None
-            and position_ids is not None
-            and (position_ids.diff() != 1).any()
-        ):
+        may_be_packed = not returns_cache and attention_mask is None
+        if may_be_packed and position_ids is not None and (position_ids.diff() != 1).any():
             raise QuantizationError("These position_ids pack several texts in a row. Give each text a row of its own.")
         cache = Cache(self._identity) if cache is None else cache
         self._check(input_ids, attention_mask, position_ids, cache)

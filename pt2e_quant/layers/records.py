@@ -104,9 +104,8 @@ class Recorder:
         if not (computed := [node for node in computed if node in self._described]):
             return
         products = [node for node in added if isinstance(node.target, OpOverload) and node.target.namespace != "aten"]
-        kernels = [str(op_of(node)) for node in products] or [
-            "a lookup of codes" if Table.of(match.node) else "ATen ops"
-        ]
+        without_kernel = "a lookup of codes" if Table.of(match.node) else "ATen ops"
+        kernels = [str(op_of(node)) for node in products] or [without_kernel]
         last_float = [node for node in match.nodes if op_of(node) not in QUANTIZE][-1]
         origin = notes(last_float).get("origin")
         output = read(match.output) if op_of(match.output) in QUANTIZE else None
@@ -252,10 +251,8 @@ def _format_of(node: Node) -> str:
 def _range_of(node: Node) -> tuple[float, float] | None:
     if (quantized := dequantized(node)) is None or not quantized.per_tensor:
         return None
-    low, high = (
-        (code - quantized.zero_point) * quantized.scale for code in (quantized.format.min, quantized.format.max)
-    )
-    return low, high
+    scale, zero_point = quantized.scale, quantized.zero_point
+    return (quantized.format.min - zero_point) * scale, (quantized.format.max - zero_point) * scale
 
 
 def _bytes_of(weight: Node) -> int:

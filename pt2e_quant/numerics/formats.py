@@ -42,9 +42,8 @@ class Format:
             return self
         if not (self.is_integer and self.min <= low < high <= self.max):
             raise QuantizationError(f"{self.name} cannot be restricted to [{low}, {high}]. Choose a wider format.")
-        fitting = (
-            f for f in FORMATS.values() if f.is_integer and f.dtype == self.dtype and f.min <= low < high <= f.max
-        )
+        alike = (f for f in FORMATS.values() if f.is_integer and f.dtype == self.dtype)
+        fitting = (f for f in alike if f.min <= low < high <= f.max)
         return replace(min(fitting, key=lambda f: f.bits), min=int(low), max=int(high))
 
     def __str__(self) -> str:

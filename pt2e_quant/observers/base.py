@@ -80,9 +80,8 @@ class Observer(nn.Module):
 
     def qparams(self) -> QParams:
         format, block, symmetric, _ = self.encoding
-        return affine.choose_qparams(
-            *self.range(), format, symmetric=symmetric, short_scale=blocks.group_size(block) > 0
-        )
+        is_grouped = blocks.group_size(block) > 0
+        return affine.choose_qparams(*self.range(), format, symmetric=symmetric, short_scale=is_grouped)
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         """Return the scales and the zero points, each as a vector."""

@@ -89,10 +89,8 @@ class HistogramObserver(_CountingObserver):
 
         format, _, symmetric, _ = self.encoding
         fractions = torch.logspace(0, -6, 73, base=2, dtype=torch.float64, device=edges.device)
-        ends = [
-            (end * fractions if end else end.double().view(1))
-            for end in (self.low.clamp(max=0), self.high.clamp(min=0))
-        ]
+        extremes = self.low.clamp(max=0), self.high.clamp(min=0)
+        ends = [end * fractions if end else end.double().view(1) for end in extremes]
         lows, highs = torch.cartesian_prod(*ends).T
         step, zero_point = (p.double() for p in affine.choose_qparams(lows, highs, format, symmetric=symmetric))
         errors = error(0, (format.max - zero_point) * step, step) + error(1, (zero_point - format.min) * step, step)
@@ -128,10 +126,9 @@ def _highest_bin(low: Tensor, high: Tensor) -> int:
 
 def _window(counts: Tensor, start: int) -> Tensor:
     """Return the bins from `start` on, with all lower ones added to the first."""
-    window = (
-        F.pad(counts, (-start, start + _BINS - counts.shape[1]))
-        if start < counts.shape[1]
-        else counts.new_zeros(2, _BINS)
-    )
+    if start < counts.shape[1]:
+        window = F.pad(counts, (-start, start + _BINS - counts.shape[1]))
+    else:
+        window = counts.new_zeros(2, _BINS)
     window[:, 0] += counts[:, : max(start, 0)].sum(1)
     return window

@@ -119,9 +119,8 @@ def annotate_node(node: Node, inputs: dict[Node, Spec | None], output: Spec | No
         return old or new
 
     for source, spec in inputs.items():
-        annotation.input_qspec_map[source] = settle(
-            annotation.input_qspec_map.get(source), spec, f"the input '{source.name}'"
-        )
+        old = annotation.input_qspec_map.get(source)
+        annotation.input_qspec_map[source] = settle(old, spec, f"the input '{source.name}'")
     annotation.output_qspec = settle(annotation.output_qspec, output, "the output")
 
 

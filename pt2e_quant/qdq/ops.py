@@ -15,9 +15,8 @@ own = torch.ops.pt2e_quant
 def choose_qparams(
     x: Tensor, format: str, low: float, high: float, block: list[int], symmetric: bool
 ) -> tuple[Tensor, Tensor]:
-    scale, zero_point = affine.choose_dynamic_qparams(
-        x, tuple(block), as_format(format).with_range(low, high), symmetric=symmetric
-    )
+    restricted = as_format(format).with_range(low, high)
+    scale, zero_point = affine.choose_dynamic_qparams(x, tuple(block), restricted, symmetric=symmetric)
     return scale, zero_point
 
 

@@ -50,9 +50,8 @@ class Quantized:
     @property
     def symmetric(self) -> bool:
         if self.chooser is not None:
-            return op_of(self.chooser) is standard.choose_qparams_symmetric or bool(
-                arguments(self.chooser).get("symmetric")
-            )
+            always = op_of(self.chooser) is standard.choose_qparams_symmetric
+            return always or bool(arguments(self.chooser).get("symmetric"))
         return not self.qparams.zero_point.any()
 
     @property
@@ -99,9 +98,8 @@ def read(node: Any) -> Quantized | None:
         elif "group_size" in given:
             block = (1, given["group_size"])
         else:
-            block = blocks.resolve(
-                (1, -1) if op in (standard.quantize_per_token, standard.dequantize_per_token) else None, rank
-            )
+            per_token = op in (standard.quantize_per_token, standard.dequantize_per_token)
+            block = blocks.resolve((1, -1) if per_token else None, rank)
     return Quantized(node if op in QUANTIZE else tensor, format, block, scale, zero_point)
 
 

@@ -30,9 +30,8 @@ class Codec:
     dtype_keywords: dict[str, torch.dtype] = field(default_factory=dict)
 
     def quantize(self, build: Builder, x: Node) -> Node:
-        return build.call_with_result(
-            build.fake_like(self.like, self.format.dtype), self.quantize_op, x, *self.parameters
-        )
+        codes = build.fake_like(self.like, self.format.dtype)
+        return build.call_with_result(codes, self.quantize_op, x, *self.parameters)
 
     def dequantize(self, build: Builder, codes: Node) -> Node:
         arguments = (codes, *self.parameters, *self.dtype_arguments)

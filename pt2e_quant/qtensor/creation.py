@@ -55,13 +55,11 @@ def quantize_tensor(
         raise QuantizationError("float_offset needs an integer format, and symmetric=False.")
     else:
         _require_finite(x, "The tensor")
-        short_scale = blocks.group_size(sizes) > 0
+        extremes, short_scale = blocks.extremes(x, sizes, with_zero=not float_offset), blocks.group_size(sizes) > 0
         if float_offset:
-            qparams = affine.choose_offset_qparams(*blocks.extremes(x, sizes, with_zero=False), chosen)
+            qparams = affine.choose_offset_qparams(*extremes, chosen)
         else:
-            qparams = affine.choose_qparams(
-                *blocks.extremes(x, sizes), chosen, symmetric=symmetric, short_scale=short_scale
-            )
+            qparams = affine.choose_qparams(*extremes, chosen, symmetric=symmetric, short_scale=short_scale)
     codes = affine.quantize_in_parts(x, qparams, chosen, sizes)
     return from_codes(codes, qparams, Description(chosen.name, tuple(x.shape), sizes), x.dtype)
 
@@ -128,9 +126,8 @@ def with_kernel_layouts(model: nn.Module) -> nn.Module:
     for weight in model.parameters():
         if isinstance(weight, QTensor) and stored(weight)[1].layout == layouts.FLAT:
             description = stored(weight)[1]._replace(shape=tuple(weight.shape), block=weight.block)
-            laid_out = gemm.for_kernels(
-                weight.int_repr(), QParams(weight.q_scale(), weight.q_zero_point()), description
-            )
+            qparams = QParams(weight.q_scale(), weight.q_zero_point())
+            laid_out = gemm.for_kernels(weight.int_repr(), qparams, description)
             copies[id(weight)] = nn.Parameter(QTensor(*laid_out, weight.dtype), requires_grad=False)
     return copy_sharing_parameters(model, copies) if copies else model
 
@@ -145,12 +142,8 @@ def _quantized(weight: Tensor, spec: QuantizationSpec, activations: str | None, 
     sizes = blocks.resolve(spec.block, 2, weight=True)
     observer = (spec.observer or MinMaxObserver)(spec.encoding._replace(block=blocks.as_block(sizes)))
     observer.observe(weight)
-    qparams = QParams(
-        *(
-            blocks.for_each_row(values.reshape(blocks.grid(weight.shape, sizes)), sizes[0], len(weight))
-            for values in observer.qparams()
-        )
-    )
+    on_grid = (values.reshape(blocks.grid(weight.shape, sizes)) for values in observer.qparams())
+    qparams = QParams(*(blocks.for_each_row(values, sizes[0], len(weight)) for values in on_grid))
     description = Description(spec.format.name, tuple(weight.shape), (1, sizes[1]), activations=activations)
     try:
         block_scales.require_representable(qparams.scale, spec.format, "its observer")
@@ -169,9 +162,8 @@ def _given_qparams(
             raise QuantizationError(
                 f"{name} has {tensor.numel()} values, but the tensor has {list(grid)} blocks. Give one for each."
             )
-        return (tensor.reshape(()).expand(grid) if tensor.numel() == 1 else tensor.reshape(grid)).clone(
-            memory_format=torch.contiguous_format
-        )
+        shaped = tensor.reshape(()).expand(grid) if tensor.numel() == 1 else tensor.reshape(grid)
+        return shaped.clone(memory_format=torch.contiguous_format)
 
     scales, zeros = on_grid(scale, "scale").float(), on_grid(0 if zero_point is None else zero_point, "zero_point")
     if not (scales.isfinite() & (scales > 0)).all():

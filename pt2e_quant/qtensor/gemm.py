@@ -44,9 +44,8 @@ def for_kernels(codes: Tensor, qparams: affine.QParams, description: Description
 
 
 def _x86_layout_for(codes: Tensor, qparams: affine.QParams, description: Description) -> str:
-    suits = description.activations == "int8" and packing.suits_int8_gemm(
-        description.format, description.block, qparams
-    )
+    format, block = description.format, description.block
+    suits = description.activations == "int8" and packing.suits_int8_gemm(format, block, qparams)
     return layouts.X86_INT8 if suits and packing.sums_fit(codes) else layouts.X86_GROUPED
 
 
@@ -145,16 +144,8 @@ def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
         return _apply(x, *_laid_out(parts, description))
     if description.layout == layouts.FLAT:
         tensors = (parts["packed"], parts["scales"], parts.get("zero_points"))
-        return _apply_flat(
-            x,
-            *tensors,
-            format.name,
-            [outputs, inputs],
-            list(description.block),
-            description.zero,
-            description.activations,
-            parts.get("factor"),
-        )
+        settings = (format.name, [outputs, inputs], list(description.block), description.zero, description.activations)
+        return _apply_flat(x, *tensors, *settings, parts.get("factor"))
     if description.layout == layouts.NO_KERNEL:
         codes, qparams = layouts.codes_of(parts, description), layouts.qparams_of(parts, description)
         weight = affine.dequantize(codes, qparams, format, description.block)
@@ -176,12 +167,10 @@ def _apply_x86(x: Tensor, parts: Parts, description: Description) -> Tensor:
     format, (outputs, inputs) = description.format, description.shape
     if description.layout == layouts.X86_INT8:
         if not x.is_floating_point():
-            return F.embedding(x, parts["scales"][:outputs, None]) * grouped.gather_codes(
-                parts["weight"], x, inputs, format
-            )
-        return x86.int8_linear.default(
-            x, 0, *parts.values(), torch.zeros_like(parts["scales"]), inputs, outputs, *NO_EPILOGUE
-        )
+            scales = F.embedding(x, parts["scales"][:outputs, None])
+            return scales * grouped.gather_codes(parts["weight"], x, inputs, format)
+        bias = torch.zeros_like(parts["scales"])
+        return x86.int8_linear.default(x, 0, *parts.values(), bias, inputs, outputs, *NO_EPILOGUE)
     packed = layouts.grouped_arguments(parts, description)
     if not x.is_floating_point():
         return grouped.gather(packed, x, inputs, format)

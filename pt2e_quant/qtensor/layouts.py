@@ -120,10 +120,8 @@ def qparams_of(parts: Parts, description: Description) -> QParams:
         grid = blocks.grid(description.shape, description.block)
         scale = (parts["scales"][: grid[0]] if description.layout == X86_INT8 else parts["scales"]).float().view(grid)
     if zero_point is None:
-        return QParams(
-            scale,
-            torch.full_like(scale, description.zero, dtype=torch.int32 if description.zero.is_integer() else None),
-        )
+        dtype = torch.int32 if description.zero.is_integer() else None
+        return QParams(scale, torch.full_like(scale, description.zero, dtype=dtype))
     return QParams(scale, zero_point if zero_point.is_floating_point() else zero_point.int())
 
 

@@ -38,9 +38,8 @@ class _Unpacked(NamedTuple):
         return _Unpacked(self.codes, qparams, (*self.block[:axis], size, *self.block[axis + 1 :]))
 
     def packed_like(self, x: QTensor) -> QTensor:
-        description = Description(
-            x.format.name, tuple(self.codes.shape), self.block, activations=stored(x)[1].activations
-        )
+        activations = stored(x)[1].activations
+        description = Description(x.format.name, tuple(self.codes.shape), self.block, activations=activations)
         return from_codes(self.codes, QParams(*(values.contiguous() for values in self.qparams)), description, x.dtype)
 
 
@@ -80,9 +79,8 @@ def _slice(x: QTensor, dim: int = 0, start: int | None = None, end: int | None =
     parts, description = stored(x)
     if description.layout == ROWS and axes_of(x)[dim] == 0 and step == 1:
         rows = {name: part[start:end] for name, part in parts.items()}
-        return QTensor(
-            rows, description._replace(shape=(len(rows["packed"]), description.shape[1])), x.dtype, axes_of(x)
-        )
+        shape = (len(rows["packed"]), description.shape[1])
+        return QTensor(rows, description._replace(shape=shape), x.dtype, axes_of(x))
     if is_fake(x):
         return NotImplemented
     return marked(_sliced(_Unpacked.of(x), dim % x.dim(), slice(start, end, step)).packed_like(x), CUT)
@@ -96,9 +94,8 @@ def _sliced(x: _Unpacked, axis: int, part: slice) -> _Unpacked:
     size = math.gcd(size, start) if step == 1 else 1
     x = x.with_block(axis, size)
     last = -(-end // size) if end > start else 0
-    return _Unpacked(
-        codes, QParams(*(aten.slice(values, axis, start // size, last, step) for values in x.qparams)), x.block
-    )
+    qparams = QParams(*(aten.slice(values, axis, start // size, last, step) for values in x.qparams))
+    return _Unpacked(codes, qparams, x.block)
 
 
 @implements(aten.select)
@@ -136,10 +133,8 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     if all(part.block[axis] == -1 and all(map(torch.equal, part.qparams, parts[0].qparams)) for part in parts):
         return parts[0]._replace(codes=codes).packed_like(first)
     # The largest block that has a boundary wherever one of the parts has.
-    size = (
-        math.gcd(*(x.shape[axis] for x in quantized[:-1]), *(x.block[axis] for x in quantized if x.block[axis] > 0))
-        or 1
-    )
+    lengths = (x.shape[axis] for x in quantized[:-1])
+    size = math.gcd(*lengths, *(x.block[axis] for x in quantized if x.block[axis] > 0)) or 1
     parts = [part.with_block(axis, size) for part in parts]
     qparams = QParams(*(torch.cat(values, axis) for values in zip(*(part.qparams for part in parts), strict=True)))
     return _Unpacked(codes, qparams, parts[0].block).packed_like(first)

@@ -33,10 +33,8 @@ def _new_shard(x: QTensor, size: Sequence[int], **_: Any) -> Any:
     parts, description = stored(x)
     if description.layout != layouts.ROWS:
         qparams, description = layouts.compact(layouts.qparams_of(parts, description), description)
-        parts = {
-            "packed": torch.empty(0, layouts.row_bytes(description), dtype=torch.uint8, device=x.device),
-            **qparams,
-        }
+        packed = torch.empty(0, layouts.row_bytes(description), dtype=torch.uint8, device=x.device)
+        parts = {"packed": packed, **qparams}
     description = description._replace(shape=tuple(size), block=(1, x.block[1]), layout=layouts.ROWS)
     return QTensor({name: part.new_zeros(size[0], part.shape[1]) for name, part in parts.items()}, description, x.dtype)
 

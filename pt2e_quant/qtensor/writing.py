@@ -46,10 +46,8 @@ def _multiply(x: Tensor, factor: Any) -> Any:
     parts, description = stored(x)
     if description.layout == layouts.ROWS:
         return NotImplemented
-    qparams = layouts.qparams_of(parts, description)
-    scaled = layouts.store(
-        layouts.codes_of(parts, description), qparams._replace(scale=qparams.scale * factor), description
-    )
+    codes, qparams = layouts.codes_of(parts, description), layouts.qparams_of(parts, description)
+    scaled = layouts.store(codes, qparams._replace(scale=qparams.scale * factor), description)
     if scaled[1].format != description.format:  # its scales have a format of their own, which lacks these
         return NotImplemented
     return _copy_into(x, QTensor(*scaled, x.dtype, axes_of(x)))

@@ -55,9 +55,8 @@ class _Probe(nn.Module):
         wanted = self.visit(self.origin, values)
         if wanted is not values and wanted.shape == values.shape:
             if self.qparams:
-                wanted = ((wanted / scale).round() + zero_point).clamp(
-                    torch.iinfo(view.dtype).min, torch.iinfo(view.dtype).max
-                )
+                limits = torch.iinfo(view.dtype)
+                wanted = ((wanted / scale).round() + zero_point).clamp(limits.min, limits.max)
             view.copy_(wanted)
         return result
 

@@ -66,12 +66,7 @@ def profile(lowered: GraphModule, example_args: Batch, *, runs: int = 20) -> Pro
         raise QuantizationError("profile takes the result of lower or quantize, and at least one run.")
     stopwatch = Stopwatch(model := editable_copy(lowered), Call.of(example_args), runs)
     timings = (
-        Timing(
-            layer_name(node),
-            op_name(node),
-            1e3 * seconds,
-            notes(node).get("multiply_adds") or multiply_adds(node),
-        )
+        Timing(layer_name(node), op_name(node), 1e3 * seconds, notes(node).get("multiply_adds") or multiply_adds(node))
         for node, seconds in stopwatch.seconds.items()
         if node.graph is model.graph
     )

@@ -70,10 +70,10 @@ def preset(name: str, *, group_size: int = 32, embedding_bits: int = 8) -> Quant
         return QuantizationConfig(weight=weights, embedding=_integer_weights(embedding_bits, 32), name=name)
 
     inputs: QuantizationSpec | None = None
-    if name.endswith("-dynamic") or name == "fp8":
-        inputs = QuantizationSpec(
-            "fp8_e4m3" if name == "fp8" else "int8", _PER_TOKEN, dynamic=True, symmetric=name == "fp8"
-        )
+    if name == "fp8":
+        inputs = QuantizationSpec("fp8_e4m3", _PER_TOKEN, dynamic=True, symmetric=True)
+    elif name.endswith("-dynamic"):
+        inputs = QuantizationSpec("int8", _PER_TOKEN, dynamic=True)
     elif "a" in name:
         inputs = QuantizationSpec("int8", observer=HistogramObserver) if name == "w8a8" else QuantizationSpec("int16")
     if name.startswith("fp"):
@@ -84,9 +84,8 @@ def preset(name: str, *, group_size: int = 32, embedding_bits: int = 8) -> Quant
     else:
         weights = _integer_weights(int(name[1]), group_size)
     outputs = inputs if inputs and not inputs.dynamic else None
-    return QuantizationConfig(
-        inputs, outputs, weights, embedding=_integer_weights(embedding_bits, group_size), name=name
-    )
+    embedding = _integer_weights(embedding_bits, group_size)
+    return QuantizationConfig(inputs, outputs, weights, embedding=embedding, name=name)
 
 
 def _integer_weights(bits: int, group_size: int) -> QuantizationSpec:

@@ -22,57 +22,22 @@ _FUNCTIONS: dict[str, Any] = {
 _CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan")
 _NAMESPACES = ("aten", "quantized_decomposed", "pt2e_quant", "torchvision")
 # Private ops skip checks, so only those that export emits are allowed.
-_PRIVATE = frozenset(
-    [
-        "_assert_scalar",
-        "_assert_async",
-        "_assert_tensor_metadata",
-        "_to_copy",
-        "_softmax",
-        "_log_softmax",
-        "_safe_softmax",
-        "_weight_norm",
-        "_local_scalar_dense",
-        "_native_batch_norm_legit",
-        "_native_batch_norm_legit_no_training",
-        "_adaptive_avg_pool2d",
-        "_adaptive_avg_pool3d",
-        "_upsample_bilinear2d_aa",
-        "_upsample_bicubic2d_aa",
-        "_upsample_nearest_exact1d",
-        "_upsample_nearest_exact2d",
-        "_upsample_nearest_exact3d",
-        "_fft_r2c",
-        "_fft_c2r",
-        "_fft_c2c",
-        "_unique2",
-        "_is_all_true",
-        "_is_any_true",
-        "_cdist_forward",
-        "_embedding_bag",
-        "_pack_padded_sequence",
-        "_pad_packed_sequence",
-    ]
-)
+_PRIVATE = {
+    *("_assert_scalar", "_assert_async", "_assert_tensor_metadata", "_is_all_true", "_is_any_true"),
+    *("_to_copy", "_local_scalar_dense", "_unique2", "_cdist_forward", "_embedding_bag"),
+    *("_softmax", "_log_softmax", "_safe_softmax"),
+    *("_weight_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
+    *("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+    *("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d"),
+    *("_fft_r2c", "_fft_c2r", "_fft_c2c"),
+    *("_pack_padded_sequence", "_pad_packed_sequence"),
+}
 # A string argument may only choose among an op's modes. That rules out the ops that take a file's name.
-_TEXT_ARGUMENTS = frozenset(
-    [
-        "approximate",
-        "assert_msg",
-        "equation",
-        "format",
-        "indexing",
-        "mode",
-        "norm",
-        "ord",
-        "p",
-        "pad_mode",
-        "padding",
-        "reduce",
-        "rounding_mode",
-        "side",
-    ]
-)
+_TEXT_ARGUMENTS = {
+    *("mode", "pad_mode", "rounding_mode", "approximate", "indexing", "padding", "reduce", "side"),
+    *("norm", "ord", "p"),
+    *("assert_msg", "equation", "format"),
+}
 _RAW_MEMORY = frozenset({"set", "set_", "set_data", "resize_", "resize_as_", "record_stream"})
 
 

@@ -64,9 +64,8 @@ def decode_module(encoded: dict[str, Any], read_tensor: Callable[[int], Tensor])
         inputs = decode_structure(signature["inputs"])
         for keyword_name in inputs.child(1).context:
             _identifier(keyword_name)
-        set_call_signature(
-            graph, list(map(_identifier, signature["names"])), inputs, decode_structure(signature["outputs"])
-        )
+        names = list(map(_identifier, signature["names"]))
+        set_call_signature(graph, names, inputs, decode_structure(signature["outputs"]))
     return (Model if signature else GraphModule)(children, graph).eval()
 
 
@@ -78,19 +77,14 @@ def _encode_node(node: Node, index_of: Callable[[Node], int], add_tensor: Callab
         child, entry["path"] = attribute(node), _path(str(node.target))
         if isinstance(child, GraphModule):
             return entry | {"kind": "graph", "graph": encode_module(child, add_tensor)}
-        return entry | {
-            "kind": "parameter" if isinstance(child, nn.Parameter) else "buffer",
-            "tensor": add_tensor(child),
-        }
+        kind = "parameter" if isinstance(child, nn.Parameter) else "buffer"
+        return entry | {"kind": kind, "tensor": add_tensor(child)}
     entry["args"] = encode_value(list(node.args), index_of)
     if node.op == "output":
         return entry | {"kind": "output"}
     if node.target == GUARD:
-        return entry | {
-            "kind": "guard",
-            "inputs": attribute(node).dumps(),
-            "relations": attribute(node).dump_relations(),
-        }
+        guard = attribute(node)
+        return entry | {"kind": "guard", "inputs": guard.dumps(), "relations": guard.dump_relations()}
     entry["kwargs"] = {key: encode_value(argument, index_of) for key, argument in node.kwargs.items()}
     return entry | {"kind": "call", "op": name_of(node.target), "notes": notes(node)}
 

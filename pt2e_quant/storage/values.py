@@ -58,9 +58,8 @@ def encode_structure(spec: pytree.TreeSpec) -> Any:
     children = [encode_structure(spec.child(index)) for index in range(spec.num_children)]
     if spec.type is namedtuple:
         return {"type": "namedtuple", "context": [spec.context.__name__, spec.context._fields], "children": children}
-    name = (
-        spec.type.__name__ if spec.type in _CONTAINERS.values() else f"{spec.type.__module__}.{spec.type.__qualname__}"
-    )
+    kind = spec.type
+    name = kind.__name__ if kind in _CONTAINERS.values() else f"{kind.__module__}.{kind.__qualname__}"
     if not _is_json(spec.context):
         raise QuantizationError(
             f"The model takes or returns a {name} of {spec.context}, which a file cannot hold. Use tuples, or dicts "
@@ -78,11 +77,8 @@ def decode_structure(encoded: Any) -> pytree.TreeSpec:
     """Nothing is imported. A class that this process does not know becomes a dict of its fields."""
     if encoded is None:
         return pytree.tree_structure(0)
-    name, context, children = (
-        encoded["type"],
-        encoded["context"],
-        [decode_structure(each) for each in encoded["children"]],
-    )
+    name, context = encoded["type"], encoded["context"]
+    children = [decode_structure(each) for each in encoded["children"]]
     if name == "namedtuple":
         return pytree.TreeSpec(namedtuple, namedtuple(*context), children)
     known = {f"{kind.__module__}.{kind.__qualname__}": kind for kind in pytree.SUPPORTED_NODES} | _CONTAINERS

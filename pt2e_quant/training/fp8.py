@@ -77,10 +77,8 @@ def _product(a: Tensor, b: Tensor, a_block: Sizes, b_block: Sizes, dtype: torch.
         operands = (a_codes, a_qparams.scale, None, b_codes, b_qparams.scale, None)
         return getattr(torch.ops, cuda.NAMESPACE).scaled_linear.default(*operands, dtype, *cuda.Epilogue())
     with torch.autocast(a.device.type, enabled=False):
-        a, b = (
-            affine.dequantize(a_codes, a_qparams, _FORMAT, a_block),
-            affine.dequantize(b_codes, b_qparams, _FORMAT, b_block),
-        )
+        a = affine.dequantize(a_codes, a_qparams, _FORMAT, a_block)
+        b = affine.dequantize(b_codes, b_qparams, _FORMAT, b_block)
         return (a @ b.T).to(dtype)
 
 

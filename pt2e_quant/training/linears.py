@@ -55,11 +55,9 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         time_first = query.dim() == 3 and not self.batch_first
         biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        projections = zip(self.products, (query, key, value), self.matrices(), biases, strict=True)
         query, key, value = (
-            self._by_head(product(x, weight, bias), time_first)
-            for product, x, weight, bias in zip(
-                self.products, (query, key, value), self.matrices(), biases, strict=True
-            )
+            self._by_head(product(x, weight, bias), time_first) for product, x, weight, bias in projections
         )
         is_causal = is_causal and key_padding_mask is None and not need_weights  # otherwise attn_mask says it
         mask = None if attn_mask is None or is_causal else _additive(attn_mask, query.dtype)

@@ -121,9 +121,8 @@ class _Multiply(torch.autograd.Function):
 
 def _sparse_linear(x: Tensor, weight: Tensor) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
-        return F.linear(
-            x.contiguous(), torch.sparse.to_sparse_semi_structured(weight.detach().contiguous())
-        ).contiguous()
+        sparse = torch.sparse.to_sparse_semi_structured(weight.detach().contiguous())
+        return F.linear(x.contiguous(), sparse).contiguous()
 
 
 @constant_when_compiled

@@ -98,9 +98,8 @@ class Ranking:
     def _wider_presets(self) -> list[str]:
         config = as_config(self._start.config)
         assert config is not None
-        is_low_bit = config.weight is not None and (
-            config.weight.format.bits < 8 or not config.weight.format.is_integer
-        )
+        weights = config.weight
+        is_low_bit = weights is not None and (weights.format.bits < 8 or not weights.format.is_integer)
         if config.is_static:
             names = ["w8a8-dynamic", "w8a16"]
         else:

@@ -37,9 +37,7 @@ def int8_conv(
     `padding` has the amounts before each axis, then those after each.
     """
     operands = launching.contiguous(x, x_scale, x_zero, weight, weight_scale, weight_sums)
-    out = _result(
-        x, x_scale, x_zero, weight, weight_scale, weight_sums, stride, padding, dilation, groups, dtype, *fused
-    )
+    out = _result(*operands, stride, padding, dilation, groups, dtype, *fused)
     pixels, outputs, channels = launching.rows_of(out), len(weight), int(weight.shape[-1]) * groups
     if x.shape[-1] != channels:
         raise QuantizationError(f"The convolution takes {channels} channels, but got {x.shape[-1]}.")

@@ -109,10 +109,9 @@ def _require_usable(prepared: GraphModule, methods: list[Algorithm] | None, *, h
 
 def _become(module: GraphModule, other: GraphModule) -> None:
     def members(owner: GraphModule) -> dict[str, Any]:
-        tensors = (
-            each(recurse=False, remove_duplicate=False) for each in (owner.named_parameters, owner.named_buffers)
-        )
-        return {name: member for named in (*tensors, owner.named_children()) for name, member in named}
+        parameters = owner.named_parameters(recurse=False, remove_duplicate=False)
+        buffers = owner.named_buffers(recurse=False, remove_duplicate=False)
+        return dict([*parameters, *buffers, *owner.named_children()])
 
     for name in members(module):
         delattr(module, name)

@@ -76,9 +76,8 @@ def _sample(seen: Seen, wanted: float, weight: Tensor, generator: torch.Generato
         odds = (wanted / numbers.bincount()[numbers]).clamp(max=1) * (numbers == seen.routes)
     index = (torch.rand(positions, generator=generator).to(odds.device) < odds).nonzero(as_tuple=True)
     if seen.residual is None:
-        exact = added = rounded.new_zeros(
-            len(index[0]), weight.shape[0] * weight.shape[1] if seen.routes is None else 0
-        )
+        outputs = weight.shape[0] * weight.shape[1] if seen.routes is None else 0
+        exact = added = rounded.new_zeros(len(index[0]), outputs)
     else:
         exact, added = (layer.at_positions(each)[index].float() for each in seen.residual)
     rows = inputs[index].flatten(1), differences[index].flatten(1), added, exact - added, (weights / odds)[index]

@@ -56,9 +56,8 @@ class Channels:
         self._is_own_pass = not self.is_absorbed and (link.follows_kernel or not is_static)
         reuse = sum(multiply_adds(layer) / max(elements(operand(layer)), 1) for layer in link.consumers)
         # Low-bit weights are for a few rows at a time, where each further op counts.
-        is_low_bit = any(
-            (encoding := _encoding_at(operand(layer, 1))) and encoding.format.bits < 8 for layer in link.consumers
-        )
+        weights = (_encoding_at(operand(layer, 1)) for layer in link.consumers)
+        is_low_bit = any(encoding and encoding.format.bits < 8 for encoding in weights)
         self.is_cheap = not self._is_own_pass or (reuse >= _REUSE_THAT_HIDES_A_PASS and not is_low_bit)
 
     @cached_property

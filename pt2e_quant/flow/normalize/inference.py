@@ -60,16 +60,10 @@ def _casts_to_itself(node: Node) -> bool:
     if op_of(node) not in _CASTS or not is_tensor(node):
         return False
     given, before, after = arguments(node), value(operand(node)), value(node)
-    return (
-        not given.get("copy")
-        and not given.get("memory_format")
-        and (before.dtype, before.device) == (after.dtype, after.device)
-    )
+    may_copy = given.get("copy") or given.get("memory_format")
+    return not may_copy and (before.dtype, before.device) == (after.dtype, after.device)
 
 
 def _is_intermediate(node: Node) -> bool:
-    return (
-        operand(node).op == "call_function"
-        and not aliasing.viewed(operand(node))
-        and all(u.op != "output" for u in node.users)
-    )
+    is_computed = operand(node).op == "call_function" and not aliasing.viewed(operand(node))
+    return is_computed and all(user.op != "output" for user in node.users)

@@ -16,9 +16,8 @@ from pt2e_quant.layers.kinds.batched import batched_linear
 
 aten = torch.ops.aten
 
-_SHORTEST_BATCHED_SUM = (
-    8  # batches of smaller matrices are mostly geometry, where rounding costs much and gains nothing
-)
+# Batches of smaller matrices are mostly geometry, where rounding costs much and gains nothing.
+_SHORTEST_BATCHED_SUM = 8
 
 
 def matmuls_to_linear(module: GraphModule) -> None:

@@ -43,9 +43,8 @@ def _convolution(node: Node, build: Builder) -> None:
     if unbatched := value(x).dim() == len(kernel) + 1:
         x = build.call(aten.unsqueeze.default, x, 0)
     if isinstance(given["padding"], str):
-        totals = [
-            spacing * (size - 1) * (given["padding"] == "same") for size, spacing in zip(kernel, dilation, strict=True)
-        ]
+        is_same = given["padding"] == "same"
+        totals = [spacing * (size - 1) * is_same for size, spacing in zip(kernel, dilation, strict=True)]
         padding = [total // 2 for total in totals]
         if any(total % 2 for total in totals):
             x = build.call(aten.pad.default, x, [side for total in reversed(totals) for side in (0, total % 2)])
@@ -102,9 +101,8 @@ def _split(node: Node, build: Builder) -> None:
     x, axis = operand(node), arguments(node)["dim"]
     parts = node.meta["val"]
     lengths = [1 if op_of(node) is aten.unbind else part.shape[axis] for part in parts]
-    if all(isinstance(length, int) for length in lengths) and all(
-        user.target is operator.getitem for user in node.users
-    ):
+    is_static = all(isinstance(length, int) for length in lengths)
+    if is_static and all(user.target is operator.getitem for user in node.users):
         starts = list(accumulate(lengths, initial=0))
         for item in list(node.users):
             index: Any = item.args[1]

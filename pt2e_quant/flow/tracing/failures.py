@@ -80,9 +80,8 @@ def _is_the_models(frame: FrameType) -> bool:
 
 def _places(frames: list[tuple[FrameType, int]]) -> str:
     """Show the line that failed and, if that is a library's, the user's own line that led to it."""
-    own = [
-        each for each in frames if not Path(each[0].f_code.co_filename).is_relative_to(sysconfig.get_path("purelib"))
-    ]
+    libraries = sysconfig.get_path("purelib")
+    own = [each for each in frames if not Path(each[0].f_code.co_filename).is_relative_to(libraries)]
     return "".join(traceback.StackSummary.extract(iter(dict.fromkeys([*own[-1:], *frames[-1:]]))).format())
 
 

@@ -26,9 +26,8 @@ class EmbeddingBag(Table, ops=[aten.embedding_bag, aten._embedding_bag]):
             padding = None
         if padding is not None:
             padding, given["padding_idx"] = padding % shape(given["weight"])[0], 0
-        rows = build.call(
-            aten.constant_pad_nd.default, build.call(aten.flatten.using_ints, indices), [1, 0], padding or 0
-        )
+        flat = build.call(aten.flatten.using_ints, indices)
+        rows = build.call(aten.constant_pad_nd.default, flat, [1, 0], padding or 0)
         given |= {"weight": lookup(rows), "indices": build.inline(_numbered, indices, padding)}
         assert callable(op)
         results = build.call(op, *given.values())

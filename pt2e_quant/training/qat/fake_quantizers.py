@@ -98,9 +98,8 @@ class DerivedQuantizer(FakeQuantizer):
         block = (self.encoding.block or blocks.per_channel(0)) if scale.numel() > 1 else None
         sizes = blocks.resolve(block, x.dim(), weight=True)
         grid = blocks.grid(x.shape, sizes)
-        return rounded(
-            x, QParams(scale.reshape(grid), zero_point.reshape(grid)), self.encoding.format, sizes, clips=False
-        )
+        on_grid = QParams(scale.reshape(grid), zero_point.reshape(grid))
+        return rounded(x, on_grid, self.encoding.format, sizes, clips=False)
 
     @torch.no_grad()
     def qparams(self) -> QParams:

@@ -48,9 +48,8 @@ def _fold_layer(layer: Node, followers: Iterator[Node], formulas: Formulas) -> N
             if norm and scales:
                 norm["weight"] = formulas.call(apply_to_channels, norm["weight"], 1.0, *affine)
             elif scales:
-                weight = formulas.call(
-                    scale_outputs, weight, formulas.call(apply_to_channels, None, 1.0, *affine), groups
-                )
+                factor = formulas.call(apply_to_channels, None, 1.0, *affine)
+                weight = formulas.call(scale_outputs, weight, factor, groups)
             if norm:
                 norm["bias"] = formulas.call(apply_to_channels, norm["bias"], 0.0, *affine)
             elif bias is not None or not scales:
