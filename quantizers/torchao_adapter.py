@@ -5,22 +5,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from pt2e_quant import specs
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import all_nodes, attribute, describe
 from pt2e_quant.observers.given import ForeignObserver
-from pt2e_quant.specs import (
-    ANNOTATION,
-    DerivedQuantizationSpec,
-    EncodedSpec,
-    FixedQParamsQuantizationSpec,
-    QuantizationAnnotation,
-    QuantizationSpec,
-    SharedQuantizationSpec,
-    Site,
-    Spec,
-)
 
 _ENCODING_FIELDS = ("dtype", "quant_min", "quant_max", "qscheme", "ch_axis", "is_dynamic")
 
@@ -58,13 +48,15 @@ class TorchaoQuantizer(Quantizer):
     def validate(self, model: GraphModule) -> None:
         self.wrapped.validate(model)
         for node in all_nodes(model):
-            if (annotation := node.meta.get(ANNOTATION)) is not None:
+            if (annotation := node.meta.get(specs.ANNOTATION)) is not None:
                 inputs = {source: _translate(spec, node) for source, spec in (annotation.input_qspec_map or {}).items()}
                 output = _translate(annotation.output_qspec, node)
-                node.meta[ANNOTATION] = QuantizationAnnotation(inputs, output, annotation.allow_implicit_sharing)
+                node.meta[specs.ANNOTATION] = specs.QuantizationAnnotation(
+                    inputs, output, annotation.allow_implicit_sharing
+                )
 
-    def adjust_observers(self, model: GraphModule, names: dict[Site, str]) -> None:
-        ours: dict[Site, Any] = {site: model.get_submodule(name) for site, name in names.items()}
+    def adjust_observers(self, model: GraphModule, names: dict[specs.Site, str]) -> None:
+        ours: dict[specs.Site, Any] = {site: model.get_submodule(name) for site, name in names.items()}
         theirs = {site: observer.wrapped for site, observer in ours.items() if isinstance(observer, ForeignObserver)}
         adjusted = dict(theirs)
         if callback := getattr(self.wrapped, "prepare_obs_or_fq_callback", None):
@@ -81,11 +73,11 @@ class TorchaoQuantizer(Quantizer):
                 names[site] = renamed[observer]
 
 
-def _translate(spec: Any, node: Node) -> Spec | None:
-    if spec is None or isinstance(spec, EncodedSpec | SharedQuantizationSpec):
+def _translate(spec: Any, node: Node) -> specs.Spec | None:
+    if spec is None or isinstance(spec, specs.EncodedSpec | specs.SharedQuantizationSpec):
         return spec
     if hasattr(spec, "edge_or_node"):
-        return SharedQuantizationSpec(spec.edge_or_node)
+        return specs.SharedQuantizationSpec(spec.edge_or_node)
     if spec.dtype in (torch.float32, None):  # torchao's way to say that a tensor stays as it is
         return None
     if spec.dtype.is_floating_point and spec.dtype.itemsize > 1:
@@ -95,7 +87,7 @@ def _translate(spec: Any, node: Node) -> Spec | None:
         encoding["ch_axis"] = None
     encoding["is_dynamic"] = bool(encoding["is_dynamic"])
     if hasattr(spec, "derive_qparams_fn"):
-        return DerivedQuantizationSpec(None, spec.derived_from, spec.derive_qparams_fn, **encoding)
+        return specs.DerivedQuantizationSpec(None, spec.derived_from, spec.derive_qparams_fn, **encoding)
     if hasattr(spec, "scale"):
-        return FixedQParamsQuantizationSpec(None, spec.scale, spec.zero_point, **encoding)
-    return QuantizationSpec(observer=spec.observer_or_fake_quant_ctr, **encoding)
+        return specs.FixedQParamsQuantizationSpec(None, spec.scale, spec.zero_point, **encoding)
+    return specs.QuantizationSpec(observer=spec.observer_or_fake_quant_ctr, **encoding)

@@ -84,15 +84,12 @@ def _lower_experts(match: Match, build: Builder) -> Node:
 
 def _lower_batched(match: Match, build: Builder) -> Node:
     x, weights = match.input, read_table(match)
-    if (quantized := dequantized(x)) and quantized.per_tensor and _fits_int8_kernel(x, weights):
+    is_static = (quantized := dequantized(x)) and quantized.per_tensor
+    if is_static and int8_gemm.takes(x, weights, None) and sums_fit(weights.codes):
         y = _as_grouped_convolution(build, x, weights)
     else:
         y = build.call(x86.grouped_batched.default, *low_bit_gemm.operands(build, x, weights, None))
     return from_kernel(build, y, match.output, channels_last=False)
-
-
-def _fits_int8_kernel(x: Node, weights: Weights) -> bool:
-    return int8_gemm.takes(x, weights, None) and sums_fit(weights.codes)
 
 
 def _as_grouped_convolution(build: Builder, x: Node, weights: Weights) -> Node:
