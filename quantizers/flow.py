@@ -14,24 +14,15 @@ from pt2e_quant.specs import ANNOTATION, EncodedSpec, SharedQuantizationSpec, Sp
 aten = torch.ops.aten
 
 _MOVE = Step(ops.MOVEMENT | {aten.expand, aten.repeat_interleave, aten.to, aten.type_as})
-_CARRY_MASKS = (
-    ops.MOVEMENT
-    | ops.CAT
-    | {aten.add, aten.sub, aten.mul, aten.div, aten.to, aten.expand, aten.masked_fill, aten.where}
-)
+_ARITHMETIC = {aten.add, aten.sub, aten.mul, aten.div}
+_CARRY_MASKS = ops.MOVEMENT | ops.CAT | _ARITHMETIC | {aten.to, aten.expand, aten.masked_fill, aten.where}
 
 
 def is_static_byte(spec: Spec | None) -> bool:
     """Say whether a spec gives bytes with one fixed scale, which is what passes from kernel to kernel."""
-    if isinstance(spec, SharedQuantizationSpec):
-        return True
-    return (
-        isinstance(spec, EncodedSpec)
-        and spec.format.is_integer
-        and spec.format.bits <= 8
-        and spec.block is None
-        and not spec.dynamic
-    )
+    if isinstance(spec, EncodedSpec):
+        return spec.format.is_integer and spec.format.bits <= 8 and spec.block is None and not spec.dynamic
+    return isinstance(spec, SharedQuantizationSpec)
 
 
 def wanted_quantized(model: GraphModule, passes_bytes: Callable[[Node], bool]) -> set[Node]:

@@ -33,17 +33,16 @@ def _is_batched(pool: Node) -> bool:
     return value(pool).dim() == dimensions + 2 and fixed and not given.get("divisor_override")
 
 
+def _multiplies_matrices(product: Node) -> bool:
+    return all(is_float(factor) and value(factor).dim() >= 2 for factor in product.all_input_nodes)
+
+
 def _pads_with_own_values(pad: Node) -> bool:
     return not arguments(pad)["value"] and arguments(pad).get("mode", "constant") != "circular"
 
 
 # These patterns say what the kernels fuse. The lowering uses them too.
-MATMUL = Pattern(
-    Step(
-        ops.MATMUL, lambda node: all(is_float(factor) and value(factor).dim() >= 2 for factor in node.all_input_nodes)
-    ),
-    EPILOGUE,
-)
+MATMUL = Pattern(Step(ops.MATMUL, _multiplies_matrices), EPILOGUE)
 ATTENTION = patterns.op(ops.ATTENTION)
 SUM = Pattern(RESIDUAL, (ACTIVATION, patterns.CLAMP))
 LONE_ACTIVATION = Pattern(ACTIVATION | patterns.CLAMP)
@@ -71,9 +70,8 @@ class X86Quantizer(Quantizer):
         if inputs is None:
             return True
         if inputs.dynamic:
-            return inputs.block == (1, -1) and (
-                not inputs.format.is_integer or (str(inputs.format), inputs.symmetric) == ("int8", False)
-            )
+            is_affine_int8 = str(inputs.format) == "int8" and not inputs.symmetric
+            return inputs.block == (1, -1) and (is_affine_int8 or not inputs.format.is_integer)
         return inputs.format.is_integer and inputs.format.bits <= 16 and inputs.block is None
 
     def annotate(self, model: GraphModule) -> None:

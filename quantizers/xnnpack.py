@@ -49,9 +49,8 @@ class XNNPACKQuantizer(Quantizer):
         if inputs.dynamic:
             per_token = inputs.block == (1, -1) and not inputs.symmetric
             return per_token and weights.block is not None and (not group or weights.format.bits == 4)
-        return not group and all(
-            flow.is_static_byte(s) and s and s.format == FORMATS["int8"] for s in (inputs, outputs)
-        )
+        are_int8 = all(flow.is_static_byte(s) and s and s.format == FORMATS["int8"] for s in (inputs, outputs))
+        return not group and are_int8
 
     def annotate(self, model: GraphModule) -> None:
         for match in _LAYER.find(model):

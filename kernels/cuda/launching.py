@@ -77,12 +77,8 @@ def new_result(x: Tensor, shape: list[Any], dtype: torch.dtype, epilogue: Epilog
 def epilogue_arguments(out: Tensor, epilogue: Epilogue) -> dict[str, Any]:
     bias, residual, requantize = contiguous(epilogue.bias, epilogue.residual, epilogue.requantize)
     tensors = {"out": out, "bias": bias, "residual": residual, "requantize": requantize}
-    return tensors | {
-        "ACTIVATION": epilogue.activation,
-        "SLOPE": epilogue.slope,
-        "LOW": epilogue.low,
-        "HIGH": epilogue.high,
-    }
+    constants = {"ACTIVATION": epilogue.activation, "SLOPE": epilogue.slope, "LOW": epilogue.low, "HIGH": epilogue.high}
+    return tensors | constants
 
 
 def _without_gradient(ctx: Any, inputs: Any, output: Any) -> None:

@@ -20,7 +20,7 @@ from pt2e_quant.quantizers import x86 as fusions
 
 aten = torch.ops.aten
 
-_TAKE_IMAGES = AnyConvolution.ops | ops.MAX_POOL | ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL
+_TAKE_IMAGES = AnyConvolution.ops | ops.POOLS
 
 
 def lower_dequantizes(model: GraphModule) -> None:

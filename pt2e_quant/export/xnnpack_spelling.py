@@ -17,8 +17,7 @@ from pt2e_quant.qdq.ops import CHOOSE, standard
 aten = torch.ops.aten
 
 # After these, the delegate keeps a tensor channels-last.
-_ON_IMAGES = AnyConvolution.ops | ops.MAX_POOL | ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL
-_ON_IMAGES |= {aten.upsample_bilinear2d, aten.prelu, aten.batch_norm}
+_ON_IMAGES = AnyConvolution.ops | ops.POOLS | {aten.upsample_bilinear2d, aten.prelu, aten.batch_norm}
 
 
 def respell(model: GraphModule) -> None:

@@ -24,12 +24,10 @@ def settle_scales(model: GraphModule) -> dict[str, Observer]:
     for node in nodes:
         if node.kwargs.get("constant"):
             _observe_constant(node, observers[str(node.target)])
-    settled = {
-        name: observer
-        if observer.encoding.dynamic or isinstance(observer, DerivedObserver)
-        else _settle(observer, node_of[name])
-        for name, observer in observers.items()
-    }
+    settled = dict(observers)
+    for name, observer in observers.items():
+        if not (observer.encoding.dynamic or isinstance(observer, DerivedObserver)):
+            settled[name] = _settle(observer, node_of[name])
     for layer in model.graph.nodes:
         if Affine.of(layer):
             _leave_room_for_bias(layer, settled)

@@ -22,6 +22,7 @@ MAX_POOL = frozenset({aten.max_pool1d, aten.max_pool2d, aten.max_pool3d})
 AVERAGE_POOL = frozenset({aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d})
 ADAPTIVE_AVERAGE_POOL = frozenset({aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten.adaptive_avg_pool3d})
 
+POOLS = MAX_POOL | AVERAGE_POOL | ADAPTIVE_AVERAGE_POOL
 CAT = frozenset({aten.cat})
 RESHAPES = frozenset({aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze})
 PERMUTES = frozenset({aten.permute, aten.transpose, aten.t})

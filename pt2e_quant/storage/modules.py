@@ -28,11 +28,8 @@ def encode_module(module: GraphModule, add_tensor: Callable[[Tensor], int]) -> d
     encoded: dict[str, Any] = {"nodes": [_encode_node(node, index.__getitem__, add_tensor) for node in nodes]}
     if signature := call_signature(module.graph):
         names, inputs, outputs = signature
-        encoded["signature"] = {
-            "names": names,
-            "inputs": encode_structure(inputs),
-            "outputs": encode_structure(outputs),
-        }
+        structures = {"inputs": encode_structure(inputs), "outputs": encode_structure(outputs)}
+        encoded["signature"] = {"names": names, **structures}
     return encoded
 
 

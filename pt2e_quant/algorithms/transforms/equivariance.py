@@ -18,9 +18,7 @@ aten = torch.ops.aten
 Axes = tuple[int, ...]  # those that count a tensor's channels, the slowest first: heads and features make two
 
 _ELEMENTWISE = ops.COPIES | {aten.leaky_relu, aten.neg, aten.to, aten._to_copy}
-_SPATIAL = (
-    ops.MAX_POOL | ops.AVERAGE_POOL | ops.ADAPTIVE_AVERAGE_POOL | {aten.upsample_nearest2d, aten.upsample_bilinear2d}
-)
+_SPATIAL = ops.POOLS | {aten.upsample_nearest2d, aten.upsample_bilinear2d}
 
 
 def channel_sizes(node: Node, axes: Axes) -> list[int]:
@@ -114,11 +112,7 @@ def _likeliest_factor(product: Node, axes: Axes, scaled: Collection[Node]) -> li
 
     def promise(factor: Node) -> tuple[bool, ...]:
         source = unobserved(factor)
-        return (
-            factor in scaled,
-            source.op == "get_attr",
-            op_of(source) in Affine.ops,
-            op_of(source) not in ops.ACTIVATIONS,
-        )
+        op = op_of(source)
+        return factor in scaled, source.op == "get_attr", op in Affine.ops, op not in ops.ACTIVATIONS
 
     return [max(factors, key=promise)] if factors else []

@@ -38,9 +38,8 @@ class Stacks:
             return None
         build, experts = Builder(node), self._experts_by_ends.get(ends)
         if experts is None or ends in self._written or not same_shape(experts, x, slice(1)):
-            rows = build.call(
-                aten.arange.default, size_of(build, x, 0), dtype=value(ends).dtype, device=value(x).device
-            )
+            count = size_of(build, x, 0)
+            rows = build.call(aten.arange.default, count, dtype=value(ends).dtype, device=value(x).device)
             experts = self._experts_by_ends[ends] = build.call(aten.searchsorted.Tensor, ends, rows, right=True)
         return self._multiply(build, x, stack, [0, 2, 1], experts)
 
