@@ -7,11 +7,13 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # pip compiles nothing below. If Python kept no bytecode either, each process of the tests would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint site
+.PHONY: demo install test test-oldest lint site
 
 # make demo PHOTOS=folder uses your own pictures.
 demo: $(VENV)/installed
 	@$(BIN)/python tutorials/demo.py $(if $(PHOTOS),--photos "$$PHOTOS")
+
+install: $(VENV)/installed $(OLDEST)/installed
 
 test: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
