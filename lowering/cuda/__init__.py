@@ -1,5 +1,6 @@
 """The CUDA backend."""
 
+from pt2e_quant.decoding.rotary import fuse_rotations
 from pt2e_quant.flow.lower import Backend
 from pt2e_quant.kernels.cuda import NAMESPACE
 from pt2e_quant.lowering import layout
@@ -13,6 +14,7 @@ BACKEND = Backend(
     before=(placement.require_one_gpu, layout.protect_strides),
     after=(
         layout.cancel_permutes,
+        fuse_rotations,
         merging.merge_sibling_linears,
         prologue.fuse_prologues,
         prologue.lower_norms,

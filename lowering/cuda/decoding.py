@@ -8,18 +8,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from pt2e_quant.base.errors import QuantizationError
-from pt2e_quant.decoding import islands, rotary
+from pt2e_quant.decoding import islands
+from pt2e_quant.decoding.attention import CAUSAL_ATTENTION, CROSS_ATTENTION, rotated
 from pt2e_quant.decoding.cache import KVCache, with_cache
+from pt2e_quant.graph.nodes import arguments
 
 _MOST_STEPS = 8  # batch sizes that keep their graph
 _lock = threading.Lock()  # a step has one set of buffers, and one graph is captured at a time
 
 
 def steps_for(model: GraphModule) -> "Steps | None":
-    return Steps(model) if islands.has_fixed_course(model) else None
+    return Steps(model) if islands.has_fixed_course(model) and not any(map(_lacks_kernel, model.graph.nodes)) else None
+
+
+def _lacks_kernel(node: Node) -> bool:
+    if node.target is CAUSAL_ATTENTION:
+        return any(map(arguments(node).get, ("bias", "softcap", "sinks")))
+    return node.target is CROSS_ATTENTION
 
 
 class Steps:
@@ -27,13 +35,14 @@ class Steps:
 
     def __init__(self, model: GraphModule) -> None:
         self._model, self._cached = model, with_cache(model)
-        rotary.fuse_rotations(self._cached)
         self.by_batch: dict[int, Step] = {}
 
     def __call__(self, cache: KVCache, *inputs: Tensor) -> list[Tensor]:
+        if cache.is_converted:  # the kernel keeps keys and values in the dtype of the query
+            return list(self._cached(cache, *inputs))
         batch = len(cache.unpadded)
         with _lock:
-            step = self.by_batch.pop(batch) if batch in self.by_batch else Step(self._cached, cache, inputs)
+            step = self.by_batch.pop(batch) if batch in self.by_batch else Step(self._cached.step, cache, inputs)
             self.by_batch[batch] = step
             if len(self.by_batch) > _MOST_STEPS:
                 del self.by_batch[next(iter(self.by_batch))]
@@ -77,7 +86,11 @@ class Step:
             self._loaded = addresses
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-        return self._kernels.append_and_attend(query, key, value, self._position, self._addresses, layer, *options)
+        scale, window, *_, cos, sin = options
+        if cos is not None and cos.shape[3] != query.shape[3]:  # the kernel rotates only whole heads
+            query, key, cos, sin = rotated(query, cos, sin), rotated(key, cos, sin), None, None
+        state = self._position, self._addresses
+        return self._kernels.append_and_attend(query, key, value, *state, layer, scale, window, cos, sin)
 
     def _run(self) -> list[Tensor]:
         return list(self.fused(self, *self._inputs))

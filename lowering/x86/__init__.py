@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from pt2e_quant.decoding.rotary import fuse_rotations
 from pt2e_quant.flow.lower import Backend
 from pt2e_quant.kernels.x86 import build, entry_points, library, schemas
 from pt2e_quant.kernels.x86.ops import x86
@@ -48,6 +49,7 @@ BACKEND = Backend(
         between_layers.lower_dequantizes,
         layout.cancel_permutes,
         lookups.fold_lookups,
+        fuse_rotations,
         merging.merge_sibling_linears,
         prologue.PROLOGUES.fuse,
         prologue.lower_norms,

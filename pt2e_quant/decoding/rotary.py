@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
+from pt2e_quant.decoding.attention import CAUSAL_ATTENTION
 from pt2e_quant.graph import aliasing
-from pt2e_quant.graph.nodes import operand, same_shape, value
+from pt2e_quant.graph.nodes import arguments, same_shape, value
 from pt2e_quant.patterns import Match, subgraph
 
 
@@ -26,11 +27,39 @@ def _check(match: Match) -> str | None:
 _ROTATION = subgraph(_rotation, check=_check)
 
 
-def fuse_rotations(cached: GraphModule) -> None:
-    """Where a query and a key are rotated alike, give `attend` them as they were, and then the cosines and sines."""
-    aliasing.mark_written(cached.graph)
-    for node in cached.graph.find_nodes(op="call_method"):
-        query, key = (next(_ROTATION.ending_at(operand(node, index), node), None) for index in (2, 3))
-        if query and key and (query["cos"], query["sin"]) == (key["cos"], key["sin"]):
-            node.args = (*node.args[:2], query["x"], key["x"], *node.args[4:], query["cos"], query["sin"])
-    cached.recompile()
+def _first_features(rotated: Tensor, x: Tensor, width: int) -> Tensor:
+    return torch.cat([rotated, x[..., width:]], -1)
+
+
+def _slice(x: Tensor, width: int) -> Tensor:
+    return x[..., :width]
+
+
+_JOINED, _SLICE = subgraph(_first_features), subgraph(_slice)
+
+
+def fuse_rotations(model: GraphModule) -> None:
+    """Where a query and a key are rotated alike, give attention them as they were, with the cosines and sines."""
+    aliasing.mark_written(model.graph)
+    for node in model.graph.find_nodes(op="call_function", target=CAUSAL_ATTENTION):
+        given = arguments(node)
+        query, key = (_unrotated(given[name], node) for name in ("query", "key"))
+        if query and key and query[1:] == key[1:] and given["cos"] is None:
+            given |= {"query": query[0], "key": key[0], "cos": query[1], "sin": query[2]}
+            node.args, node.kwargs = tuple(given.values()), {}
+
+
+def _unrotated(y: Node, reader: Node) -> tuple[Node, Node, Node] | None:
+    """Return a tensor before the rotation of each head, or of its first features, and the cosines and sines."""
+    joined = next(_JOINED.ending_at(y, reader), None)
+    rotation = next(_ROTATION.ending_at(joined["rotated"] if joined else y, reader), None)
+    if rotation is None or joined is None:
+        return rotation and (rotation["x"], rotation["cos"], rotation["sin"])
+    part = next(_SLICE.ending_at(rotation["x"], reader), None)
+    if (
+        part is None
+        or (part["x"], part["width"]) != (joined["x"], joined["width"])
+        or value(part["x"]).dtype != value(y).dtype
+    ):
+        return None
+    return part["x"], rotation["cos"], rotation["sin"]
