@@ -116,6 +116,19 @@ def quantize(
         if config.config is None and not any(config.layers.values()) and not strict:
             return editable_copy(program)  # what `tune` gives if nothing is faster than float
     prepared = prepare_pt2e(program, quantizer)
+    return complete(prepared, calibration, chosen, algorithms, strict=strict, checkpoint=checkpoint)
+
+
+def complete(
+    prepared: GraphModule,
+    calibration: Iterable[Batch] | None,
+    backend: Backend,
+    algorithms: Algorithms,
+    *,
+    strict: bool,
+    checkpoint: PathLike | None = None,
+) -> GraphModule:
+    """Take a prepared model through the remaining steps of `quantize`."""
     needs_data = needs_calibration(prepared)
     if needs_data and calibration is None:
         raise QuantizationError(
@@ -124,8 +137,8 @@ def quantize(
         )
     if needs_data or algorithms or checkpoint:
         calibrate(prepared, calibration, algorithms=algorithms, checkpoint=checkpoint)
-    if chosen.rules:
-        return lower_with(convert_opened(prepared), chosen, strict=strict)
+    if backend.rules:
+        return lower_with(convert_opened(prepared), backend, strict=strict)
     converted = convert_pt2e(prepared)
     if strict:
         require_none_in_float(describe_layers(opened(converted)))

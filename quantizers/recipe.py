@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
 from torch.fx import Node
 
 from pt2e_quant.algorithms.runs.recovery import Algorithms, methods_of
@@ -86,7 +87,13 @@ class _ByLayer(Selection):
 
     def require_matches(self, nodes: Iterable[Node]) -> None:
         super().require_matches(nodes := list(nodes))
-        names = {layer_name(node) for node in nodes if is_layer(node)}
+        self._require_layers({layer_name(node) for node in nodes if is_layer(node)})
+
+    def require_modules(self, model: nn.Module) -> None:
+        super().require_modules(model)
+        self._require_layers({name for name, _ in model.named_modules(remove_duplicate=False)})
+
+    def _require_layers(self, names: set[str]) -> None:
         for glob in self.by_layer:
             if not any(matching([glob], name) for name in names):
                 raise QuantizationError(f"The model has no layer {glob!r}, as the recipe has. {nearest(glob, names)}")

@@ -12,7 +12,7 @@ import torch
 import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed ops
 from torch import nn
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.fx import Graph
 from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
 from torch.utils import _pytree as pytree
@@ -64,6 +64,11 @@ def with_signature(function: Callable[..., Any], schema: str) -> Callable[..., A
 def fake_mode_of(value: Any) -> AbstractContextManager[Any] | None:
     """Return the mode of the first fake tensor in a value."""
     return next((leaf.fake_mode for leaf in pytree.tree_leaves(value) if isinstance(leaf, FakeTensor)), None)
+
+
+def without_computing() -> FakeTensorMode:
+    """Return a mode in which ops take any tensors, and give fake ones."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 @contextmanager

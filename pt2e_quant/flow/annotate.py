@@ -37,7 +37,8 @@ def annotate(model: GraphModule, parts: list[list[Quantizer]]) -> GraphModule:
             _annotate_graph(inner, chain)
     for quantizer, *_ in parts:
         quantizer.validate(model)
-    if not any(_has_spec(node.meta.get(ANNOTATION)) for node in all_nodes(model)):
+    is_whole = not any(chain[0].selection.sees_a_part for chain in parts)
+    if is_whole and not any(_has_spec(node.meta.get(ANNOTATION)) for node in all_nodes(model)):
         names = " and ".join(str(chain[0]) for chain in parts)
         layers = [node for node in all_nodes(model) if (weights := weights_of(node)) and all(map(is_stored, weights))]
         reasons = "; ".join(f"{describe(node)}: {reason_for(node)}" for node in layers[:3])

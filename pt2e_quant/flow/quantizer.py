@@ -94,7 +94,8 @@ class Quantizer:
         leave_in_float(match.node, Reason.UNSUPPORTED, why)
 
     def check_selectors(self, model: GraphModule) -> None:
-        self.selection.require_matches(all_nodes(model))
+        if not self.selection.sees_a_part:
+            self.selection.require_matches(all_nodes(model))
 
     @cached_property
     def selection(self) -> Selection:

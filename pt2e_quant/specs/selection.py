@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
+from torch import nn
 from torch.fx import Node
 
 from pt2e_quant.base.errors import QuantizationError
@@ -23,6 +24,7 @@ class Selection:
     by_name: dict[str, Choice] = field(default_factory=dict)
     by_type: dict[type, Choice] = field(default_factory=dict)
     by_operator: dict[Any, Choice] = field(default_factory=dict)
+    sees_a_part: bool = False  # of a model at a time, in which nothing need match
 
     def config_for(self, node: Node) -> Choice:
         return next(self._choices(node), self.everywhere)
@@ -36,16 +38,24 @@ class Selection:
         calls = [node for node in nodes if node.op == "call_function"]
         paths = {path for node in calls for path in _paths(node)} if self.by_name else set()
         kinds = {kind for node in calls for _, kind in module_stack(node)} if self.by_type else set()
+        self._require_among(paths, kinds)
         operators = {op_of(node) for node in calls}
+        for operator in self.by_operator:
+            if operator not in operators:
+                raise _no_match("set_operator_type", str(operator), map(str, operators))
+
+    def require_modules(self, model: nn.Module) -> None:
+        """Do the same for names and types, without a graph."""
+        modules = dict(model.named_modules(remove_duplicate=False))
+        self._require_among(set(modules), {_class_name(type(module)) for module in modules.values()})
+
+    def _require_among(self, paths: set[str], kinds: set[str]) -> None:
         for name in self.by_name:
             if not any(matching([name], path) for path in paths):
                 raise _no_match("set_module_name", name, paths - {""})
         for kind in self.by_type:
             if not kinds & _class_names(kind).keys():
                 raise _no_match("set_module_type", kind.__name__, {name.rpartition(".")[2] for name in kinds})
-        for operator in self.by_operator:
-            if operator not in operators:
-                raise _no_match("set_operator_type", str(operator), map(str, operators))
 
     def _choices(self, node: Node) -> Iterator[Choice]:
         for path in _paths(node) if self.by_name else ():
@@ -79,7 +89,11 @@ def _class_names(kind: type) -> dict[str, int]:
     """Export keeps only the names of classes. Map those of a class and its subclasses to their distance from it."""
     children: list[type] = kind.__subclasses__()
     inherited = {name: distance + 1 for child in children for name, distance in _class_names(child).items()}
-    return inherited | {f"{kind.__module__}.{kind.__qualname__}": 0}
+    return inherited | {_class_name(kind): 0}
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _no_match(method: str, selector: str, candidates: Iterable[str]) -> QuantizationError:
