@@ -59,9 +59,11 @@ def pack(codes: Tensor, groups: int = 1) -> PackedWeights:
     sums = torch.zeros(groups, shape[1] * PANEL, dtype=torch.int32)
     for panels, some in in_parts(outputs, groups * depth):
         rows = codes.unflatten(0, (groups, -1))[:, some].movedim(2, -1).flatten(2)
-        sums[:, some] = rows.sum(2)
-        steps = F.pad(rows, (0, -depth % CHUNK, 0, -rows.shape[1] % PANEL)).reshape(groups, -1, PANEL, shape[2], 4, 4)
-        weight[:, panels] = steps.permute(0, 1, 3, 4, 2, 5).flatten(3)
+        sums[:, some] = rows.sum(2, dtype=torch.int32)
+        steps = as_words(F.pad(rows, (0, -depth % CHUNK, 0, -rows.shape[1] % PANEL)))
+        weight[:, panels].view(torch.int32).unflatten(3, (4, PANEL)).copy_(
+            steps.view(groups, -1, PANEL, shape[2], 4).movedim(2, -1)
+        )
         limits[:, panels] = _limits(weight[:, panels].reshape(-1, PANEL * CHUNK)).view(groups, -1, shape[2], 4)
     return PackedWeights(weight, limits, sums.flatten())
 
@@ -78,6 +80,11 @@ def in_parts(outputs: int, inputs: int) -> Iterator[tuple[slice, slice]]:
     count = max(1, ELEMENTS_AT_ONCE // (inputs * PANEL))
     for first in range(0, -(-outputs // PANEL), count):
         yield slice(first, first + count), slice(first * PANEL, min((first + count) * PANEL, outputs))
+
+
+def as_words(codes: Tensor) -> Tensor:
+    """Join each four bytes, in row-major order. torch moves a word as fast as it moves a byte."""
+    return codes.flatten().view(torch.int32)
 
 
 def pad_channels(values: Tensor, groups: int = 1) -> Tensor:
@@ -119,10 +126,11 @@ def merge_groups(codes: Tensor, groups: int) -> tuple[Tensor, int]:
 
 def _limits(chunks: Tensor) -> Tensor:
     """Find how large activations may be without a sum leaving 16 bits, as Limits in microkernels.h lists it."""
-    weights = chunks.view(-1, 4, 2 * PANEL, 2).short()
+    pairs = chunks.view(torch.int16).view(-1, 4, 2 * PANEL)
+    first, second = pairs.char().short(), pairs >> 8
     # A 16-bit lane sums one pair from each step. It is at its extremes when only one sign's activations are set.
-    signed = torch.stack([weights, -weights], dim=1).clamp_(min=0)
-    one_step = signed[..., 0] + signed[..., 1]
+    positive = first.clamp(min=0) + second.clamp(min=0)
+    one_step = torch.stack([positive, positive - first - second], dim=1)
     two_steps = one_step[:, :, 0::2] + one_step[:, :, 1::2]
     four_steps = two_steps[:, :, 0] + two_steps[:, :, 1]
     reach = torch.stack([sums.flatten(1).amax(1) for sums in (four_steps, two_steps, one_step)], dim=1)

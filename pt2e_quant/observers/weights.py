@@ -43,20 +43,23 @@ class LeastErrorObserver(_FittingObserver):
     """Tries a range of scales for each block of a symmetric weight, and keeps the one with the least squared error."""
 
     def fit(self, x: Tensor, sizes: tuple[int, ...], start: Tensor) -> Tensor:
-        format, axes, values = self.encoding.format, blocks.inner_axes(x.dim()), blocks.split(x, sizes)
-        best, least = start, torch.full_like(start, torch.inf)
+        format, axes = self.encoding.format, blocks.inner_axes(x.dim())
         narrowest = {2: 0.4, 3: 0.6, 4: 0.8}.get(format.bits, 0.9)
-        for factor in (1.0, *torch.linspace(narrowest, 1.08, 14).tolist()):
-            scale = (start * factor).bfloat16().float()
-            steps = values * blocks.spread(1 / scale)
-            error = steps.round().clamp_(format.min, format.max).sub_(steps).square_().sum(axes) * factor**2
-            best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
-        return best
+        factors = torch.tensor([1.0, *torch.linspace(narrowest, 1.08, 14).tolist()], device=x.device)[:, None]
+        scales = (factors * start.flatten()).bfloat16().float()
+        # With a column for each block, every pass runs along long rows, which is twice as fast as along short blocks.
+        values = blocks.split(x, sizes).movedim(axes, list(range(x.dim()))).reshape(-1, start.numel()).contiguous()
+        steps, codes, errors = torch.empty_like(values), torch.empty_like(values), []
+        for reciprocal in 1 / scales:
+            torch.round(torch.mul(values, reciprocal, out=steps), out=codes)
+            errors.append(codes.clamp_(format.min, format.max).sub_(steps).square_().sum(0))
+        best = (torch.stack(errors) * factors**2).min(0, keepdim=True).indices
+        return scales.gather(0, best).view(start.shape)
 
     def qparams(self) -> QParams:
-        spanning = super().qparams()
-        fits = self.encoding.symmetric and self.encoding.format.is_integer and self.encoding.format.min < 0
-        return QParams(self.scale.reshape(spanning.scale.shape), spanning.zero_point) if fits else spanning
+        if not (self.encoding.symmetric and self.encoding.format.is_integer and self.encoding.format.min < 0):
+            return super().qparams()
+        return QParams(self.scale.reshape(self.low.shape), torch.zeros_like(self.low, dtype=torch.int32))
 
 
 class MeanMagnitudeObserver(_FittingObserver):
