@@ -10,7 +10,7 @@ namespace pq::ops {
 inline OwnedTensor int8_pointwise(const Tensor& input, Floats input_qparams, PQ_EPILOGUE_PARAMETERS) {
   const Matrix values = matrix_of(input, input_qparams, "input");
   Output output(input.sizes(), PQ_EPILOGUE);
-  pointwise(values, input.numel(), output.epilogue);
+  launch([=, size = input.numel(), epilogue = output.epilogue] { pointwise(values, size, epilogue); });
   return output.result();
 }
 
@@ -74,7 +74,7 @@ inline OwnedTensor prologue(const Tensor& input, PQ_PROLOGUE_PARAMETERS) {
   require(input.dim() > 0 && input.sizes().back() > 0, "input must end in features, not be ", input.sizes());
   const FloatInput floats(input, PQ_PROLOGUE);
   OwnedTensor output = allocate(input.sizes(), kFloat);
-  store_rows(floats.rows, floats.rows.size, data_of<float>(output, "the output"));
+  launch([rows = floats.rows, target = data_of<float>(output, "the output")] { store_rows(rows, rows.size, target); });
   return output;
 }
 

@@ -49,9 +49,13 @@ inline OwnedTensor int8_linear(const Tensor& input, int64_t zero_point, const Te
   const bool dynamic = input.is(kFloat);
   require(dynamic || prologue == "none", "a prologue needs a float input");
   if (output.empty()) return output.result();
-  const Activations rows =
-      dynamic ? quantize_rows(FloatInput(input, PQ_PROLOGUE).rows) : activations_of(input, zero_point, g);
-  convolution(rows, g, weights, output.epilogue);
+  const Epilogue epilogue = output.epilogue;
+  if (dynamic) {
+    const FloatInput floats(input, PQ_PROLOGUE);
+    launch([=, rows = floats.rows] { convolution(quantize_rows(rows), g, weights, epilogue); });
+  } else {
+    launch([=, rows = activations_of(input, zero_point, g)] { convolution(rows, g, weights, epilogue); });
+  }
   return output.result();
 }
 

@@ -7,6 +7,8 @@
 
 #include <utility>
 
+#include "recording.h"
+
 namespace pq {
 
 using Ints = torch::headeronly::HeaderOnlyArrayRef<int64_t>;
@@ -69,12 +71,20 @@ inline OwnedTensor allocate(Ints shape, Dtype dtype) {
   std::vector<int64_t> strides(shape.size(), 1);
   for (size_t i = shape.size(); i-- > 1;) strides[i - 1] = strides[i] * std::max<int64_t>(shape[i], 1);
   AtenTensorHandle handle;
+  if (recording && recording->output) {
+    TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(std::exchange(recording->output, nullptr), shape.size(),
+                                                              shape.data(), strides.data(), 0, dtype.id(),
+                                                              aoti_torch_device_type_cpu(), 0, &handle));
+    return OwnedTensor(handle);
+  }
+  if (recording) recording->has_temporaries = true;
   TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype.id(),
                                                   aoti_torch_device_type_cpu(), 0, &handle));
   return OwnedTensor(handle);
 }
 
 inline OwnedTensor contiguous(const Tensor& tensor) {
+  if (recording) recording->has_temporaries = true;
   return OwnedTensor(Tensor(torch::stable::contiguous(torch::stable::Tensor(tensor.new_handle())).get()).new_handle());
 }
 

@@ -1,0 +1,27 @@
+// Lets an op's call of its driver be stored, to be run later on the same memory.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+namespace pq {
+
+using Call = std::function<void()>;
+
+// What one op would have done.
+struct Recording {
+  void* output;  // where its result goes. The first tensor that it allocates takes this.
+  std::vector<Call> calls;
+  bool has_temporaries = false;  // the calls cannot be run, because they use memory that went with the op
+};
+
+inline thread_local Recording* recording = nullptr;
+
+// `call` must hold values and raw pointers only, and must not look at a tensor's contents before it runs.
+template <class Function>
+void launch(const Function& call) {
+  if (!recording) return call();
+  recording->calls.emplace_back(call);
+}
+
+}  // namespace pq
