@@ -54,6 +54,7 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
         *(call.first_output if call.first_memory is None else call.first_memory).shape,
     ],
     "attention": lambda call: [*(call.query.shape[axis] for axis in (0, 2, 1)), call.value.shape[3]],
+    "cached_attention": lambda call: [*(call.query.shape[axis] for axis in (0, 2, 1)), call.value_features],
 }
 
 

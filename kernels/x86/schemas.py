@@ -60,6 +60,12 @@ ARGUMENTS = {
         "Tensor query, float[] query_qparams, Tensor key, float[] key_qparams, Tensor value, float[] value_qparams, "
         f"Tensor? mask, bool causal, bool skip_masked_keys, float scale, {_EPILOGUE}"
     ),
+    # The same on floats, with a layer of the KV cache at the addresses in `state`. It appends any keys and values, and
+    # is causal if there are some. torch does not see that write, so only lowering/x86/cache.py may call this.
+    "cached_attention": (
+        "Tensor query, Tensor? key, Tensor? value, Tensor state, int layer, int value_features, float scale, "
+        "int window=0, Tensor? bias=None, float softcap=0., Tensor? sinks=None, Tensor? cos=None, Tensor? sin=None"
+    ),
 }
 
 

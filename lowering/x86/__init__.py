@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from pt2e_quant.decoding.cache import ATTENTION_KERNELS
 from pt2e_quant.decoding.rotary import fuse_rotations
 from pt2e_quant.flow.lower import Backend
 from pt2e_quant.kernels.x86 import build, entry_points, library, schemas
@@ -12,6 +13,7 @@ from pt2e_quant.lowering.x86 import (
     attention,
     batch_norm,
     between_layers,
+    cache,
     embedding,
     int8_gemm,
     linear_conv,
@@ -62,3 +64,4 @@ BACKEND = Backend(
     before_packaging=(unread_tokens.drop_unread_tokens,),
     ceiling=library.byte_multiply_ceiling,
 )
+ATTENTION_KERNELS[schemas.NAMESPACE] = cache.CachedAttention

@@ -38,8 +38,9 @@ class KVCache:
         self.unpadded = torch.ones(0, 0, dtype=torch.bool)  # [batch, capacity]
         self.has_mask = False
         self.is_converted = False  # whether the tensors are anything but the keys and values as the model gave them
-        self.source_length = 0
         self.source_tensors: list[Tensor] = []  # the same for cross-attention
+        self.source_length = 0
+        self.source_widths: list[int] = []  # of each layer's values, which a layout may pad
         self.source_unpadded: Tensor | None = None  # [batch, source length]
         self._sources: list[int] = []  # a number for each sequence. Equal numbers have equal sources.
 
@@ -55,7 +56,8 @@ class KVCache:
         """
         batch, length = len(tokens), self.length + tokens.shape[1]
         if self.length == 0:
-            self.tensors, self.source_tensors, self.unpadded = [], [], tokens.new_ones(batch, 0, dtype=torch.bool)
+            self.tensors, self.source_tensors, self.source_widths = [], [], []
+            self.unpadded = tokens.new_ones(batch, 0, dtype=torch.bool)
         if batch != len(self.unpadded):
             raise QuantizationError(
                 f"The cache holds {len(self.unpadded)} sequences, but the input has {batch}. Start a new cache."

@@ -89,6 +89,24 @@ struct MaskRow {
   const uint8_t* bools;
 };
 
+constexpr int kKeyBlock = 256;       // cached keys that share a softmax
+constexpr int kLargestValue = 4095;  // of cached values. A 32-bit sum leaves the other bits to their weights.
+
+// How a query's products with a block of cached keys become scores: cap(product * scales) + bias.
+struct ScoreRow {
+  int64_t count, first_seen, seen;  // of the keys
+  bool integers;
+  float scale, softcap;                    // a cap of 0 is none
+  const float *key_scales, *value_scales;  // readable for whole panels
+  const float* bias;                       // may be null
+  const uint8_t* unpadded;                 // may be null
+};
+
+// The largest score, the sum of exp(score - peak), and what a weight of 1 stands for.
+struct Softmax {
+  float peak, total, step;
+};
+
 // Rows of uint8 activations, in pieces: piece p of row r starts at starts[p * stride + r] + offset.
 // A piece is readable for a whole number of the kernel's `piece_unit`.
 struct Rows {
@@ -283,6 +301,15 @@ struct Microkernels {
   // Replaces scores by exp(score * scale + mask - the largest of those), and returns their sum. The row, which
   // holds int32 values if `integers`, is filled with zeros to a whole number of panels.
   float (*exponentiate)(float* scores, int64_t count, bool integers, float scale, MaskRow mask);
+  // multiply_pairs where `b` has pairs of int8, the same for int16, and multiply_floats. They fetch as much as they
+  // read of `b`, and `next.step` is the size of one row of a panel.
+  void (*multiply_cached[3])(Dwords a, Dwords b, GemmSize size, Prefetch next, void* output, int64_t output_stride);
+  // Rounds whole panels of floats to at most `limit` steps, and returns the step: NaN unless all are finite. The dot
+  // product of any two results fits in 32 bits.
+  float (*round_head)(const float* row, int64_t size, float limit, int16_t* words);
+  // Replaces products by exp(score - peak) * the scale of the key's value, with zeros up to a whole panel. If the
+  // products are int32, these weights are int16, and their product with cached values fits in 32 bits.
+  Softmax (*weigh_scores)(float* scores, const ScoreRow& row);
 
   // Applies the epilogue to elements [begin, end) of a flat input.
   void (*pointwise)(const Matrix& input, const Epilogue& epilogue, int64_t begin, int64_t end);

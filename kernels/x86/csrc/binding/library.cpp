@@ -2,6 +2,7 @@
 #include <chrono>
 
 #include "between_layers.h"
+#include "cached_attention.h"
 #include "grouped.h"
 #include "layers.h"
 #include "matmul.h"

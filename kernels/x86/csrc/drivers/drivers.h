@@ -143,6 +143,33 @@ struct Attention {
 // The output is [batch][query][head][value feature].
 void attention(const Attention& problem, const Epilogue& epilogue);
 
+// One layer of a KV cache, whose widths are padded to whole panels. Integers come in pairs along the summed axis, and
+// floats alone. Memory past the filled tokens may hold anything.
+struct CacheLayer {
+  int64_t element_bytes;    // int8, int16 or float
+  int64_t past, capacity;   // how many tokens are filled, and how many fit: whole panels
+  void* keys;               // [batch][head][token / 16][pair of features][token % 16]
+  void* values;             // [batch][head][pair of tokens][feature]
+  float* scales;            // [batch][head][of keys, of values][token]
+  const uint8_t* unpadded;  // null, or [batch][token]
+  int64_t unpadded_stride;
+};
+
+struct CachedAttention {
+  int64_t batch, query_heads, key_heads, queries, keys, features, value_features;  // `keys` counts the new ones
+  Heads query, key, value;                                                         // floats
+  Heads bias;      // absent, or its features are all keys
+  Heads cos, sin;  // rotate the first `angles` features of queries and keys
+  int64_t angles;
+  const float* sinks;  // null, or for each query head a score that has no value
+  bool causal;
+  int64_t window;  // 0 has no limit
+  float scale, softcap;
+  float* output;  // [batch][query][head][value feature]
+};
+
+void cached_attention(const CachedAttention& problem, const CacheLayer& cache);
+
 void max_pool(const uint8_t* input, const Geometry& geometry, uint8_t* output);
 
 enum class Divisor { kPixelsInImage, kPixelsWithPadding, kAdaptiveWindow };

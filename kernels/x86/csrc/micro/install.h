@@ -1,6 +1,7 @@
 // Fills a table with the microkernels, as a file in isa/ compiles them. That file includes its GEMM kernel first.
 #pragma once
 
+#include "attention.h"
 #include "ceiling.h"
 #include "dense.h"
 #include "depthwise_lines.h"
@@ -22,6 +23,8 @@ void install_integer_kernels(Microkernels& table) {
   table.multiply_grouped = multiply_grouped;
   table.multiply_grouped_streams = multiply_grouped_streams;
   table.multiply_pairs = multiply_dwords<I32>;
+  table.multiply_cached[0] = multiply_dwords<I32, int16_t, true>;
+  table.multiply_cached[1] = multiply_dwords<I32, int32_t, true>;
   table.depthwise_lines = depthwise_lines;
   table.depthwise_lines_to_bytes = depthwise_lines_to_bytes;
 }
@@ -43,6 +46,9 @@ void install_all(Table& table) {
   table.dot_products = dot_products<>;
   table.transpose_panel = transpose_panel;
   table.exponentiate = exponentiate;
+  table.multiply_cached[2] = multiply_dwords<F32, int32_t, true>;
+  table.round_head = round_head;
+  table.weigh_scores = weigh_scores;
   table.pointwise = pointwise;
   table.normalize_row = normalize_row;
   table.gate_row = gate_row;

@@ -187,6 +187,8 @@ PQ_INLINE I32 round_to_int(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
 PQ_INLINE I32 load_as_ints(const std::uint16_t* p) { return I32(_mm512_cvtepu16_epi32(load<__m256i>(p))); }
 PQ_INLINE I32 load_as_ints(const uint8_t* p) { return I32(_mm512_cvtepu8_epi32(load<__m128i>(p))); }
 PQ_INLINE I16 load_as_words(const uint8_t* p) { return I16(_mm512_cvtepu8_epi16(load<__m256i>(p))); }
+PQ_INLINE I16 load_as_words(const int8_t* p) { return I16(_mm512_cvtepi8_epi16(load<__m256i>(p))); }
+PQ_INLINE void store_words(int16_t* p, I32 x) { store(p, _mm512_cvtepi32_epi16(Register(x))); }
 PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) { return Bytes16(_mm512_cvtepi32_epi8(Register(panel[0]))); }
 
 #elif PQ_BITS == 256
@@ -195,6 +197,10 @@ PQ_INLINE I32 round_to_int(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
 PQ_INLINE I32 load_as_ints(const std::uint16_t* p) { return I32(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
 PQ_INLINE I32 load_as_ints(const uint8_t* p) { return I32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))); }
 PQ_INLINE I16 load_as_words(const uint8_t* p) { return I16(_mm256_cvtepu8_epi16(load<__m128i>(p))); }
+PQ_INLINE I16 load_as_words(const int8_t* p) { return I16(_mm256_cvtepi8_epi16(load<__m128i>(p))); }
+PQ_INLINE void store_words(int16_t* p, I32 x) {
+  store(p, _mm_packs_epi32(_mm256_castsi256_si128(Register(x)), _mm256_extracti128_si256(Register(x), 1)));
+}
 PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) {
   const Register words = _mm256_packs_epi32(Register(panel[0]), Register(panel[1]));
   const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
@@ -215,7 +221,13 @@ template <class Narrow>
 PQ_INLINE I32 load_as_ints(const Narrow* p) {
   return load_widened<I32>(p);
 }
-PQ_INLINE I16 load_as_words(const uint8_t* p) { return load_widened<I16>(p); }
+template <class Byte>
+PQ_INLINE I16 load_as_words(const Byte* p) {
+  return load_widened<I16>(p);
+}
+PQ_INLINE void store_words(int16_t* p, I32 x) {
+  for (int i = 0; i < kLanes; ++i) p[i] = x[i];
+}
 PQ_INLINE Bytes16 to_bytes(const I32 (&panel)[kPerPanel]) {
   Bytes16 bytes;
   for (int i = 0; i < kPanel; ++i) bytes[i] = panel[i / kLanes][i % kLanes];

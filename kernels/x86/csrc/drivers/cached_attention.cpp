@@ -1,0 +1,249 @@
+// Appends keys and values to a KV cache, and attends to it. drivers.h has the cache's layout.
+//
+// A tile of the query rows that share one head of keys passes over them a block at a time. Each block has a softmax of
+// its own, and the blocks are joined in their order, so results do not depend on which thread takes which.
+#include <cmath>
+#include <utility>
+
+#include "drivers.h"
+
+namespace pq {
+namespace {
+
+constexpr int kRows = 12;  // a whole number of the microkernel's register tiles, at every width
+constexpr int kScoreStride = kKeyBlock + kPanel;
+
+const float* row_of(const Heads& heads, int64_t batch, int64_t head, int64_t token) {
+  return static_cast<const float*>(heads.values.data) + batch * heads.batch_stride + head * heads.head_stride +
+         token * heads.values.stride;
+}
+
+// A query's attention to some of the keys. Its values, which are not yet divided by the total, follow it in memory.
+struct alignas(16) Partial {
+  float peak, total;  // the largest score, and the sum of exp(score - peak)
+
+  float* values() { return reinterpret_cast<float*>(this + 1); }
+
+  template <class Sum>
+  void add(Softmax other, const Sum* __restrict sums, int64_t width) {
+    const float factor = std::exp(std::max(-60.f, -std::fabs(other.peak - peak)));
+    const float old = other.peak > peak ? factor : 1, added = other.peak > peak ? 1 : factor;
+    peak = std::max(peak, other.peak), total = total * old + other.total * added;
+    float* __restrict const own = values();
+    for (int64_t i = 0; i < width; ++i) own[i] = own[i] * old + sums[i] * other.step * added;
+  }
+};
+
+// `Stored` is the type of the cache's elements.
+template <class Stored>
+class Worker {
+  static constexpr bool kIsFloat = std::is_same_v<Stored, float>, kIsBytes = sizeof(Stored) == 1;
+  using Operand = std::conditional_t<kIsFloat, float, int16_t>;
+  using Sum = std::conditional_t<kIsFloat, float, int32_t>;
+  static constexpr int kPair = 4 / sizeof(Operand);  // elements that are multiplied as one
+
+ public:
+  Worker(const CachedAttention& problem, const CacheLayer& cache) : p_(problem), cache_(cache) {}
+
+  void run() {
+    const int64_t heads = p_.batch * p_.key_heads, first = first_seen(0) / kKeyBlock;
+    const int64_t blocks = ceil_div(length_, kKeyBlock) - first, seen = length_ - first_seen(0);
+    const int threads = threads_for(heads * (seen + 64) * (rows_ + 8) * (key_width_ + value_width_) / 24);
+    if (tiles_ != 1) append_all();
+    if (tiles_ != 1 || heads % threads == 0 || blocks < 2) {
+      return run_tasks(heads * tiles_, threads, [own = *this](int64_t tile) mutable { own.attend_whole(tile); });
+    }
+    // Too few heads to share out evenly, so threads share their blocks.
+    thread_local Scratch<float> scratch;
+    float* const parts = scratch.reserve(heads * blocks * rows_ * partial_size_);
+    const auto part = [=, this](int64_t index) { return parts + index * rows_ * partial_size_; };
+    run_tasks(heads * blocks, threads, [&, own = *this](int64_t task) mutable {
+      const int64_t begin = (first + task % blocks) * kKeyBlock;
+      own.attend(task / blocks, begin, begin + kKeyBlock, part(task));
+    });
+    for (int64_t head = 0; head < heads; ++head) {
+      locate(head);
+      for (int r = 0; r < rows_; ++r) {
+        Partial& whole = partial(part(head * blocks), r);
+        for (int64_t block = 1; block < blocks; ++block) {
+          Partial& next = partial(part(head * blocks + block), r);
+          whole.add({next.peak, next.total, 1}, next.values(), value_width_);
+        }
+        write(r, whole);
+      }
+    }
+  }
+
+ private:
+  // The heads of one query are adjacent rows, because they see the same keys.
+  int64_t query_of(int r) const { return (first_row_ + r) / group_; }
+  int64_t head_of(int r) const { return key_head_ * group_ + (first_row_ + r) % group_; }
+  int64_t end_seen(int64_t query) const { return p_.causal ? cache_.past + query + 1 : length_; }
+  int64_t first_seen(int64_t query) const { return p_.window ? std::max<int64_t>(end_seen(query) - p_.window, 0) : 0; }
+  Partial& partial(float* all, int r) const { return *reinterpret_cast<Partial*>(all + r * partial_size_); }
+
+  void locate_head(int64_t index) {
+    thread_local Scratch<float> scratch;
+    batch_ = index / p_.key_heads, key_head_ = index % p_.key_heads;
+    keys_ = static_cast<Stored*>(cache_.keys) + index * cache_.capacity * key_width_;
+    values_ = static_cast<Stored*>(cache_.values) + index * cache_.capacity * value_width_;
+    key_scales_ = cache_.scales + 2 * index * cache_.capacity, value_scales_ = key_scales_ + cache_.capacity;
+    const int64_t widest = std::max(key_width_, value_width_);
+    float* free = scratch.reserve(2 * widest + kRows * (key_width_ + kScoreStride + value_width_ + partial_size_));
+    const auto take = [&]<class T>(T*& buffer, int64_t size) { buffer = reinterpret_cast<T*>(free), free += size; };
+    take(floats_, widest), take(row_, widest), take(queries_, kRows * key_width_), take(scores_, kRows * kScoreStride);
+    take(sums_, kRows * value_width_), take(partials_, kRows * partial_size_);
+  }
+
+  void locate(int64_t tile) {
+    locate_head(tile / tiles_);
+    first_row_ = tile % tiles_ * kRows, count_ = std::min<int64_t>(kRows, rows_ - first_row_);
+  }
+
+  // Rotates a token's head by so many angles, rounds it to at most `limit` steps, and returns its scale.
+  float load(const Heads& heads, int64_t head, int64_t token, int64_t features, int64_t angles, float limit,
+             Operand* target) const {
+    const float* __restrict const x = row_of(heads, batch_, head, token);
+    float* __restrict const y = kIsFloat ? reinterpret_cast<float*>(target) : floats_;
+    if (const int64_t half = angles / 2) {
+      const float *const cos = row_of(p_.cos, batch_, 0, token), *const sin = row_of(p_.sin, batch_, 0, token);
+      for (int64_t i = 0; i < half; ++i) y[i] = x[i] * cos[i] - x[half + i] * sin[i];
+      for (int64_t i = half; i < angles; ++i) y[i] = x[i] * cos[i] + x[i - half] * sin[i];
+    }
+    const int64_t width = round_up(features, kPanel);
+    std::fill(std::copy(x + angles, x + features, y + angles), y + width, 0.f);
+    if constexpr (!kIsFloat) return micro_.round_head(y, width, limit, target);
+    return 1;
+  }
+
+  // Rows of a head lie too far apart for the CPU to guess the next.
+  void fetch(const Heads& heads, int64_t head, int64_t token, int64_t features) const {
+    for (int64_t i = 0; i < features; i += kPanel) __builtin_prefetch(row_of(heads, batch_, head, token) + i, 0, 2);
+  }
+
+  // Stores those of the new tokens that belong in [begin, end).
+  void append(int64_t begin, int64_t end) const {
+    constexpr int kAhead = 4;
+    for (int64_t at = std::max(begin, cache_.past); at < std::min(end, length_); ++at) {
+      const int64_t token = at - cache_.past;
+      if (at + kAhead < length_)
+        fetch(p_.key, key_head_, token + kAhead, p_.features),
+            fetch(p_.value, key_head_, token + kAhead, p_.value_features);
+      key_scales_[at] = load(p_.key, key_head_, token, p_.features, p_.angles, kIsBytes ? 127 : INT16_MAX, row_);
+      Stored* __restrict const key = keys_ + at / kPanel * kPanel * key_width_ + at % kPanel * kPair;
+      for (int64_t i = 0; i < key_width_; i += kPair) std::copy_n(row_ + i, kPair, key + i * kPanel);
+      value_scales_[at] = load(p_.value, key_head_, token, p_.value_features, 0, kIsBytes ? 127 : kLargestValue, row_);
+      Stored* __restrict const value = values_ + at / kPair * kPair * value_width_ + at % kPair;
+      for (int64_t i = 0; i < value_width_; ++i) value[i * kPair] = row_[i];
+    }
+  }
+
+  void append_all() const {
+    constexpr int kTokens = 2 * kPanel;
+    const int64_t heads = p_.batch * p_.key_heads, first = cache_.past / kTokens;
+    const int64_t runs = ceil_div(length_, kTokens) - first;
+    const int threads = threads_for(heads * p_.keys * (key_width_ + value_width_) * 4);
+    run_tasks(heads * runs, threads, [&, own = *this](int64_t task) mutable {
+      const int64_t begin = (first + task % runs) * kTokens;
+      own.locate_head(task / runs), own.append(begin, begin + kTokens);
+    });
+  }
+
+  void attend_whole(int64_t tile) {
+    locate(tile);
+    attend(tile, 0, length_, partials_);
+    for (int r = 0; r < count_; ++r) write(r, partial(partials_, r));
+  }
+
+  // To the keys in [begin, end), which are whole blocks.
+  void attend(int64_t tile, int64_t begin, int64_t end, float* partials) {
+    const bool is_loaded = std::exchange(loaded_, tile) == tile;
+    if (!is_loaded) locate(tile);
+    begin = std::max(begin, first_seen(query_of(0)) / kPanel * kPanel);
+    end = std::min(end, end_seen(query_of(count_ - 1)));
+    if (tiles_ == 1) append(begin, end);  // nobody else reads these keys
+    for (int r = 0; r < count_; ++r) {
+      if (!is_loaded) {
+        const int64_t query = query_of(r), head = head_of(r);
+        const float scale = load(p_.query, head, query, p_.features, p_.angles, INT16_MAX, queries_ + r * key_width_);
+        own_[r] = {query, head, scale * p_.scale};
+        if (first_row_ + r + kRows < rows_) fetch(p_.query, head_of(r + kRows), query_of(r + kRows), p_.features);
+      }
+      std::fill_n(partials + r * partial_size_, partial_size_, 0.f);
+      partial(partials, r).peak = -__FLT_MAX__;
+    }
+    for (int64_t next; begin < end; begin = next) {
+      next = std::min(end, round_up(begin + 1, kKeyBlock));
+      attend_block(begin, next - begin, partials);
+    }
+  }
+
+  void attend_block(int64_t begin, int64_t keys, float* partials) const {
+    const Stored *const key = keys_ + begin * key_width_, *const value = values_ + begin * value_width_;
+    // A single tile finds the cache cold. While it multiplies keys it fetches values, and then the keys that follow.
+    const auto ahead = [&](const Stored* data) {
+      return tiles_ == 1 ? Prefetch{reinterpret_cast<const int8_t*>(data), kPanel * kPair * sizeof(Stored)}
+                         : Prefetch{};
+    };
+    const bool is_last = begin + keys == length_;
+    const int64_t depth = key_width_ / kPair;
+    multiply_({queries_, depth}, {key, kPanel, kPanel * depth}, {count_, depth, keys}, ahead(value), scores_,
+              kScoreStride);
+
+    const uint8_t* unpadded = cache_.unpadded ? cache_.unpadded + batch_ * cache_.unpadded_stride + begin : nullptr;
+    if (unpadded && !std::memchr(unpadded, 0, keys)) unpadded = nullptr;
+    Softmax softmaxes[kRows];
+    for (int r = 0; r < count_; ++r) {
+      const auto [query, head, scale] = own_[r];
+      const int64_t first = std::clamp<int64_t>(first_seen(query) - begin, 0, keys);
+      const int64_t seen = std::clamp(end_seen(query) - begin, first, keys) - first;
+      const float* const bias = p_.bias.values.data ? row_of(p_.bias, batch_, head, query) + begin : nullptr;
+      softmaxes[r] =
+          micro_.weigh_scores(scores_ + r * kScoreStride, {keys, first, seen, !kIsFloat, scale, p_.softcap,
+                                                           key_scales_ + begin, value_scales_ + begin, bias, unpadded});
+    }
+
+    multiply_({scores_, kScoreStride}, {value, value_width_}, {count_, ceil_div(keys, kPair), value_width_},
+              ahead(is_last ? keys_ + cache_.capacity * key_width_ : key + keys * key_width_), sums_, value_width_);
+    for (int r = 0; r < count_; ++r) partial(partials, r).add(softmaxes[r], sums_ + r * value_width_, value_width_);
+  }
+
+  void write(int r, Partial& whole) const {
+    const int64_t head = head_of(r);
+    const float total = whole.total + (p_.sinks ? std::exp(p_.sinks[head] - whole.peak) : 0);
+    const float share = total == 0 ? 0 : 1 / total;
+    float* const output = p_.output + ((batch_ * p_.queries + query_of(r)) * p_.query_heads + head) * p_.value_features;
+    std::transform(whole.values(), whole.values() + p_.value_features, output, [=](float x) { return x * share; });
+  }
+
+  const CachedAttention& p_;
+  const CacheLayer& cache_;
+  const Microkernels& micro_ = microkernels();
+  const decltype(micro_.multiply_floats) multiply_ = micro_.multiply_cached[sizeof(Stored) / 2];
+  const int64_t group_ = p_.query_heads / p_.key_heads, rows_ = group_ * p_.queries, tiles_ = ceil_div(rows_, kRows);
+  const int64_t length_ = cache_.past + p_.keys;
+  const int64_t key_width_ = round_up(p_.features, kPanel), value_width_ = round_up(p_.value_features, kPanel);
+  const int64_t partial_size_ = sizeof(Partial) / sizeof(float) + value_width_;
+
+  int64_t loaded_ = -1, batch_, key_head_, first_row_;
+  int count_;
+  struct {
+    int64_t query, head;
+    float scale;
+  } own_[kRows];
+  Stored *keys_, *values_;
+  float *key_scales_, *value_scales_;
+  float *floats_, *scores_, *partials_;
+  Operand *row_, *queries_;
+  Sum* sums_;
+};
+
+}  // namespace
+
+void cached_attention(const CachedAttention& p, const CacheLayer& cache) {
+  if (cache.element_bytes == 1) return Worker<int8_t>(p, cache).run();
+  if (cache.element_bytes == 2) return Worker<int16_t>(p, cache).run();
+  Worker<float>(p, cache).run();
+}
+
+}  // namespace pq
