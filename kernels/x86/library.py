@@ -13,12 +13,12 @@ _loading = threading.Lock()
 
 def instruction_set() -> str:
     """Name the ISA that the kernels run at, such as "avx2". The first call builds and loads them."""
-    return _library().pt2e_quant_instruction_set().decode()
+    return loaded().pt2e_quant_instruction_set().decode()
 
 
 def byte_multiply_ceiling() -> float:
     """Measure the GMAC/s of the plain byte multiply, on registers alone and with all of torch's threads."""
-    measure = _library().pt2e_quant_byte_multiply_rate
+    measure = loaded().pt2e_quant_byte_multiply_rate
     measure.restype = ctypes.c_double
     return float(max(measure() for _ in range(5)) / 1e9)
 
@@ -28,7 +28,7 @@ def free_derived_weights(key: tuple[int, ...]) -> None:
         _load().pt2e_quant_free_derived_weights(*map(ctypes.c_int64, key))
 
 
-def _library() -> ctypes.CDLL:
+def loaded() -> ctypes.CDLL:
     with _loading:
         return _load()
 

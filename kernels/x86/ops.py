@@ -49,6 +49,10 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
     "int8_adaptive_avg_pool": lambda call: [call.input.shape[0], *call.size, call.input.shape[-1]],
     "int8_matmul": lambda call: [*call.a.shape[:-1], call.b.shape[-1]],
     "grouped_linear": lambda call: [*call.input.shape[:-1], call.weight_outputs],
+    "grouped_experts": lambda call: [call.input.shape[0], call.weight_outputs // call.count],
+    "int8_experts": lambda call: [call.input.shape[0], call.outputs // call.count],
+    "int8_lookup": lambda call: [*call.rows.shape, call.inputs],
+    "grouped_lookup": lambda call: [*call.rows.shape, call.inputs],
     "recurrent": lambda call: [
         call.from_input.shape[0] + 1,
         *(call.first_output if call.first_memory is None else call.first_memory).shape,
@@ -61,7 +65,7 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
 def _fake(op: str, *arguments: Any) -> Tensor:
     call = SimpleNamespace(**{name: value for (_, name), value in zip(schemas.parameters(op), arguments, strict=False)})
     first = call.parts[0] if hasattr(call, "parts") else arguments[0]
-    dtype = first.dtype
+    dtype = torch.float32 if hasattr(call, "rows") else first.dtype
     if hasattr(call, "output_qparams"):
         dtype = torch.uint8 if call.output_qparams else torch.float32
     return first.new_empty(_SHAPES[op](call), dtype=dtype)

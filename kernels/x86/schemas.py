@@ -17,6 +17,7 @@ _PROLOGUE = 'str prologue="none", Tensor? factor=None, Tensor? shift=None, float
 _INPUT = "Tensor input, int zero_point"
 _CHANNELS = "Tensor weight_sums, Tensor scales, Tensor bias"
 _PACKED = f"Tensor weight, Tensor limits, {_CHANNELS}, int inputs, int outputs"
+_ROUTES = "Tensor experts, int count"
 # `padding` lists what goes before each axis, then what goes after each.
 _WINDOW = "int[] kernel, int[] stride, int[] padding"
 
@@ -50,6 +51,12 @@ ARGUMENTS = {
     "int8_adaptive_avg_pool": f"Tensor input, float[] input_qparams, int[] size, {_EPILOGUE}",
     "int8_matmul": f"Tensor a, float[] a_qparams, Tensor b, float[] b_qparams, {_EPILOGUE}",
     "grouped_linear": f"Tensor input, bool quantize_input, int inputs, {_grouped('weight')}, {_EPILOGUE}, {_PROLOGUE}",
+    # Each row meets one of the `count` matrices of a stack, or gives zeros if there is none of its number.
+    "grouped_experts": f"Tensor input, bool quantize_input, int inputs, {_grouped('weight')}, {_ROUTES}, {_PROLOGUE}",
+    "int8_experts": f"Tensor input, {_PACKED}, {_ROUTES}, {_PROLOGUE}",
+    # They dequantize rows of a table. int8 codes are a plain matrix, or packed as for int8_linear.
+    "int8_lookup": "Tensor rows, Tensor weight, Tensor scales, int inputs",
+    "grouped_lookup": f"Tensor rows, int inputs, {_grouped('weight')}",
     # Gives [steps + 1, batch, hidden]: each step's output, padded if it is projected, and an LSTM's last memory.
     "recurrent": (
         "Tensor from_input, Tensor first_output, Tensor? first_memory, str cell, bool reverse, "

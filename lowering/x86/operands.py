@@ -60,6 +60,10 @@ def to_kernel(build: Builder, x: Node, *, channels_last: bool) -> Node:
     return x if getattr(x.target, "namespace", None) == schemas.NAMESPACE else build.call(aten.contiguous.default, x)
 
 
+def as_indices(build: Builder, x: Node) -> Node:
+    return build.call(aten.contiguous.default, x if value(x).dtype == torch.int32 else build.cast(x, torch.int64))
+
+
 def operand_for(build: Builder, node: Node, *, channels_last: bool = False, contiguous: bool = True) -> Operand:
     """Return a node's bytes if it has them, and its floats otherwise."""
     if (quantized := as_bytes(node)) is None:

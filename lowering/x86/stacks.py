@@ -1,7 +1,6 @@
-"""Lowers a stack of experts, or a batch of matrices, to one call of grouped_linear for each matrix that has rows."""
+"""Lowers a stack of experts to one kernel, and a batch of matrices to a call of grouped_linear for each."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,14 +14,14 @@ from pt2e_quant.graph.nodes import operand, value
 from pt2e_quant.kernels.x86 import schemas
 from pt2e_quant.kernels.x86.grouped import GroupedWeights
 from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
-from pt2e_quant.kernels.x86.packing import PANEL, sums_fit
-from pt2e_quant.layers.kinds.experts import by_expert, can_read, own_outputs
+from pt2e_quant.kernels.x86.packing import PANEL, pad_channels, sums_fit
 from pt2e_quant.lowering.layout import from_kernel
 from pt2e_quant.lowering.tables import read_table
 from pt2e_quant.lowering.weights import Weights
 from pt2e_quant.lowering.windows import Window
 from pt2e_quant.lowering.x86 import int8_gemm, low_bit_gemm
 from pt2e_quant.lowering.x86.epilogue import Epilogue
+from pt2e_quant.lowering.x86.operands import as_indices, is_dynamic_int8, to_kernel
 from pt2e_quant.patterns import Match
 from pt2e_quant.qdq.read import dequantized
 from pt2e_quant.quantizers.fusions import BATCHED, EXPERTS
@@ -45,41 +44,32 @@ def _multiply(x: Tensor, quantize_input: bool, inputs: int, stack: GroupedWeight
     return x86.grouped_linear(x, quantize_input, inputs, *matrix, *NO_EPILOGUE)[..., skipped:]
 
 
-def grouped_experts(x: Tensor, quantize_input: bool, inputs: int, *rest: Any) -> Tensor:
-    """Take grouped_linear's arguments for the whole stack, then each row's expert and their count."""
-    *fields, experts, count = rest
-    stack = GroupedWeights(*fields)
-
-    def multiply(rows: Tensor, expert: int) -> Any:
-        return _multiply(rows, quantize_input, inputs, stack, expert, count)
-
-    if can_read(experts):
-        return by_expert(x, experts, count, stack.outputs // count, multiply)
-    return own_outputs(x86.grouped_linear(x, quantize_input, inputs, *stack, *NO_EPILOGUE), experts, count)
-
-
 def grouped_batched(x: Tensor, quantize_input: bool, inputs: int, *fields: Any) -> Tensor:
     """Take grouped_linear's arguments for the whole batch, with an input of [..., count, inputs]."""
     stack, parts = GroupedWeights(*fields), x.movedim(-2, 0).contiguous().unbind()
     return torch.stack([_multiply(x, quantize_input, inputs, stack, i, len(parts)) for i, x in enumerate(parts)], -2)
 
 
-def _define(function: Callable[..., Tensor], more_arguments: str = "") -> None:
-    name = f"{schemas.NAMESPACE}::{function.__name__}"
-    product = schemas.ARGUMENTS["grouped_linear"].partition(", Tensor? residual")[0]
-    torch.library.define(name, f"({product}{more_arguments}) -> Tensor")
-    torch.library.impl(name, "CompositeImplicitAutograd", function)
-
-
-_define(grouped_experts, ", Tensor experts, int count")
-_define(grouped_batched)
+_NAME = f"{schemas.NAMESPACE}::grouped_batched"
+torch.library.define(_NAME, f"({schemas.ARGUMENTS['grouped_linear'].partition(', Tensor? residual')[0]}) -> Tensor")
+torch.library.impl(_NAME, "CompositeImplicitAutograd", grouped_batched)
 
 
 def _lower_experts(match: Match, build: Builder) -> Node:
-    x, _, experts, count = match.arguments.values()
-    operands = low_bit_gemm.operands(build, x, read_table(match), None)
-    y = build.call(x86.grouped_experts.default, *operands, experts, count)
+    (x, _, experts, count), weights = match.arguments.values(), read_table(match)
+    if is_dynamic_int8(x) and int8_gemm.takes(x, weights, None) and sums_fit(weights.codes):
+        op, operands = x86.int8_experts, _int8_operands(build, x, weights)
+    else:
+        op, operands = x86.grouped_experts, low_bit_gemm.operands(build, x, weights, None)
+    y = build.call(op.default, *operands, as_indices(build, experts), count)
     return from_kernel(build, y, match.output, channels_last=False)
+
+
+def _int8_operands(build: Builder, x: Node, weights: Weights) -> tuple[Any, ...]:
+    rows = to_kernel(build, operand(operand(x)), channels_last=False)  # the kernel quantizes them itself
+    scales = build.constant(pad_channels(weights.qparams.scale.flatten()), f"{weights.name}_scales")
+    bias = build.constant(pad_channels(weights.bias), f"{weights.name}_bias")
+    return rows, *int8_gemm.packed_matrix(build, weights), scales, bias, *reversed(weights.codes.shape)
 
 
 def _lower_batched(match: Match, build: Builder) -> Node:

@@ -1,25 +1,13 @@
-// The library's entry points, and the drivers' threads.
+// The library's entry points.
 #include <chrono>
 
 #include "between_layers.h"
 #include "cached_attention.h"
+#include "calls.h"
 #include "grouped.h"
+#include "indexed.h"
 #include "layers.h"
 #include "matmul.h"
-
-#define PQ_EXPORT extern "C" __attribute__((visibility("default")))
-
-namespace pq {
-
-int thread_count() { return torch::stable::get_num_threads(); }
-
-void run_on_threads(int threads, const std::function<void(int)>& body) {
-  torch::stable::parallel_for(0, threads, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t thread = begin; thread < end; ++thread) body(thread);
-  });
-}
-
-}  // namespace pq
 
 // Written by entry_points.py from the schemas: two functions for each op, and register_ops.
 #include "entry_points.inc"

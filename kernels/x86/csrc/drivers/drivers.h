@@ -101,11 +101,52 @@ struct GroupedWeights {
   const float* scales;  // for each output, on top of those of its groups and of its weight sum
   const float* bias;
   int64_t inputs, outputs;
+
+  GroupedPanel panel_at(int64_t index) const {
+    const int64_t scale_bytes = ceil_div(panel.blocks, panel.blocks_per_group) * kPanel * (panel.bfloat16 ? 2 : 4);
+    GroupedPanel result = panel;
+    result.codes += index * panel.blocks * panel.bits * kPlaneBytes;
+    result.scales = static_cast<const char*>(panel.scales) + index * scale_bytes;
+    if (panel.zeros) result.zeros = static_cast<const char*>(panel.zeros) + index * scale_bytes;
+    result.weight_sums += index * kPanel;
+    return result;
+  }
 };
 
 // With `quantize_input`, each row is quantized to int8 and multiplied in integers.
 void grouped_linear(const FloatRows& input, bool quantize_input, const GroupedWeights& weights,
                     const Epilogue& epilogue);
+
+struct Indices {
+  const void* data;
+  int64_t count;
+  bool are_narrow;  // int32, not int64
+
+  int64_t operator[](int64_t i) const {
+    return are_narrow ? static_cast<const int32_t*>(data)[i] : static_cast<const int64_t*>(data)[i];
+  }
+};
+
+struct Int8Table {
+  const int8_t* codes;
+  bool is_packed;  // as Panels describes, and not row by row
+  const float* scales;
+  int64_t rows, size;
+};
+
+// They throw std::out_of_range for an index that the table lacks.
+void lookup(const Indices& indices, const Int8Table& table, float* output);
+void lookup(const Indices& indices, const GroupedWeights& table, float* output);
+
+// Each row's matrix in a stack of `count`, with so many outputs each. A row with any other number gives zeros.
+struct Routes {
+  Indices experts;
+  int64_t count, outputs;
+};
+
+void experts(const FloatRows& input, const Routes& routes, bool quantize_input, const GroupedWeights& weights,
+             float* output);
+void experts(const FloatRows& input, const Routes& routes, const PackedWeights& weights, float* output);
 
 enum class Cell { kLstm, kGru, kTanh, kRelu };
 
