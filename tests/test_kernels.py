@@ -336,6 +336,49 @@ def test_prologue(rows, inputs, kind, thread_count, seed):
     close(x86.int8_linear(x, *layer, *prologue), expected, 1 / 250)
 
 
+@given(row_counts, st.integers(1, 5), st.integers(2, 70), st.integers(1, 40), threads, seeds)
+def test_experts(rows, count, inputs, outputs, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    codes, scale = values("uniform", (count * outputs, inputs), -8, 7), torch.rand(count * outputs, 1) + 0.1
+    x, experts = (
+        on_a_grid(rows, inputs),
+        torch.randint(-1, count + 1, (rows,), dtype=[torch.int32, torch.int64][seed % 2]),
+    )
+    matrices = F.pad((codes * scale).view(count, outputs, inputs), (0, 0, 0, 0, 0, 1))[experts]  # the last is zero
+    packed = grouped.pack(codes, QParams(scale, scale.int() * 0), as_format("int4"), (1, -1))
+    scales = packing.pad_channels(scale.flatten())
+    for result, seen in [
+        (x86.grouped_experts(x, False, inputs, *packed, experts, count), x),
+        (x86.grouped_experts(x, True, inputs, *packed, experts, count), per_token(x) if rows else x),
+        (
+            x86.int8_experts(x, *packing.pack(codes), scales, scales * 0, inputs, len(codes), experts, count),
+            per_token(x) if rows else x,
+        ),
+    ]:
+        close(result, (matrices.double() @ seen.double()[..., None]).squeeze(2), 1e-4)
+
+
+@given(row_counts, st.integers(1, 40), st.integers(1, 70), st.integers(2, 8), threads, seeds)
+def test_lookups(count, rows, inputs, bits, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    format, indices = (
+        as_format(f"int{bits}"),
+        torch.randint(rows, (2, count), dtype=[torch.int32, torch.int64][seed % 2]),
+    )
+    codes, scale = values("uniform", (rows, inputs), int(format.min), int(format.max)), torch.rand(rows, 3) + 0.1
+    scale, zero = (each[:, : math.ceil(inputs / 32)] for each in (scale, torch.randint(-1, 2, scale.shape)))
+    packed, first = grouped.pack(codes, QParams(scale, zero), format, (1, 32)), scale[:, 0].contiguous()
+    scale, zero = (each.repeat_interleave(32, 1)[:, :inputs] for each in (scale, zero))
+    for look_up, table in [
+        (lambda at: x86.grouped_lookup(at, inputs, *packed), (codes - zero) * scale),
+        (lambda at: x86.int8_lookup(at, codes, first, inputs), codes * first[:, None]),
+        (lambda at: x86.int8_lookup(at, packing.pack(codes).weight, first, inputs), codes * first[:, None]),
+    ]:
+        assert torch.equal(look_up(indices), table[indices])
+        with pytest.raises(IndexError, match=f"table of {rows} rows"):
+            look_up(torch.tensor([0, -1 if seed % 3 else rows]))
+
+
 def test_a_token_that_is_not_finite_stays_so_and_spares_the_others():
     x = torch.randn(3, 20)
     x[0, 19], x[1, 0] = torch.nan, torch.inf

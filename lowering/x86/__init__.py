@@ -8,12 +8,13 @@ from pt2e_quant.decoding.rotary import fuse_rotations
 from pt2e_quant.flow.lower import Backend
 from pt2e_quant.kernels.x86 import build, entry_points, library, schemas
 from pt2e_quant.kernels.x86.ops import x86
-from pt2e_quant.lowering import layout
+from pt2e_quant.lowering import gelu, layout
 from pt2e_quant.lowering.x86 import (
     attention,
     batch_norm,
     between_layers,
     cache,
+    decoding,
     embedding,
     int8_gemm,
     linear_conv,
@@ -46,7 +47,7 @@ BACKEND = Backend(
         *attention.RULES,
         *between_layers.RULES,
     ),
-    before=(operands.require_kernels, operands.make_bytes_unsigned, layout.protect_strides),
+    before=(operands.require_kernels, operands.make_bytes_unsigned, gelu.respell_gelus, layout.protect_strides),
     after=(
         between_layers.lower_dequantizes,
         layout.cancel_permutes,
@@ -63,5 +64,6 @@ BACKEND = Backend(
     link=_link,
     before_packaging=(unread_tokens.drop_unread_tokens,),
     ceiling=library.byte_multiply_ceiling,
+    decoder=decoding.Steps,
 )
 ATTENTION_KERNELS[schemas.NAMESPACE] = cache.CachedAttention

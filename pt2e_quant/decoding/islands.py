@@ -18,13 +18,17 @@ from pt2e_quant.graph.builder import Builder
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-_MOST_TO_FOLD = 1 << 16  # elements. A larger constant may be a dequantized weight.
+MOST_TO_FOLD = 1 << 16  # elements. A larger constant may be a dequantized weight.
 _LAYOUT, _IS_VIEW = "pt2e_quant_layout", "pt2e_quant_is_view"
 
 
 def has_fixed_course(model: GraphModule) -> bool:
     """Say whether the sizes of the inputs decide all other sizes, and which ops run."""
     return not any(node.meta.get("unbacked_bindings") or regions.bodies(node) for node in model.graph.nodes)
+
+
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def fused(model: GraphModule, inputs: Sequence[Any], compile: Compile) -> GraphModule:
@@ -58,8 +62,7 @@ class _Specializer(Interpreter):
         if node.op == "output":
             self._build.before.args = map_arg(node.args, self._copies.__getitem__)
             return result
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        is_pure = node.op in ("get_attr", "call_function") and node not in self._written and not is_random
+        is_pure = node.op in ("get_attr", "call_function") and node not in self._written and not is_random(node)
         is_constant = is_pure and self._constants.issuperset(node.all_input_nodes)
         has_tensors = any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(result))
         if not (has_tensors or node.op == "placeholder" or aliasing.written_by(node)):  # a size, or a check
@@ -71,7 +74,7 @@ class _Specializer(Interpreter):
         return result
 
     def _copy(self, node: Node, result: Any, is_constant: bool) -> Node:
-        if node.op == "get_attr" or (is_constant and isinstance(result, Tensor) and result.numel() <= _MOST_TO_FOLD):
+        if node.op == "get_attr" or (is_constant and isinstance(result, Tensor) and result.numel() <= MOST_TO_FOLD):
             copy = self._build.read(self._build.attach(result, node.name), None)
         else:
             with self.result.graph.inserting_before(self._build.before):

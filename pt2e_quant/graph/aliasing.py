@@ -18,7 +18,7 @@ _UNDECLARED_VIEWS = frozenset({operator.getitem, aten._unsafe_view, aten.type_as
 
 def viewed(node: Node) -> list[Node]:
     """Return the arguments whose memory a node's result may share."""
-    if op_of(node) in _UNDECLARED_VIEWS:
+    if op_of(node) in _UNDECLARED_VIEWS and not _is_own_result(node):
         return node.all_input_nodes[:1]
     return _annotated_arguments(node, only_written=False)
 
@@ -65,6 +65,13 @@ def inherit_mark(new: Node, old: Node) -> None:
     """What was written to through a node is now written to through the one that replaces it."""
     if is_written(old):
         new.meta["pt2e_quant_written"] = True
+
+
+def _is_own_result(node: Node) -> bool:
+    """The values and the indices that `topk` returns, for example, share memory with nothing."""
+    source = node.args[0]
+    is_ranking = node.target is operator.getitem and op_of(source) in (aten.topk, aten.sort)
+    return is_ranking and isinstance(source, Node) and sum(user.args == node.args for user in source.users) == 1
 
 
 def _annotated_arguments(node: Node, *, only_written: bool) -> list[Node]:

@@ -104,8 +104,7 @@ class Recorder:
         if not (computed := [node for node in computed if node in self._described]):
             return
         products = [node for node in added if isinstance(node.target, OpOverload) and node.target.namespace != "aten"]
-        without_kernel = "a lookup of codes" if Table.of(match.node) else "ATen ops"
-        kernels = [str(op_of(node)) for node in products] or [without_kernel]
+        kernels = ["a lookup of codes"] if Table.of(match.node) else [str(op_of(node)) for node in products]
         last_float = [node for node in match.nodes if op_of(node) not in QUANTIZE][-1]
         origin = notes(last_float).get("origin")
         output = read(match.output) if op_of(match.output) in QUANTIZE else None
@@ -113,7 +112,7 @@ class Recorder:
         tapped, axes = result.args if op_of(result) is torch.ops.aten.permute else (result, None)
         assert isinstance(tapped, Node)
         note(tapped, tap={"origin": origin, "axes": axes, "qparams": output and [output.scale, output.zero_point]})
-        kernel = " and ".join(dict.fromkeys(kernels))
+        kernel = " and ".join(dict.fromkeys(kernels)) or "ATen ops"
         for node in products:
             note(node, multiply_adds=sum(map(layers.multiply_adds, computed)) // len(products))
         # A kernel that takes what a dequantize gives multiplies floats, though they are rounded ones.

@@ -27,6 +27,7 @@ class Passes(NamedTuple):
     matmuls_to_linear: Pass = matmuls.matmuls_to_linear
     fold_weight_expressions: Pass = folding.fold_weight_expressions
     fold_channel_affines: Pass = folding.fold_channel_affines
+    keep_leading_axes: Pass = matmuls.keep_leading_axes
 
     def run(self, module: GraphModule, graph_path: str = "") -> None:
         for each in self:

@@ -11,13 +11,14 @@ from pt2e_quant.graph import aliasing
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.constants import find_constants
 from pt2e_quant.graph.contractions import WITH_ADDEND, read_contraction
-from pt2e_quant.graph.nodes import arguments, is_float, op_of, operand, value
+from pt2e_quant.graph.nodes import arguments, is_float, op_of, operand, same_shape, sole_user, value
 from pt2e_quant.layers.kinds.batched import batched_linear
 
 aten = torch.ops.aten
 
 # Batches of smaller matrices are mostly geometry, where rounding costs much and gains nothing.
 _SHORTEST_BATCHED_SUM = 8
+_VIEWS = (aten.view, aten.reshape)
 
 
 def matmuls_to_linear(module: GraphModule) -> None:
@@ -42,6 +43,21 @@ def matmuls_to_linear(module: GraphModule) -> None:
         if result is not None:
             replace(node, result := _with_addend(node, result, build) if op_of(node) in WITH_ADDEND else result)
             drop_spare_axes(result)
+
+
+def keep_leading_axes(module: GraphModule) -> None:
+    """Drop the reshapes around a linear layer that only make its input a matrix. Nothing would fuse through them."""
+    written = aliasing.written(module.graph)
+    for node in module.graph.find_nodes(op="call_function", target=aten.linear.default):
+        rows, result = operand(node), sole_user(node)
+        if op_of(rows) not in _VIEWS or result is None or op_of(result) not in _VIEWS:
+            continue
+        x = operand(rows)
+        keeps_rows = same_shape(x, rows, slice(-1, None)) and same_shape(x, result, slice(-1))
+        if keeps_rows and written.isdisjoint((x, result)):
+            node.update_arg(0, x)
+            node.meta["val"] = value(result)
+            replace(result, node)
 
 
 def _as_linear(

@@ -114,6 +114,7 @@ def _prepared(
         split_recurrent_layers=split_and_switch,
         fold_weight_expressions=partial(folding.fold_weight_expressions, on_fold=formulas.record),
         fold_channel_affines=fold_and_bypass,
+        keep_leading_axes=lambda model: None,  # a bypass may end at a reshape
     ).run(model)
     model = with_observers(model, parts)
     model.graph.eliminate_dead_code()
