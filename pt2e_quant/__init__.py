@@ -5,6 +5,7 @@ from pt2e_quant.algorithms.calibration import calibrate
 from pt2e_quant.api import convert_pt2e, lower, prepare_pt2e, prepare_qat_pt2e, quantize
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.ranks import this_rank_only
+from pt2e_quant.blockwise.parts import quantize_submodules
 from pt2e_quant.conformance import check_quantizer
 from pt2e_quant.export.aoti import export_aoti, load_aoti
 from pt2e_quant.export.executorch import export_executorch
@@ -80,6 +81,7 @@ __all__ = [
     "profile",
     "prune_2_4",
     "quantize",
+    "quantize_submodules",
     "quantize_tensor",
     "quantize_weights",
     "report",

@@ -13,6 +13,10 @@ class ExportError(QuantizationError, RuntimeError):
     """torch.export cannot trace a model. Its own errors are RuntimeErrors, and callers may catch those."""
 
 
+class PartError(QuantizationError):
+    """No graph can stand in for a submodule. The message says why, as a clause."""
+
+
 class StateError(QuantizationError, RuntimeError):
     """A state_dict does not fit a model. torch raises a RuntimeError for that."""
 

@@ -130,6 +130,13 @@ def has_child(module: nn.Module, name: str) -> bool:
     return name in module._buffers or name in module._parameters or name in module._modules or name in vars(module)
 
 
+def drop_own_hooks(module: nn.Module) -> nn.Module:
+    """Make calling a module the same as calling its forward. Its children keep their hooks."""
+    module._forward_pre_hooks.clear()
+    module._forward_hooks.clear()
+    return module
+
+
 def keep_call(module: nn.Module) -> None:
     """Stop dead code elimination from removing calls of a module whose result is unused."""
     module._is_impure = True  # type: ignore[assignment]

@@ -25,6 +25,11 @@ class Reason(Enum):
     CHANGES = "the model writes to it, or mixes an input into it"
     ROUNDED_LATE = "it is stored in float, and rounded on every call"
     NEEDS_EXPORT = "quantize_weights takes only nn.Linear and nn.Embedding"
+    OUTSIDE = "it is outside the quantized submodules"
+    NO_GRAPH = "no graph can stand in for its module"
+    READ_DIRECTLY = "code outside its module reads it"
+    NOT_CALLED = "no example or batch reaches it"
+    ADDED = "it is only added to the input, as a table of positions is"
     BIAS = "it holds the biases of experts"
     SCALE = "it is a norm's scale, a mask or a fixed table that scales each value once"
 

@@ -33,7 +33,7 @@ from pt2e_quant.qdq.ops import QUANTIZE
 from pt2e_quant.qdq.read import dequantized, read
 
 LOWERED = "pt2e_quant_lowered"  # in a lowered module's meta: its layers' records
-_ALLOWED_IN_FLOAT = (Reason.ROUTER.value, Reason.SCALE.value, Reason.BIAS.value)
+_ALLOWED_IN_FLOAT = (Reason.ROUTER.value, Reason.SCALE.value, Reason.BIAS.value, Reason.ADDED.value)
 _MOST_NAMED = 20
 
 

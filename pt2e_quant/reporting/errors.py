@@ -83,8 +83,13 @@ class Measurements(NamedTuple):
 
 @torch.no_grad()
 def measure_errors(
-    model: GraphModule, reference: Program, batches: Iterable[Batch], layers: Sequence[Layer]
+    model: GraphModule,
+    reference: Program,
+    batches: Iterable[Batch],
+    layers: Sequence[Layer],
+    drifted: Iterable[Batch] = (),
 ) -> Measurements:
+    """If the model is a part of a larger one, `drifted` has each batch with the errors of the parts before it."""
     origins = {layer.origin: torch.tensor(layer.detail.output_factors) for layer in layers}
     expected: dict[str, list[Tensor]] = defaultdict(list)
     own: dict[str, Noise] = defaultdict(Noise)
@@ -119,13 +124,13 @@ def measure_errors(
     floats = _probed(floats, origins, keep)
     restarting = _probed(editable_copy(model), origins, comparing(own, restart=True))
     running = _probed(editable_copy(model), origins, comparing(accumulated, restart=False))
-    overall = Noise()
+    overall, drifted = Noise(), iter(drifted)
     for call in calls(batches, "Measuring"):
         expected.clear()
         wanted = call.on(floats)
-        for quantized in (restarting, running):
+        for quantized, given in ((restarting, call), (running, Call.of(next(drifted, call)))):
             seen.clear()
-            outputs = call.on(quantized)
+            outputs = given.on(quantized)
         overall.add_outputs(outputs, wanted)
     return Measurements(
         {k: noise.sqnr for k, noise in own.items()},

@@ -45,24 +45,24 @@ def explain(error: Exception, model: nn.Module, call: Call, export: Callable[[nn
         return ExportError(str(refusal))
     except Exception as failure:
         return ExportError(
-            f"The model does not run on the example. {_gist(failure, 1)}\n{_places(_model_frames(failure))}"
+            f"The model does not run on the example. {gist(failure, 1)}\n{_places(_model_frames(failure))}"
             "Pass as example_args what you would call the model with: a tensor, a tuple or a dict of keywords."
         )
     frames = _model_frames(error)
     if not frames or isinstance(model, torch.fx.GraphModule):
         remedy = "Check dynamic_shapes, and that arguments and results hold only tensors, and no cache or other object."
-        return ExportError(f"torch.export refuses the model. {_gist(error, _MOST_LINES)}\n{remedy}")
+        return ExportError(f"torch.export refuses the model. {gist(error, _MOST_LINES)}\n{remedy}")
     parts = _parts_that_export(model, calls, {id(frame.f_locals.get("self")) for frame, _ in frames}, export)
     remedy = "Rewrite that line for torch.export, or use quantize_weights, which needs no export."
     if parts:
         remedy = (
-            f"These submodules do export: {', '.join(parts)}.\nQuantize them one by one, each with its own inputs, "
-            "and assign the results to the model. Or use quantize_weights, which needs no export."
+            f"These submodules do export: {', '.join(parts)}.\nPass their names to quantize_submodules. "
+            "Or use quantize_weights, which needs no export."
         )
-    return ExportError(f"The model does not export. {_gist(error, 1)}\n{_places(frames)}{remedy}")
+    return ExportError(f"The model does not export. {gist(error, 1)}\n{_places(frames)}{remedy}")
 
 
-def _gist(error: BaseException, lines: int) -> str:
+def gist(error: BaseException, lines: int) -> str:
     said = [line[:_LONGEST_LINE] for line in str(error).splitlines() if line.strip()]
     return f"{type(error).__name__}: " + "\n".join(said[:lines])
 

@@ -1,0 +1,291 @@
+"""Quantizes the submodules of any transformers model in place. Its own code, masks and cache go on running."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.pytorch_utils import Conv1D
+
+from pt2e_quant.base.errors import PartError, QuantizationError
+from pt2e_quant.base.torch_internals import pytree
+from pt2e_quant.blockwise import memory
+from pt2e_quant.blockwise.entries import Traced
+from pt2e_quant.blockwise.parts import InPlace
+from pt2e_quant.blockwise.settings import Settings
+from pt2e_quant.flow.batches import progress
+from pt2e_quant.flow.tracing import failures
+from pt2e_quant.graph.guard import DynamicSize
+from pt2e_quant.hf import in_place_examples as examples
+from pt2e_quant.layers import Reason
+from pt2e_quant.parts.capture import Capture, Recorded
+from pt2e_quant.parts.description import describe, restore
+from pt2e_quant.parts.entry import Entry, Member
+from pt2e_quant.parts.interface import Interface
+from pt2e_quant.parts.structure import flatten
+from pt2e_quant.parts.weights import is_within, joined, weights_of
+
+__all__ = ["describe", "quantize", "restore"]
+
+Run = Callable[[nn.Module], Any]
+
+# They would fill a list from inside a block, where no hook runs any more.
+_RECORDING = ("output_attentions", "output_router_logits")
+
+
+def quantize(model: nn.Module, batches: Sequence[Any] | None, settings: Settings, *, within: str = "") -> Any:
+    """Return a quantized copy of a transformers model, or of a module around one, such as a SentenceTransformer.
+
+    `batches` are dicts of keywords, or texts for a model with `encode`. With `within`, they are that submodule's,
+    and the rest of the model is shared as it is.
+    """
+    if not within:
+        settings.require_selectors(model)
+    root = (
+        memory.with_tensors(model.get_submodule(within), Tensor.detach)
+        if model.training
+        else model.get_submodule(within)
+    )
+    result = _Chooser(root.eval() if model.training else root, batches, settings, within).run()
+    for module in result.modules():
+        if isinstance(module, PreTrainedModel) and settings.dtype:
+            module.config.dtype = settings.dtype
+    return _with_submodule(model, within, result.requires_grad_(False))
+
+
+class _Chooser(InPlace):
+    """Tries each block, then the children of one that no graph can stand in for, and so on down to single layers."""
+
+    def __init__(self, model: nn.Module, batches: Sequence[Any] | None, settings: Settings, prefix: str) -> None:
+        read = partial(memory.read, dtype=settings.dtype, device=settings.device)
+        super().__init__(model, settings, is_calibrated=batches is not None, prefix=prefix, read=read)
+        self._batches, self._modules = batches, dict(model.named_modules())
+        self._unfit: dict[Hashable, str] = {}  # blocks like these need not be tried again
+        self._examples: list[Run] | None = None
+
+    def run(self) -> nn.Module:
+        waiting = {name: _interface(self._modules[name]) for name in _candidates(self.model)}
+        while waiting:
+            with closing(self.capture(waiting)) as capture:
+                self._feed(capture)
+                failed = self._quantize_outermost(waiting, capture)
+            waiting = {name: each for name, each in waiting.items() if is_within(name, failed)}
+        return self.finish()
+
+    def trace(self, member: Member, capture: Capture, name: str) -> Iterator[Traced]:
+        """Take only graphs that also serve the sizes which no example has."""
+        for module in member.module.modules():
+            if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+                config._experts_implementation = "batched_mm"  # the others loop over the experts that were chosen
+        structures = [flatten(call.arguments)[0] for call in capture.calls[name]]
+        if any(int in each.kinds() for each in structures):
+            raise PartError("it takes a number, which may be a size")
+        for traced in super().trace(member, capture, name):
+            entry = traced.entry
+            if not (entry.takes.is_plain and entry.gives.is_plain):
+                raise PartError("it takes or returns an object that a file cannot hold")
+            if not _is_layer(member.module) and not _is_general(entry, capture.calls[name]):
+                raise PartError("its code depends on the sizes of its inputs")
+            yield traced
+
+    def _quantize_outermost(self, waiting: Mapping[str, Interface], capture: Capture) -> list[str]:
+        """Return the submodules that failed after they had kept their children from being recorded."""
+        chosen: list[str] = []
+        failed: list[str] = []
+        unreached: set[str] = set()
+        for name, interface in waiting.items():
+            if is_within(name, (*chosen, *failed)):
+                continue
+            module = self._modules[name]
+            if name in capture.refusals:
+                self.leave(name, f"{Reason.NO_GRAPH.value}: {capture.refusals[name]}")
+                failed += [name] * bool(capture.calls[name])
+            elif _is_layer(module) and all(map(self._is_read_directly, weights_of(module).values())):
+                self.leave(name, Reason.READ_DIRECTLY.value)
+            elif capture.calls[name]:
+                chosen.append(name)
+            elif (rows := self._rows_for(name, interface)) is not None:
+                capture.keep(name, interface.arguments((rows,), {}))
+                chosen.append(name)
+                unreached |= {name} if rows.is_floating_point() else set()
+            else:
+                self.leave(name, Reason.NOT_CALLED.value)
+        for group in progress(self.groups(chosen), "Quantizing", "submodule"):
+            has_data, kind = unreached.isdisjoint(group), tuple(_kind_of(self._modules[name]) for name in group)
+            try:
+                if kind in self._unfit:
+                    raise PartError(self._unfit[kind])
+                self.quantize({name: waiting[name] for name in group}, capture, has_data=has_data)
+            except QuantizationError as error:
+                if has_data and not isinstance(error, PartError):
+                    raise
+                failed += group
+                if not _is_layer(self._modules[group[0]]):
+                    self._unfit[kind] = str(error)
+                for name in group:
+                    self.leave(name, f"{Reason.NO_GRAPH.value}: {error}" if has_data else Reason.NOT_CALLED.value)
+        return failed
+
+    def _is_read_directly(self, weight: Tensor) -> bool:
+        """Say whether any code reads a weight but that of a layer which holds it."""
+        readers = (self._modules[read.within[-1]] if read.within else self.model for read in self.first.reads[weight])
+        return not all(_is_layer(each) and weight in set(weights_of(each).values()) for each in readers)
+
+    def _rows_for(self, name: str, interface: Interface) -> Tensor | None:
+        """Make up inputs for a layer that nothing calls: a linear one, or one more holder of a table that is in use."""
+        module = self._modules[name]
+        weight: Any = getattr(module, "weight", None)
+        if interface.row_axes == 1:
+            return self._read(weight.new_zeros(2, weight.shape[interface.kind is not Conv1D]))
+        if isinstance(module, nn.Embedding) and self.first.reads[weight]:
+            return torch.zeros(2, 2, dtype=torch.int64, device=self.settings.device)
+        return None
+
+    def _feed(self, capture: Capture) -> None:
+        if self._examples is None:
+            self._examples = list(self._find_examples(capture))
+        else:
+            for run in self._examples:
+                _succeeds(run, capture)
+        for batch in progress(self._batches or (), "Capturing", "batch"):
+            with capture.running(is_typical=True) as model:
+                self._call("", batch, model)
+
+    def _find_examples(self, capture: Capture) -> Iterator[Run]:
+        """Yield the examples that the model runs on. It has done so by then."""
+        for path, inner in _outermost_models(self.model):
+            given = [] if path else [batch for batch in (self._batches or ())[:1] if isinstance(batch, Mapping)]
+            for batch in given or examples.guesses(inner):
+                first, *others = examples.variations(inner, batch)
+                runs = [partial(self._call, path, each) for each in (first, *others)]
+                if inner.can_generate():  # the cache comes first, since blocks that get one are not recorded
+                    runs = [partial(self._generate, path, first), *runs]
+                if any(works := [_succeeds(run, capture) for run in runs[:2]]):
+                    yield from (run for run, worked in zip(runs, works, strict=False) if worked)
+                    yield from (run for run in runs[2:] if _succeeds(run, capture))
+                    break
+            else:
+                if self._batches is None:
+                    warnings.warn(
+                        f"No inputs for a {type(inner).__name__} could be made up, so only its linear layers are "
+                        "quantized, one by one. For more speed, pass a batch as `calibration`.",
+                        stacklevel=2,
+                    )
+
+    def _call(self, path: str, batch: Any, model: Any) -> Any:
+        if _is_text(batch):
+            return model.encode(batch, show_progress_bar=False)
+        return model.get_submodule(path)(**self._moved(batch))
+
+    def _generate(self, path: str, batch: Mapping[str, Any], model: Any) -> Any:
+        """A step may take other paths than a prompt."""
+        inputs = {name: each for name, each in self._moved(batch).items() if not name.startswith("decoder_")}
+        options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1, "use_cache": True}
+        return model.get_submodule(path).generate(**inputs, **options)
+
+    def _moved(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        dtype = self.settings.dtype or next(self.model.parameters()).dtype
+        return pytree.tree_map_only(Tensor, lambda x: memory.read(x, dtype, self.settings.device).clone(), dict(batch))
+
+
+def _candidates(model: nn.Module) -> Iterator[str]:
+    """Yield the blocks, all within them, and the single layers outside them. Parents come first."""
+    recorded = _recorded_kinds(model)
+    blocks: list[str] = []
+    for name, module in list(model.named_modules())[1:]:
+        if not weights_of(module) or type(module).forward is nn.Module.forward:
+            continue
+        if isinstance(module, nn.Sequential) or isinstance(model.get_submodule(name.rpartition(".")[0]), nn.ModuleList):
+            blocks.append(name)
+        inner = list(module.modules())[1:]
+        if isinstance(module, PreTrainedModel) or any(isinstance(each, (PreTrainedModel, *recorded)) for each in inner):
+            continue
+        if _is_layer(module) or name in blocks or is_within(name, blocks):
+            yield name
+
+
+def _recorded_kinds(model: nn.Module) -> tuple[type, ...]:
+    """Return the classes whose results hooks collect, as hidden states or because the config asks for them."""
+    found = []
+    for module in (each for each in model.modules() if isinstance(each, PreTrainedModel)):
+        for output, recorders in (module.can_record_outputs or {}).items():
+            if output == "hidden_states" or getattr(module.config, f"output_{output}", False):
+                found += [getattr(each, "target_class", each) for each in pytree.tree_leaves(recorders)]
+    return tuple(each for each in found if isinstance(each, type))
+
+
+def _is_layer(module: nn.Module) -> bool:
+    others = (child for name, child in module.named_children() if name != "parametrizations")
+    return not any(map(weights_of, others))
+
+
+def _kind_of(module: nn.Module) -> Hashable:
+    return tuple(map(type, module.modules())), tuple(each.shape for each in module.parameters())
+
+
+def _interface(module: nn.Module) -> Interface:
+    """transformers hands each block all keywords of the model's call, of which most are for other code."""
+    if type(module) is Conv1D:
+        return Interface(Conv1D, row_axes=1)
+    kinds = {kind for each in module.modules() for kind in type(each).__mro__ if kind not in nn.Module.__mro__}
+    words = {*_RECORDING, *_words_in(sdpa_attention_forward)}
+    words = words.union(
+        *(_words_in(each) for kind in kinds for each in vars(kind).values() if inspect.isfunction(each))
+    )
+    interface = Interface.of(module)
+    takes_keywords = any(each.kind is each.VAR_KEYWORD for each in interface.signature.parameters.values())
+    return replace(interface, keywords=sorted(words)) if takes_keywords else interface
+
+
+@cache
+def _words_in(function: Callable[..., Any]) -> set[str]:
+    """Return the keywords that a function could read: its parameters, and the strings in its code."""
+    code = inspect.unwrap(function).__code__
+    strings = {each for each in code.co_consts if isinstance(each, str) and each.isidentifier()}
+    return strings | set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+
+
+def _is_general(entry: Entry, calls: Sequence[Recorded]) -> bool:
+    inputs = entry.guard.inputs
+    is_bounded = any(isinstance(size, DynamicSize) and size.high for each in inputs for size in each.shape)
+    alike = [call.arguments for call in calls if flatten(call.arguments)[0] == entry.takes]
+    return not is_bounded and not inputs[-1].relations and all(map(entry.inputs_for, alike))
+
+
+def _outermost_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, PreTrainedModel]]:
+    if isinstance(module, PreTrainedModel):
+        yield path, module
+    else:
+        for name, child in module.named_children():
+            yield from _outermost_models(child, joined(path, name))
+
+
+def _is_text(batch: Any) -> bool:
+    return isinstance(batch, str) or (isinstance(batch, list | tuple) and all(isinstance(each, str) for each in batch))
+
+
+def _succeeds(run: Run, capture: Capture) -> bool:
+    try:
+        with capture.running(is_typical=False) as model, warnings.catch_warnings(), failures.quietly():
+            warnings.simplefilter("ignore")
+            run(model)
+    except (QuantizationError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        return False
+    return True
+
+
+def _with_submodule(model: nn.Module, path: str, submodule: nn.Module) -> nn.Module:
+    if not path:
+        return submodule
+    result = memory.with_tensors(model, Tensor.detach)
+    result.set_submodule(path, submodule)
+    return result

@@ -1,0 +1,1 @@
+"""Submodules that compute with graphs, inside a model whose own code goes on running."""
