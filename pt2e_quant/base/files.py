@@ -28,16 +28,35 @@ def writing(path: PathLike, suffix: str = "") -> Iterator[Path]:
     target = Path(path)
     if target.is_dir() or not target.parent.is_dir():
         raise QuantizationError(f"Cannot write '{target}'. Give the name of a file in a folder that exists.")
+    with _scratch(target.parent, target) as folder:
+        temporary = folder / f"model{suffix}"
+        temporary.touch()  # shows a new file's permissions. Some writers, as safetensors, choose their own.
+        mode = temporary.stat().st_mode
+        temporary.unlink()
+        yield temporary
+        if temporary.stat().st_mode != mode:
+            temporary.chmod(mode)
+        temporary.replace(target)
+
+
+@contextmanager
+def writing_folder(target: Path) -> Iterator[Path]:
+    """Yield an empty folder whose files move into `target` if the block succeeds. Other files there stay."""
+    nearest = next(each for each in (target, *target.absolute().parents) if each.exists())
+    if not nearest.is_dir():
+        raise QuantizationError(f"Cannot write the folder '{target}', since '{nearest}' is a file. Choose another.")
+    with _scratch(nearest, target) as folder:
+        yield folder
+        for file in [each for each in folder.rglob("*") if each.is_file()]:
+            (moved := target / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            file.replace(moved)
+
+
+@contextmanager
+def _scratch(within: Path, target: Path) -> Iterator[Path]:
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=_PREFIX) as folder:
-            temporary = Path(folder, f"model{suffix}")
-            temporary.touch()  # shows a new file's permissions. Some writers, as safetensors, choose their own.
-            mode = temporary.stat().st_mode
-            temporary.unlink()
-            yield temporary
-            if temporary.stat().st_mode != mode:
-                temporary.chmod(mode)
-            temporary.replace(target)
+        with tempfile.TemporaryDirectory(dir=within, prefix=_PREFIX) as folder:
+            yield Path(folder)
     except Exception as error:
         if (code := _failed_write(error)) is None:
             raise

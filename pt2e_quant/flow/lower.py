@@ -82,6 +82,10 @@ def backends_of(model: GraphModule) -> list[Backend]:
     return [_BY_NAMESPACE[name] for name in namespaces if name in _BY_NAMESPACE]
 
 
+def kernel_namespaces() -> list[str]:
+    return list(_BY_NAMESPACE)
+
+
 def lower_with(model: GraphModule, backend: Backend, *, strict: bool) -> GraphModule:
     """Lower an opened copy of a converted model, which is used up."""
     if LOWERED in model.meta or any(map(observer_nodes, graphs(model))) or not any(map(dequantized, all_nodes(model))):

@@ -1,67 +1,114 @@
-"""From a name, a folder or a model to one that generates."""
+"""From a name, a folder or a model to a quantized one that serves in its place."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from torch import nn
+from transformers import PreTrainedModel
 
 from pt2e_quant import api
 from pt2e_quant.algorithms.runs.recovery import Algorithms
-from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.base.errors import ExportError, QuantizationError
 from pt2e_quant.base.files import PathLike
+from pt2e_quant.blockwise import in_turn, memory
+from pt2e_quant.blockwise.settings import Settings
+from pt2e_quant.decoding.cache import KVCache
 from pt2e_quant.flow.lower import Backend
-from pt2e_quant.hf import inputs, tracing
-from pt2e_quant.hf.model import serving
+from pt2e_quant.hf import calibration as data
+from pt2e_quant.hf import generating, in_place, loading, tracing
+from pt2e_quant.hf.model import Quantized, extended
+from pt2e_quant.layers.records import LOWERED
 
 
 def quantize(
-    model: PreTrainedModel | PathLike,
+    model: nn.Module | PathLike,
     *,
     config: Any = "w8a8-dynamic",
     calibration: Iterable[Any] | None = None,
     algorithms: Algorithms = None,
     backend: str | Backend = api.DEFAULT_BACKEND,
     strict: bool = False,
-) -> PreTrainedModel:
-    """Return a quantized causal language model, with `forward` and `generate`. A given model stays as it is.
+    kv_cache: torch.dtype | None = None,
+) -> Any:
+    """Return a quantized transformers model that serves where the float one did. A given model stays as it is.
 
-    `model` may be a name on the hub, or a folder. `calibration` holds texts, or batches of token ids as tensors or as
-    a tokenizer returns them. The other arguments are those of `pt2e_quant.quantize`.
+    `model` may be a name on the hub, or a folder. `calibration` holds texts, or batches as a tokenizer or a processor
+    returns them. `kv_cache` is torch.float32, float16 or int8, and by default 16 bits wide. The other arguments are
+    those of `pt2e_quant.quantize`.
     """
-    chosen = api.backend_named(backend)
-    api.quantizer_for(chosen, config)  # a wrong config fails before the model is loaded
-    device = model.device if isinstance(model, PreTrainedModel) else chosen.default_device()
-    if chosen.device:  # so does a missing accelerator
-        chosen.require(device)
-    if isinstance(model, str | os.PathLike):
-        model = _load(os.fspath(model), device)
-    tracing.require_decoder(model)
-    program, limit = tracing.export(model), tracing.context_limit(model)
-    batches = None if calibration is None else inputs.calls(calibration, model, limit)
-    options = {"backend": chosen, "config": config, "algorithms": algorithms, "strict": strict}
-    return serving(api.quantize(program, (), batches, **options), model, limit)
+    KVCache(kv_cache)  # wrong arguments fail before the model is loaded
+    settings = Settings.of(backend, config, algorithms, strict, None if _is_name(model) else _device_of(model))
+    given: Any = loading.float_model(os.fspath(model)) if _is_name(model) else model  # type: ignore[arg-type]
+    settings.require_selectors(given)
+    reason = "it does not generate"
+    if isinstance(given, PreTrainedModel) and given.can_generate():
+        try:
+            traced = tracing.trace(given, settings.dtype, settings.device)
+        except ExportError as error:
+            reason = str(error)
+        else:
+            return _generating(given, traced, calibration, settings, kv_cache)
+    if kv_cache is not None:
+        raise QuantizationError(f"This model cannot use our KV cache, since {reason}. Leave `kv_cache` out.")
+    inner = _transformers_in(given)[0]
+    if inner is given and given.can_generate():
+        warnings.warn(
+            f"This {given.config.model_type} model keeps transformers' own attention and cache, since {reason}. Its "
+            "layers are quantized one by one, which is slower than one graph.",
+            stacklevel=2,
+        )
+    batches = None if calibration is None else data.keywords(calibration, inner, tracing.stated_limit(inner))
+    quantized = in_place.quantize(given, batches, settings)
+    return extended(quantized, Quantized) if inner is given else quantized
 
 
-def _load(name: str, device: torch.device) -> PreTrainedModel:
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tracing.require_no_encoder(config)
-        dtype = torch.float32 if device.type == "cpu" else "auto"
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
-    except QuantizationError:
-        raise
-    except (OSError, ValueError) as error:
+def _generating(
+    model: PreTrainedModel,
+    traced: tracing.Traced,
+    calibration: Iterable[Any] | None,
+    settings: Settings,
+    kv_cache: torch.dtype | None,
+) -> Any:
+    like = torch.empty(0, dtype=settings.dtype or model.dtype, device=settings.device)
+    batches = None if calibration is None else data.keywords(calibration, model, traced.interface.limit)
+    calls: Any
+    if model.config.is_encoder_decoder:
+        sources = batches and list(map(data.of_encoder, batches))
+        result = in_place.quantize(model, sources, settings, within=generating.encoder_path(model))
+        calls = batches and data.source_calls(batches, traced.interface, model, result.get_encoder(), like)
+    else:
+        result = memory.with_tensors(model, lambda tensor: tensor)
+        calls = batches and data.decoder_calls(batches, traced.interface, settings.device)
+    graph = in_turn.quantize(traced.pieces, model, calls, settings)
+    if not model.config.is_encoder_decoder:
+        settings.require_any_quantized(graph.meta[LOWERED])
+    return generating.serving(result, graph, traced.interface, kv_cache, like)
+
+
+def _is_name(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike)
+
+
+def _transformers_in(model: Any) -> list[PreTrainedModel]:
+    return (
+        [each for each in model.modules() if isinstance(each, PreTrainedModel)] if isinstance(model, nn.Module) else []
+    )
+
+
+def _device_of(model: Any) -> torch.device:
+    if not (inner := _transformers_in(model)):
         raise QuantizationError(
-            f"Cannot load '{name}' as a causal language model: {str(error).splitlines()[0]} Check the name, or load "
-            "the model yourself and pass it."
-        ) from error
-    model, found = loaded
-    if missing := sorted(found["missing_keys"]):
-        raise QuantizationError(
-            f"'{name}' has no weights for {missing[0]}, which would be random. Pass a causal language model."
+            f"Expected a name, a folder or a transformers model, but got a {type(model).__name__}. Other models go "
+            "through pt2e_quant.quantize."
         )
-    return model.to(device)
+    if any(isinstance(each, Quantized | torch.fx.GraphModule) for each in model.modules()):
+        raise QuantizationError("This model is quantized already. Pass the float one.")
+    loading.require_float(inner[0].config)
+    devices = {each.device for each in model.parameters()}
+    if len(devices) > 1 or devices == {torch.device("meta")}:
+        places = " and ".join(sorted(map(str, devices)))
+        raise QuantizationError(f"The model's weights are on {places}. Load it on one device.")
+    return devices.pop()

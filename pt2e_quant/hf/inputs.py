@@ -1,32 +1,50 @@
-"""Texts and batches of tokens, as the exported graph takes them."""
+"""The inputs of a generating model's graph."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedModel
 
 from pt2e_quant.base.errors import QuantizationError
 
 
-class Inputs(NamedTuple):
-    tokens: Tensor  # [batch, count]
-    positions: Tensor  # [batch, count]
-    kept: Tensor  # the indices of the tokens that get logits
-    past: Tensor  # the number of tokens in the cache
+@dataclass(frozen=True)
+class Interface:
+    limit: int | None  # on the tokens of a text
+    counts_by_size: bool  # whether the past is told by a tensor's sizes, and not by its value
+    masks_source: bool = False  # whether cross-attention skips the source's padding
 
-    @classmethod
-    def of(cls, tokens: Tensor, past: int = 0, positions: Tensor | None = None, keep: int | Tensor = 0) -> "Inputs":
-        """`keep` is transformers' `logits_to_keep`: indices, or how many of the last tokens, with 0 for all."""
+    def inputs(
+        self,
+        tokens: Tensor,
+        past: int = 0,
+        positions: Tensor | None = None,
+        keep: int | Tensor = 0,
+        source: Sequence[Tensor] = (),
+    ) -> tuple[Tensor, ...]:
+        """Return the tokens and their positions as [batch, count], the indices that get logits, the past, the source.
+
+        `keep` is transformers' `logits_to_keep`: indices, or how many of the last tokens, with 0 for all.
+        """
         count, device = tokens.shape[1], tokens.device
         if positions is None:
             positions = torch.arange(past, past + count, device=device)
         if not isinstance(keep, Tensor):
             keep = torch.arange(max(count - keep, 0) if keep else 0, count, device=device)
         given = (each.to(device, torch.int64).contiguous() for each in (tokens, positions.expand_as(tokens), keep))
-        return cls(*given, torch.full((), past, device=device))  # type: ignore[call-arg]
+        if self.counts_by_size:
+            return *given, torch.empty_strided((count, past + count), (0, 0), dtype=torch.bool, device=device), *source
+        return *given, torch.full((), past, device=device), *source
+
+    def source(self, encoded: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return an encoder's output, and which of its positions are no padding."""
+        if mask is not None and mask.shape == encoded.shape[:2]:
+            return encoded.contiguous(), mask.bool()
+        if mask is not None and self.masks_source:
+            raise QuantizationError(f"attention_mask must cover the encoder's output, {list(encoded.shape[:2])}.")
+        return encoded.contiguous(), encoded.new_ones(encoded.shape[:2], dtype=torch.bool)
 
 
 def require_tokens(tokens: Any) -> None:
@@ -40,45 +58,9 @@ def require_tokens(tokens: Any) -> None:
         raise QuantizationError(f"input_ids of shape {list(tokens.shape)} are empty. Pass at least one token.")
 
 
-def calls(batches: Iterable[Any], model: PreTrainedModel, limit: int | None) -> Iterator[tuple[Tensor, ...]]:
-    """Yield the graph's arguments. Padding is left out, and what is longer than the context is cut into pieces."""
-    if isinstance(batches, str | Tensor | Mapping) or not isinstance(batches, Iterable):
+def require_fit(length: int, limit: int | None) -> None:
+    if limit and length > limit:
         raise QuantizationError(
-            f"Expected an iterable of texts or batches, but got a {type(batches).__name__}. Put a single one in a list."
+            f"The text has {length} tokens, but the model's context holds {limit}. Shorten the prompt, or generate "
+            "fewer tokens."
         )
-    tokenizer = cache(lambda: _tokenizer_of(model))
-    for batch in batches:
-        if isinstance(batch, str):
-            batch = tokenizer()(batch, return_tensors="pt", verbose=False)
-            if not batch["input_ids"].numel():  # data sets have blank lines
-                continue
-        for tokens in _unpadded(batch):
-            for piece in tokens.to(model.device).split(limit or tokens.shape[1], 1):
-                yield tuple(Inputs.of(piece))
-
-
-def _unpadded(batch: Any) -> list[Tensor]:
-    if isinstance(batch, tuple | list) and len(batch) in (1, 2):
-        batch = dict(zip(("input_ids", "attention_mask"), batch, strict=False))
-    given = batch if isinstance(batch, Mapping) else {"input_ids": batch}
-    tokens, mask = given.get("input_ids"), given.get("attention_mask")
-    require_tokens(tokens)
-    assert tokens is not None
-    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == tokens.shape):
-        raise QuantizationError("A batch's attention_mask must be a tensor of the same shape as its input_ids.")
-    if mask is None or mask.all():
-        return [tokens]
-    return [row[seen][None] for row, seen in zip(tokens, mask.bool(), strict=True) if seen.any()]
-
-
-def _tokenizer_of(model: PreTrainedModel) -> Any:
-    problem = f"Texts need the model's tokenizer, but '{model.name_or_path}' has none. Pass batches of token ids."
-    if not model.name_or_path:
-        raise QuantizationError(problem)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
-    except (OSError, ValueError, TypeError, ImportError) as error:
-        raise QuantizationError(problem) from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # without its files, transformers may make an empty one
-        raise QuantizationError(problem)
-    return tokenizer

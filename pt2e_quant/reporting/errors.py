@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from pt2e_quant.algorithms.statistics.noise import Noise, float_pairs
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.batches import Batch, Call, calls, given_as, peek
-from pt2e_quant.flow.normalize import normalize
+from pt2e_quant.flow.normalize import IS_NORMAL, normalize
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.guard import export_like
 from pt2e_quant.graph.modules import Program, editable_copy, finish
@@ -112,9 +112,7 @@ def measure_errors(
         return visit
 
     first, batches = peek(batches)
-    with given_as(reference, first):
-        program = reference if isinstance(reference, torch.export.ExportedProgram) else export_like(reference, model)
-    floats = normalize(program)
+    floats = _normalized(reference, model, first)
     if missing := set(origins) - {None} - {notes(node).get("origin") for node in all_nodes(floats)}:
         raise QuantizationError(
             f"The reference has no {min(map(str, missing))}. Pass the float model that was quantized."
@@ -139,6 +137,14 @@ def measure_errors(
         {origin: each.histogram(details[origin].input_range) for origin, each in counts.items()},
         call,
     )
+
+
+def _normalized(reference: Program, model: GraphModule, batch: Any) -> GraphModule:
+    if isinstance(reference, GraphModule) and IS_NORMAL in reference.meta:
+        return editable_copy(reference)
+    with given_as(reference, batch):
+        program = reference if isinstance(reference, torch.export.ExportedProgram) else export_like(reference, model)
+    return normalize(program)
 
 
 def _counting_inputs(model: GraphModule, details: Mapping[str, Detail]) -> dict[str, Counts]:

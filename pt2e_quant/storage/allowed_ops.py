@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -38,17 +39,17 @@ _TEXT_ARGUMENTS = {
     *("norm", "ord", "p"),
     *("assert_msg", "equation", "format"),
 }
-_RAW_MEMORY = frozenset({"set", "set_", "set_data", "resize_", "resize_as_", "record_stream"})
+_RAW_MEMORY = frozenset({"set", "set_", "set_data", "resize_", "resize_as_", "record_stream", "cached_attention"})
 
 
-def name_of(target: Any) -> str:
-    """Return the name under which an op is saved."""
+def name_of(target: Any, kernels: Collection[str] = ()) -> str:
+    """Return the name under which an op is saved. `kernels` are the namespaces of backends that it may call too."""
     name = next((name for name, function in _FUNCTIONS.items() if function is target), None)
     name = name or (
         str(target) if isinstance(target, OpOverload) else f"higher_order.{getattr(target, '__name__', target)}"
     )
     try:
-        op_named(name)
+        op_named(name, kernels)
     except QuantizationError:
         raise QuantizationError(
             f"The graph calls {target}, which a saved file may not. Use export_aoti or torch.export.save."
@@ -56,17 +57,21 @@ def name_of(target: Any) -> str:
     return name
 
 
-def op_named(name: str) -> Any:
+def op_named(name: str, kernels: Collection[str] = ()) -> Any:
     if name in _FUNCTIONS:
         return _FUNCTIONS[name]
     namespace, *parts = name.split(".")
     if namespace == "higher_order" and len(parts) == 1 and parts[0] in _CONTROL_FLOW:
         return getattr(torch.ops.higher_order, parts[0])
-    if namespace in _NAMESPACES and len(parts) == 2:
+    if namespace in (*_NAMESPACES, *kernels) and len(parts) == 2:
         op = getattr(getattr(getattr(torch.ops, namespace), parts[0], None), parts[1], None)
         if op is None and namespace == "torchvision":
             raise QuantizationError(f"it calls {name}. Import torchvision before loading it")
-        if isinstance(op, OpOverload) and _only_computes(op, parts[0]):
+        if (
+            isinstance(op, OpOverload)
+            and parts[0] not in _RAW_MEMORY
+            and (namespace in kernels or _only_computes(op, parts[0]))
+        ):
             return op
     raise QuantizationError(
         f"it calls {name!r}, which is not an allowed op. Load only files that pt2e_quant.save wrote"
@@ -75,7 +80,7 @@ def op_named(name: str) -> Any:
 
 def _only_computes(op: OpOverload, name: str) -> bool:
     is_private = name.startswith("_") and not name.endswith("__")
-    if (is_private and name not in _PRIVATE) or name in _RAW_MEMORY or "unsafe" in name or "backward" in name:
+    if (is_private and name not in _PRIVATE) or "unsafe" in name or "backward" in name:
         return False
     texts = {parameter.name for parameter in schema(op).arguments if "str" in str(parameter.type)}
     return texts <= _TEXT_ARGUMENTS and (has_dispatcher_kernel(op) or name.startswith("sym_"))

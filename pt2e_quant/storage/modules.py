@@ -5,7 +5,7 @@ torch.fx turns a graph into Python source, so every name in a file is checked be
 
 import keyword
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,10 +22,12 @@ from pt2e_quant.storage.values import decode_structure, decode_value, encode_str
 _PATH = re.compile(r"[\w\- ]+(\.[\w\- ]+)*")
 
 
-def encode_module(module: GraphModule, add_tensor: Callable[[Tensor], int]) -> dict[str, Any]:
+def encode_module(
+    module: GraphModule, add_tensor: Callable[[Tensor], int], kernels: Collection[str] = ()
+) -> dict[str, Any]:
     nodes = [node for node in module.graph.nodes if node.target != TORCH_GUARD]
     index = {node: position for position, node in enumerate(nodes)}
-    encoded: dict[str, Any] = {"nodes": [_encode_node(node, index.__getitem__, add_tensor) for node in nodes]}
+    encoded: dict[str, Any] = {"nodes": [_encode_node(node, index.__getitem__, add_tensor, kernels) for node in nodes]}
     if signature := call_signature(module.graph):
         names, inputs, outputs = signature
         structures = {"inputs": encode_structure(inputs), "outputs": encode_structure(outputs)}
@@ -33,7 +35,9 @@ def encode_module(module: GraphModule, add_tensor: Callable[[Tensor], int]) -> d
     return encoded
 
 
-def decode_module(encoded: dict[str, Any], read_tensor: Callable[[int], Tensor]) -> GraphModule:
+def decode_module(
+    encoded: dict[str, Any], read_tensor: Callable[[int], Tensor], kernels: Collection[str] = ()
+) -> GraphModule:
     graph, nodes = Graph(), []  # type: ignore[var-annotated]
     children: dict[str, Any] = {}
     for entry in encoded["nodes"]:
@@ -41,7 +45,7 @@ def decode_module(encoded: dict[str, Any], read_tensor: Callable[[int], Tensor])
         args = tuple(decode_value(list(entry.get("args", ())), nodes))
         kwargs = {_identifier(key): decode_value(argument, nodes) for key, argument in entry.get("kwargs", {}).items()}
         if kind == "call":
-            node = graph.create_node("call_function", op_named(entry["op"]), args, kwargs, name)
+            node = graph.create_node("call_function", op_named(entry["op"], kernels), args, kwargs, name)
         elif kind == "input":
             node = graph.placeholder(name)
         elif kind == "output":
@@ -51,7 +55,9 @@ def decode_module(encoded: dict[str, Any], read_tensor: Callable[[int], Tensor])
             node = graph.call_module(GUARD, args)
         else:
             path = _path(entry["path"])
-            child = decode_module(entry["graph"], read_tensor) if kind == "graph" else read_tensor(entry["tensor"])
+            child = (
+                decode_module(entry["graph"], read_tensor, kernels) if kind == "graph" else read_tensor(entry["tensor"])
+            )
             children[path] = nn.Parameter(child, requires_grad=False) if kind == "parameter" else child  # type: ignore[arg-type]
             node = graph.create_node("get_attr", path, name=name)
         if "notes" in entry:
@@ -66,14 +72,16 @@ def decode_module(encoded: dict[str, Any], read_tensor: Callable[[int], Tensor])
     return (Model if signature else GraphModule)(children, graph).eval()
 
 
-def _encode_node(node: Node, index_of: Callable[[Node], int], add_tensor: Callable[[Tensor], int]) -> dict[str, Any]:
+def _encode_node(
+    node: Node, index_of: Callable[[Node], int], add_tensor: Callable[[Tensor], int], kernels: Collection[str]
+) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": node.name}
     if node.op == "placeholder":
         return entry | {"kind": "input"}
     if node.op == "get_attr":
         child, entry["path"] = attribute(node), _path(str(node.target))
         if isinstance(child, GraphModule):
-            return entry | {"kind": "graph", "graph": encode_module(child, add_tensor)}
+            return entry | {"kind": "graph", "graph": encode_module(child, add_tensor, kernels)}
         kind = "parameter" if isinstance(child, nn.Parameter) else "buffer"
         return entry | {"kind": kind, "tensor": add_tensor(child)}
     entry["args"] = encode_value(list(node.args), index_of)
@@ -83,7 +91,7 @@ def _encode_node(node: Node, index_of: Callable[[Node], int], add_tensor: Callab
         guard = attribute(node)
         return entry | {"kind": "guard", "inputs": guard.dumps(), "relations": guard.dump_relations()}
     entry["kwargs"] = {key: encode_value(argument, index_of) for key, argument in node.kwargs.items()}
-    return entry | {"kind": "call", "op": name_of(node.target), "notes": notes(node)}
+    return entry | {"kind": "call", "op": name_of(node.target, kernels), "notes": notes(node)}
 
 
 def _identifier(name: str) -> str:

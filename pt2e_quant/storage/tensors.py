@@ -1,20 +1,19 @@
 """Stores each tensor once, in the fewest bytes that give it back bit for bit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import Node
 
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.graph.constants import identity
 from pt2e_quant.graph.fingerprints import bytes_of
-from pt2e_quant.graph.modules import opened
-from pt2e_quant.graph.nodes import all_nodes, attribute
+from pt2e_quant.graph.nodes import attribute
 from pt2e_quant.numerics import block_scales
 from pt2e_quant.numerics.formats import Format, as_format
 from pt2e_quant.numerics.packing import pack, unpack
@@ -27,12 +26,13 @@ _FREE_ZEROS = 2**26  # earlier releases left out any int32 tensor of zeros
 
 
 class TensorWriter:
-    def __init__(self, model: GraphModule) -> None:
+    def __init__(self, graph: Iterable[Node]) -> None:
+        """The nodes show which tensors are codes, and of what format."""
         self.entries: list[dict[str, Any]] = []
         self.stored: dict[str, Tensor] = {}
         self.originals: list[Tensor] = []
         self._index: dict[Any, int] = {}
-        nodes = {node: q for node in all_nodes(opened(model)) if (q := dequantized(node)) and q.codes.op == "get_attr"}
+        nodes = {node: q for node in graph if (q := dequantized(node)) and q.codes.op == "get_attr"}
         weights = nodes.values()
         self._formats = {identity(attribute(weight.codes)): weight.format for weight in weights}
         self._scaled = {identity(each.qparams.scale): each.format for each in weights if each.format.scale_format}

@@ -14,6 +14,8 @@ from pt2e_quant.layers.kind import Kind
 
 Pass = Callable[[GraphModule], None]
 
+IS_NORMAL = "pt2e_quant_normal"  # in the meta of a graph that was normalized in pieces, and must keep their origins
+
 
 class Passes(NamedTuple):
     """The way to normal form, in order. QAT replaces the passes that would lose what training needs."""

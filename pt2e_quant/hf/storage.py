@@ -1,0 +1,165 @@
+"""The folder that `save_pretrained` writes. docs/file-format.md describes it."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.initialization import no_init_weights
+
+from pt2e_quant.base import files
+from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.flow.lower import backends_of
+from pt2e_quant.graph import devices
+from pt2e_quant.graph.modules import held_as
+from pt2e_quant.graph.nodes import all_nodes
+from pt2e_quant.hf import generating, in_place, loading
+from pt2e_quant.hf.inputs import Interface
+from pt2e_quant.hf.model import Quantized, extended
+from pt2e_quant.parts.weights import joined, own_modules, owner_of
+from pt2e_quant.storage.container import Container, usable_device
+from pt2e_quant.storage.lowered import decode_lowered, encode_lowered
+from pt2e_quant.storage.tensors import TensorWriter
+from pt2e_quant.storage.values import dtype_named
+
+_FILE = Container("pt2e_quant.hf", 1, "save_pretrained")
+_FLOAT_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_CHOICES = ("_attn_implementation", "_experts_implementation")  # of a config, which its file leaves out
+
+
+def save(model: Any, folder: files.PathLike) -> None:
+    target, name = Path(folder), model.float_class.__name__
+    if getattr(transformers, name, None) is not model.float_class:
+        raise QuantizationError(
+            f"{name} is not one of transformers' own classes, so hf.load could not build it. Use torch.save."
+        )
+    if found := [file.name for pattern in _FLOAT_WEIGHTS for file in target.glob(pattern)]:
+        raise QuantizationError(f"'{target}' holds a float checkpoint ({found[0]}). Save to another folder.")
+    description, tensors = _described(model)
+    has_users_tokenizer = (target / "tokenizer_config.json").exists() and not (target / loading.QUANTIZED).exists()
+    with files.writing_folder(target) as temporary:
+        config = copy.deepcopy(model.config)
+        config.architectures = [name]
+        config.save_pretrained(temporary)
+        if model.can_generate():  # its own save_pretrained refuses options that `generate` only warns about
+            model.generation_config.to_json_file(temporary / transformers.utils.GENERATION_CONFIG_NAME)
+        if not has_users_tokenizer and (processor := loading.processor_of(model.name_or_path)) is not None:
+            processor.save_pretrained(temporary)
+        with files.writing(temporary / loading.QUANTIZED) as file:
+            _FILE.write(file, description, tensors, partial(_built, temporary, model.device))
+
+
+def load(folder: files.PathLike, *, device: torch.device | str | None = None) -> Any:
+    """Open what `save_pretrained` wrote, in a folder or on the hub. No code of the folder's own runs.
+
+    `device` chooses among devices of the kind that the model was quantized for.
+    """
+    file = loading.quantized_file(os.fspath(folder))
+    if file is None:
+        raise QuantizationError(
+            f"'{folder}' has no {loading.QUANTIZED}. Pass a folder that a quantized model's save_pretrained wrote. A "
+            "float checkpoint goes to hf.quantize."
+        )
+    return _FILE.read(file, partial(_built, folder, None if device is None else usable_device(device)))
+
+
+def _described(model: Any) -> tuple[dict[str, Any], TensorWriter]:
+    parts, graphs = in_place.describe(model)
+    decoder = None
+    if isinstance(model, generating.Generating):
+        graphs["graph"], decoder = model.graph, asdict(model.interface) | {"kv_cache": _name_of(model.kv_cache)}
+    tensors = TensorWriter(node for graph in graphs.values() for node in all_nodes(graph))
+    return {
+        "class": model.float_class.__name__,
+        "device": model.device.type,
+        "dtype": _name_of(model.dtype),
+        "choices": {path: [getattr(config, each) for each in _CHOICES] for path, config in _configs(model)},
+        "decoder": decoder,
+        "parts": parts,
+        "graphs": {path: encode_lowered(graph, tensors.add) for path, graph in graphs.items()},
+        "floats": {path: tensors.add(tensor.detach()) for path, tensor in _own_tensors(model).items()},
+    }, tensors
+
+
+def _built(
+    folder: files.PathLike, device: torch.device | None, description: dict[str, Any], read: Callable[[int], Tensor]
+) -> Any:
+    device = device or usable_device(description["device"])
+    if device.type != description["device"]:
+        raise QuantizationError(f"it was quantized for the {description['device']}. Quantize it again for {device}")
+    tensor_at = cache(lambda index: read(index).to(device))
+    graphs = {path: decode_lowered(each, tensor_at) for path, each in description["graphs"].items()}
+    for graph in graphs.values():
+        if device.type != "cpu":
+            devices.retarget(graph, device)
+        for backend in backends_of(graph):
+            backend.require(device)
+    like = torch.empty(0, dtype=dtype_named(description["dtype"]), device=device)
+    model = _without_weights(folder, description, like.dtype)
+    in_place.restore(model, description["parts"], graphs)
+    if decoder := description["decoder"]:
+        kv_cache = (name := decoder.pop("kv_cache")) and dtype_named(name)
+        model = generating.serving(model, graphs["graph"], Interface(**decoder), kv_cache, like)
+    else:
+        model = extended(model, Quantized)
+    _fill(model, {path: tensor_at(index) for path, index in description["floats"].items()})
+    for path, config in _configs(model):
+        for name, choice in zip(_CHOICES, description["choices"][path], strict=True):
+            setattr(config, name, choice)
+    return model.eval()
+
+
+def _without_weights(folder: files.PathLike, description: dict[str, Any], dtype: torch.dtype) -> Any:
+    """Nothing writes to the weights, so they take no memory. A plain decoder keeps none of its own tensors."""
+    kind = getattr(transformers, description["class"])
+    if not issubclass(kind, PreTrainedModel):
+        raise QuantizationError(f"it names {kind.__name__}, which is no model")
+    try:
+        config = kind.config_class.from_pretrained(folder)
+        config.name_or_path = os.fspath(folder)
+        with (
+            no_init_weights(),
+            torch.device("meta" if description["decoder"] and not config.is_encoder_decoder else "cpu"),
+        ):
+            model = kind._from_config(config, dtype=dtype)
+        if model.can_generate():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    except OSError as error:
+        raise QuantizationError(f"its folder is not whole ({str(error).splitlines()[0]}). Copy all of it") from error
+    return model
+
+
+def _fill(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    shapes = ({path: each.shape for path, each in given.items()} for given in (_own_tensors(model), tensors))
+    if differing := next(shapes).items() ^ next(shapes).items():
+        raise QuantizationError(
+            f"'{min(differing)[0]}' does not fit the model that config.json describes. A model and its config must "
+            "change together"
+        )
+    for path, tensor in tensors.items():
+        owner, name = owner_of(model, path)
+        setattr(owner, name, held_as(getattr(owner, name), tensor))
+
+
+def _own_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        joined(path, name): tensor
+        for path, module in own_modules(model)
+        for members in (module.named_parameters, module.named_buffers)
+        for name, tensor in members(recurse=False, remove_duplicate=False)
+    }
+
+
+def _configs(model: nn.Module) -> Iterator[tuple[str, PreTrainedConfig]]:
+    return ((path, each.config) for path, each in own_modules(model) if isinstance(each, PreTrainedModel))
+
+
+def _name_of(dtype: torch.dtype | None) -> str | None:
+    return None if dtype is None else str(dtype).removeprefix("torch.")
