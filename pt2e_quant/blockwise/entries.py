@@ -1,6 +1,6 @@
 """Traces a submodule for each kind of call that it gets, and checks the graphs against it."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -42,16 +42,14 @@ class Tracer:
             first, *waiting = waiting
             traced = self._trace(member, load(first))
             tensors = [name for name, given in first.arguments.items() if isinstance(given, Tensor)]
-            optional = {name for name in tensors for call in waiting if call.arguments.get(name) is None}
+            optional = _left_out(tensors, waiting)
             entry = replace(traced.entry, optional=sorted(optional))
             # Export never sees what the code does for a size of 1, or for None.
             cases = {_case(call): call for call in waiting if entry.inputs_for(call.arguments) is not None}
             cases.pop(_case(first), None)
             wrong = {case: call for case, call in cases.items() if not _agrees(member, entry, load(call))}
-            optional = {
-                name for name in optional if all(call.arguments.get(name) is not None for call in wrong.values())
-            }
-            entry = replace(entry, optional=sorted(optional))
+            proven = _left_out(optional, cases.values()) - _left_out(optional, wrong.values())
+            entry = replace(entry, optional=sorted(proven))
             waiting = [call for call in waiting if _case(call) in wrong or entry.inputs_for(call.arguments) is None]
             yield traced._replace(entry=entry)
             if not waiting:
@@ -115,6 +113,10 @@ class Tracer:
     def _axes(self, example: Sequence[Tensor]) -> list[Any]:
         sizes = [each.shape if self._dynamic else () for each in example]
         return [{axis: Dim.AUTO for axis, size in enumerate(shape) if size > 1} or None for shape in sizes]
+
+
+def _left_out(names: Collection[str], calls: Iterable[Recorded]) -> set[str]:
+    return {name for call in calls for name in names if call.arguments.get(name) is None}
 
 
 def _ones(call: Recorded) -> tuple[bool, ...]:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from pt2e_quant.algorithms.statistics.noise import Noise
 from pt2e_quant.base.errors import PartError, QuantizationError
-from pt2e_quant.base.torch_internals import call_signature, drop_own_hooks
+from pt2e_quant.base.torch_internals import call_signature, drop_own_hooks, pytree
 from pt2e_quant.flow.batches import Batch, Call, calls, copied
 from pt2e_quant.graph.modules import held_as
 from pt2e_quant.layers.records import Detail, Layer
@@ -92,7 +92,7 @@ def _outside(model: nn.Module) -> Iterator[tuple[str, Layer]]:
 
 def _measure(
     model: nn.Module, forwards: Mapping[str, Forward], reference: Any, batches: Iterable[Batch]
-) -> tuple[dict[nn.Module, Report], float]:
+) -> tuple[dict[nn.Module, Report], float | None]:
     """Run both models, and then measure each graph on the inputs that its submodules got."""
     modules = dict(weights.own_modules(reference)) if isinstance(reference, nn.Module) else {}
     if (
@@ -107,7 +107,9 @@ def _measure(
     with closing(exact), closing(drifted):
         for call in calls(batches, "Measuring"):
             with exact.running(is_typical=True) as floats, drifted.running(is_typical=True) as quantized:
-                overall.add_outputs(*(_leaves(Call(*copied(tuple(call))).on(each)) for each in (quantized, floats)))
+                actual, expected = (_leaves(Call(*copied(tuple(call))).on(each)) for each in (quantized, floats))
+            if len(actual) == len(expected):  # a detector may find more, or less
+                overall.add_outputs(actual, expected)
         reports = {}
         for held in dict.fromkeys(forward.entries[0].graph for forward in forwards.values()):
             own = {path: forward for path, forward in forwards.items() if forward.entries[0].graph is held}
@@ -117,7 +119,7 @@ def _measure(
                 others = drifted.batches({path: each.entries for path, each in own.items()}) if are_alike else ()
                 floats = _side_by_side(reference, list(own.values()), read)
                 reports[held] = graph.describe(held, floats, chain([first], inputs), others)
-    return reports, overall.sqnr  # type: ignore[return-value]
+    return reports, overall.sqnr if overall.signal else None
 
 
 def _side_by_side(reference: nn.Module, forwards: Sequence[Forward], read: Callable[[Tensor], Tensor]) -> nn.Module:
@@ -140,8 +142,8 @@ def _in_dtype_of(model: nn.Module) -> Callable[[Tensor], Tensor]:
     )
 
 
-def _leaves(result: Any) -> Any:
+def _leaves(result: Any) -> list[Any]:
     try:
         return flatten(result)[1]
     except PartError:  # torch's pytrees pass over unknown objects, such as a cache
-        return result
+        return pytree.tree_leaves(result)
