@@ -20,7 +20,7 @@ from pt2e_quant.observers import (
     PercentileObserver,
     PerChannelMinMaxObserver,
 )
-from pt2e_quant.qtensor import QTensor, implements, quantize_tensor, quantize_weights
+from pt2e_quant.qtensor import QTensor, dequantize_weights, implements, quantize_tensor, quantize_weights
 from pt2e_quant.quantizers.recipe import Recipe
 from pt2e_quant.reporting import report
 from pt2e_quant.reporting.profiling import profile
@@ -62,6 +62,7 @@ __all__ = [
     "calibrate",
     "check_quantizer",
     "convert_pt2e",
+    "dequantize_weights",
     "export_aoti",
     "export_executorch",
     "export_onnx",

@@ -223,7 +223,7 @@ def test_quantize_weights_names_what_it_leaves_and_report_takes_its_result():
     noise = (small(tokens) - model(tokens)).norm() / model(tokens).norm()
     assert report.sqnr == pytest.approx(float(-20 * noise.log10()), abs=1e-3)
     assert all(35 < rows[name].own_sqnr < 55 for name in ("table", "head"))
-    assert "only nn.Linear" in str(report)
+    assert "does not take this kind" in str(report)
 
 
 @pytest.mark.filterwarnings("error")

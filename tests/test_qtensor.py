@@ -123,7 +123,8 @@ WRITES = (
     lambda w: w.T[0].neg_(),
     lambda w: torch.add(w, 1, out=w),
     lambda w: torch._foreach_add_([w], 1),
-    lambda w: setattr(w, "data", torch.ones(24, 64)),
+    lambda w: w.detach().add_(torch.ones(24, 64)),
+    lambda w: setattr(w, "data", torch.ones(64)),
 )
 
 
@@ -145,6 +146,18 @@ def test_scaling_and_assigning_take_effect():
         torch.testing.assert_close(F.linear(x, weight), before / 2)
         weight.data = other
         assert torch.equal(F.linear(x, weight), F.linear(x, other))
+
+
+def test_a_whole_update_is_kept_in_eight_bits():
+    for weight in weights():
+        expected = weight.dequantize() + 2 * (update := torch.randn(24, 64) / 100)
+        weight.data += update
+        weight.data.sub_(-update)
+        assert sqnr(weight.dequantize(), expected) > 40
+        weight.data = expected.flip(0)
+        assert sqnr(F.linear(torch.eye(64), weight).T, expected.flip(0)) > 40
+        weight.data.copy_(expected)
+        assert sqnr(F.linear(torch.eye(64), weight).T, expected) > 40
 
 
 def test_ordinary_code_compiles():

@@ -16,8 +16,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.fx import Graph
 from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["OpOverload", "is_fake", "pytree"]
+__all__ = ["OpOverload", "TorchDispatchMode", "is_fake", "pytree"]
 
 TORCH_GUARD = "_guards_fn"  # the submodule with which ExportedProgram.module() checks its inputs
 EXTRA_STATE = "_extra_state"  # the key of `get_extra_state` in a state_dict
@@ -25,6 +26,9 @@ ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 # The ops with which DTensor gathers shards. They are named, because they exist only once it has been imported.
 ALL_GATHER = "_c10d_functional::all_gather_into_tensor"
 AFTER_GATHERING = ("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
+# The products of sorted rows with a stack of matrices. transformers has its own for where torch's cannot run.
+GROUPED_MM = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+grouped_mm = torch._grouped_mm  # what F.grouped_mm calls, and `__torch_function__` sees
 
 _replacing_flags = threading.Lock()
 
@@ -224,6 +228,12 @@ def recurrent_layers_of_any_length() -> Iterator[None]:
                 op.py_kernels[key] = lambda x, *rest, original=original: (shapes if is_fake(x) else original)(x, *rest)
                 op._dispatch_cache.clear()
         yield
+
+
+def is_transforming() -> bool:
+    """Say whether vmap, forward-mode autograd or autocast is on. Each of them rewrites the ops that it sees."""
+    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return in_forward_mode or torch._C._are_functorch_transforms_active() or torch._C._is_any_autocast_enabled()
 
 
 def make_wrapper_tensor(

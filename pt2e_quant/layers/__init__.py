@@ -24,7 +24,7 @@ class Reason(Enum):
     NOT_A_LAYER = "the op that reads it is no layer"
     CHANGES = "the model writes to it, or mixes an input into it"
     ROUNDED_LATE = "it is stored in float, and rounded on every call"
-    NEEDS_EXPORT = "quantize_weights takes only nn.Linear and nn.Embedding"
+    NEEDS_EXPORT = "quantize_weights does not take this kind of layer"
     OUTSIDE = "it is outside the quantized submodules"
     NO_GRAPH = "no graph can stand in for its module"
     READ_DIRECTLY = "code outside its module reads it"

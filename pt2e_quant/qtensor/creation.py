@@ -1,9 +1,8 @@
 """Making QTensors: from one tensor, or from all the weights of an eager model."""
 
-import copy
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import Format, as_format
 from pt2e_quant.observers import MinMaxObserver
 from pt2e_quant.qtensor import gemm, layouts
+from pt2e_quant.qtensor.finding import Weight, copy_sharing_parameters, find_routers, find_weights
 from pt2e_quant.qtensor.layouts import Description
 from pt2e_quant.qtensor.tensor import QTensor, from_codes, stored
 from pt2e_quant.specs import FormatLike, QuantizationSpec
@@ -66,10 +66,10 @@ def quantize_tensor(
 
 @torch.no_grad()
 def quantize_weights(model: nn.Module, config: ConfigLike) -> nn.Module:
-    """Return a copy of an eager model in which the weights of nn.Linear and nn.Embedding are QTensors.
+    """Return a copy of an eager model with QTensor weights in its linear layers, attention, experts and embeddings.
 
     The config must need no calibration. Other parameters share their memory with the model's, and a warning names
-    the matrices among them.
+    the matrices among them, but for the routers of experts.
     """
     chosen = as_config(config)
     if chosen is None or chosen.weight is None or chosen.is_static:
@@ -79,17 +79,35 @@ def quantize_weights(model: nn.Module, config: ConfigLike) -> nn.Module:
         )
     activations = chosen.input_activation.format.name if chosen.input_activation else None
     copies: dict[int, Any] = {}
-    taken = {id(layer.weight) for layer in model.modules() if writes_to_its_table(layer)}
-    # Tables come first, so that a tied output head shares the table and its format.
-    for kind, spec in ((nn.Embedding, chosen.embedding), (nn.Linear, chosen.weight)):
-        for name, layer in model.named_modules():
-            weight = dict(layer.named_parameters(recurse=False)).get("weight") if isinstance(layer, kind) else None
-            if spec is not None and weight is not None and id(weight) not in taken and not isinstance(weight, QTensor):
-                taken.add(id(weight))
-                copies[id(weight)] = nn.Parameter(_quantized(weight, spec, activations, name), requires_grad=False)
+    weights = list(find_weights(model))
+    routers = find_routers(model, (weight.parameter for weight in weights))
+    taken = routers | {id(layer.weight) for layer in model.modules() if writes_to_its_table(layer)}
+    for weight in weights:  # tables come first, so that a tied output head shares the table's format
+        spec = chosen.embedding if weight.is_table else chosen.weight
+        if spec is not None and id(weight.parameter) not in taken:
+            taken.add(id(weight.parameter))
+            copies[id(weight.parameter)] = nn.Parameter(quantized(weight, spec, activations), requires_grad=False)
     if not copies:
-        raise QuantizationError("The model has no float nn.Linear or nn.Embedding. For other layers, call quantize.")
-    _warn_of_floats(model, copies)
+        raise QuantizationError(
+            "The model has no float linear layer, attention, experts or embedding. For other layers, call quantize."
+        )
+    _warn_of_floats(model, copies.keys() | routers)
+    return copy_sharing_parameters(model, copies)
+
+
+@torch.no_grad()
+def dequantize_weights(model: nn.Module) -> nn.Module:
+    """Return a copy of an eager model in which each QTensor is a plain tensor of its values.
+
+    Those are the rounded values, not the ones before quantizing. Other parameters share their memory with the model's.
+    """
+    copies: dict[int, Tensor] = {}
+    for x in (*model.parameters(), *model.buffers()):
+        if isinstance(x, QTensor):
+            values = x.dequantize().contiguous()
+            copies[id(x)] = nn.Parameter(values, x.requires_grad) if isinstance(x, nn.Parameter) else values
+    if not copies:
+        raise QuantizationError("The model has no QTensor to dequantize. Pass the result of quantize_weights.")
     return copy_sharing_parameters(model, copies)
 
 
@@ -106,16 +124,16 @@ def writes_to_its_table(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
 
 
-def _warn_of_floats(model: nn.Module, quantized: dict[int, Any]) -> None:
+def _warn_of_floats(model: nn.Module, settled: set[int]) -> None:
     weights = named_weights(model)
-    left = {name: x for name, x in weights.items() if id(x) not in quantized and not isinstance(x, QTensor)}
+    left = {name: x for name, x in weights.items() if id(x) not in settled and not isinstance(x, QTensor)}
     if left:
         size, total = (sum(x.nbytes for x in set(some.values())) for some in (left, weights))
         names = sorted(left, key=lambda name: -left[name].nbytes)
         warnings.warn(
             f"quantize_weights leaves {size / max(total, 1):.1%} of the weights' bytes in float ({size:,} of "
-            f"{total:,}). It takes nn.Linear and nn.Embedding; for convolutions, recurrent layers and experts, call "
-            f"quantize. In float, largest first: {', '.join(names)}.",
+            f"{total:,}). For convolutions, recurrent layers and other products, call quantize. "
+            f"In float, largest first: {', '.join(names)}.",
             stacklevel=4,  # past no_grad's wrapper
         )
 
@@ -132,25 +150,26 @@ def with_kernel_layouts(model: nn.Module) -> nn.Module:
     return copy_sharing_parameters(model, copies) if copies else model
 
 
-def copy_sharing_parameters(model: nn.Module, replaced: dict[int, Any]) -> nn.Module:
-    shared = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters() if id(p) not in replaced}
-    return copy.deepcopy(model, shared | replaced)
-
-
-def _quantized(weight: Tensor, spec: QuantizationSpec, activations: str | None, name: str) -> QTensor:
-    _require_finite(weight, f"The weight of '{name}'")
+def quantized(weight: Weight, spec: QuantizationSpec, activations: str | None) -> QTensor:
+    """Store a weight with its outputs first. As in a graph, a stack is one matrix of all its outputs to a spec."""
+    values = (weight.parameter.mT if weight.inputs_first else weight.parameter).detach()
+    matrix = values.flatten(0, -2).contiguous()
+    _require_finite(matrix, f"The weight of '{weight.name}'")
     sizes = blocks.resolve(spec.block, 2, weight=True)
     observer = (spec.observer or MinMaxObserver)(spec.encoding._replace(block=blocks.as_block(sizes)))
-    observer.observe(weight)
-    on_grid = (values.reshape(blocks.grid(weight.shape, sizes)) for values in observer.qparams())
-    qparams = QParams(*(blocks.for_each_row(values, sizes[0], len(weight)) for values in on_grid))
-    description = Description(spec.format.name, tuple(weight.shape), (1, sizes[1]), activations=activations)
+    observer.observe(matrix)
+    on_grid = (each.reshape(blocks.grid(matrix.shape, sizes)) for each in observer.qparams())
+    qparams = QParams(*(blocks.for_each_row(each, sizes[0], len(matrix)) for each in on_grid))
+    block = (*[1] * (values.dim() - 1), sizes[1])
+    description = Description(spec.format.name, tuple(values.shape), block, activations=activations)
     try:
         block_scales.require_representable(qparams.scale, spec.format, "its observer")
-        codes = affine.quantize_in_parts(weight.detach(), qparams, spec.format, description.block)
-        return QTensor(*gemm.for_kernels(codes, qparams, description), weight.dtype)
+        codes = affine.quantize_in_parts(matrix, qparams, spec.format, block[-2:]).view(values.shape)
+        qparams = QParams(*(each.unflatten(0, values.shape[:-1]) for each in qparams))
+        result = QTensor(*gemm.for_kernels(codes, qparams, description), values.dtype)
     except QuantizationError as error:
-        raise QuantizationError(f"Cannot quantize '{name}': {error}") from None
+        raise QuantizationError(f"Cannot quantize '{weight.name}': {error}") from None
+    return cast(QTensor, result.mT) if weight.inputs_first else result
 
 
 def _given_qparams(

@@ -23,7 +23,7 @@ def run_on_values(
     func: Any, args: Any, kwargs: Any, kind: type[Wrapper], values_of: Callable[[Wrapper], Tensor]
 ) -> Any:
     """Replace each tensor of a kind by its values. A write is let through only if it changes none of them."""
-    targets = [each for each in _written_arguments(func, args, kwargs) if isinstance(each, kind)]
+    targets = [each for each in written_arguments(func, args, kwargs) if isinstance(each, kind)]
     scratch = {id(target): values_of(target).clone() for target in targets}
 
     def unwrap(x: Wrapper) -> Tensor:
@@ -88,7 +88,7 @@ class ReadOnlyView(Tensor):
             return run_on_values(func, args, kwargs or {}, cls, lambda view: view._held)
 
 
-def _written_arguments(func: Any, args: Any, kwargs: Any) -> list[Any]:
+def written_arguments(func: Any, args: Any, kwargs: Any) -> list[Any]:
     parameters = schema(func).arguments
     given = {parameter.name: argument for parameter, argument in zip(parameters, args, strict=False)} | kwargs
     return pytree.tree_leaves([given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write])

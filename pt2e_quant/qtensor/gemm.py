@@ -11,11 +11,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.kernels.cuda import packing as cuda_packing
 from pt2e_quant.kernels.x86 import grouped, packing
-from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
 from pt2e_quant.numerics import affine
-from pt2e_quant.numerics.formats import as_format
-from pt2e_quant.qtensor import gpu, layouts
+from pt2e_quant.qtensor import gpu, layouts, x86
 from pt2e_quant.qtensor.layouts import Description, Parts
+from pt2e_quant.qtensor.rounding import rounded_per_token
 from pt2e_quant.qtensor.tensor import QTensor, axes_of, implements, stored
 
 aten = torch.ops.aten
@@ -24,15 +23,19 @@ _kernel_forms = WeakTensorKeyDictionary()  # of flat weights, by their packed co
 _KERNELS = {
     layouts.X86_INT8: "pt2e_quant_x86.int8_linear",
     layouts.X86_GROUPED: "pt2e_quant_x86.grouped_linear",
+    layouts.STACK + layouts.X86_INT8: "pt2e_quant_x86.int8_experts",
+    layouts.STACK + layouts.X86_GROUPED: "pt2e_quant_x86.grouped_experts",
     layouts.CUDA_BYTES: "pt2e_quant_cuda.scaled_linear",
     layouts.CUDA_LOW_BIT: "pt2e_quant_cuda.narrow_linear",
 }
 
 
 def for_kernels(codes: Tensor, qparams: affine.QParams, description: Description) -> tuple[Parts, Description]:
-    """Store a matrix in the layout that its kernel reads, on the device that the codes are on."""
-    format, block = description.format, description.block
-    if not _has_kernel(description, codes.device):
+    """Store a matrix, or a stack of them, in the layout that its kernel reads, on the device that the codes are on."""
+    is_stack = len(description.block) == 3 and description.block[0] == 1
+    matrix = description.of_matrix if is_stack else description
+    format, block = matrix.format, matrix.block
+    if not _has_kernel(matrix, codes.device):
         if format.scale_format and len(block) == 2:
             return layouts.store(codes, qparams, description._replace(layout=layouts.NO_KERNEL))
         raise QuantizationError(
@@ -40,7 +43,8 @@ def for_kernels(codes: Tensor, qparams: affine.QParams, description: Description
             f"a multiple of {grouped.BLOCK} inputs."
         )
     layout_for = gpu.layout_for if gpu.serves(codes.device) else _x86_layout_for
-    return layouts.store(codes, qparams, description._replace(layout=layout_for(codes, qparams, description)))
+    layout = layout_for(codes.flatten(0, -2), qparams, matrix)
+    return layouts.store(codes, qparams, description._replace(layout=layouts.STACK + layout if is_stack else layout))
 
 
 def _x86_layout_for(codes: Tensor, qparams: affine.QParams, description: Description) -> str:
@@ -53,21 +57,23 @@ def moved(parts: Parts, description: Description, device: torch.device) -> tuple
     """Copy parts to a device. Between the CPU and a GPU, they are laid out anew for the kernels there."""
     copies = {name: part.to(device, copy=True) for name, part in parts.items()}
     stays = device.type == "meta" or description.layout in (layouts.FLAT, layouts.ROWS)
-    if stays or gpu.serves(device) == (description.layout in layouts.CUDA):
+    if stays or gpu.serves(device) == (description.of_matrix.layout in layouts.CUDA):
         return copies, description
     return for_kernels(layouts.codes_of(copies, description), layouts.qparams_of(copies, description), description)
 
 
 def kernel_for(parts: Parts, description: Description) -> tuple[str | None, bool]:
     """Name the op that multiplies with a matrix, if any does, and say whether it does so in integers."""
+    layout = description.layout
+    if description.is_stack:
+        parts, description = layouts.matrix_at(parts, description, 0)
     if description.layout in (layouts.FLAT, layouts.ROWS):
         parts, description = _laid_out(parts, description)
-    if description.layout == layouts.X86_GROUPED:
-        packed = layouts.grouped_arguments(parts, description)
-        in_integers = description.activations == "int8" and packed.multiplies_in_integers(description.format)
+    if description.layout in layouts.X86:
+        in_integers = x86.multiplies_in_integers(parts, description)
     else:
-        in_integers = description.layout in (layouts.X86_INT8, layouts.CUDA_BYTES) and description.format.is_integer
-    return _KERNELS.get(description.layout), in_integers
+        in_integers = description.layout == layouts.CUDA_BYTES and description.format.is_integer
+    return _KERNELS.get(layout) or _KERNELS.get(description.layout), in_integers
 
 
 def _laid_out(parts: Parts, description: Description) -> tuple[Parts, Description]:
@@ -91,7 +97,7 @@ def forget_kernel_form(parts: Parts) -> None:
 @implements(F.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """Left to itself, torch would expand the weight for an input that is not contiguous."""
-    if not isinstance(weight, QTensor) or weight.dim() != 2 or (bias is not None and bias.dim() > 1):
+    if not isinstance(weight, QTensor) or len(axes_of(weight)) != 2 or (bias is not None and bias.dim() > 1):
         return NotImplemented
     rows = input.reshape(-1, input.shape[-1])
     output = torch.mm(rows, weight.t()) if bias is None else torch.addmm(bias, rows, weight.t())
@@ -114,12 +120,12 @@ def _mm(rows: Tensor, matrix: Tensor) -> Any:
         raise RuntimeError(
             f"The input is {rows.dtype}, but the QTensor stands for {matrix.dtype}. Cast one with .to()."
         )
-    return _apply(rows.contiguous(), *stored(matrix))
+    return apply(rows, *stored(matrix))
 
 
 @implements(aten.embedding.default)
 def _embedding(table: QTensor, indices: Tensor, *_: Any) -> Any:
-    return _apply(indices, *stored(table)).to(table.dtype) if axes_of(table) == (0, 1) else NotImplemented
+    return apply(indices, *stored(table)).to(table.dtype) if axes_of(table) == (0, 1) else NotImplemented
 
 
 @implements(aten.index.Tensor)
@@ -137,11 +143,16 @@ def _index_select(table: QTensor, dim: int, index: Tensor) -> Any:
     return _embedding(table, index) if by_rows else NotImplemented
 
 
-def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
+def apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
     """Multiply float rows by a matrix, which keeps their dtype, or look integer indices up in it, as float32."""
+    x = x.contiguous()
+    if description.layout in layouts.X86:
+        if x.is_floating_point():
+            return x86.linear(parts, description)(x.float()).to(x.dtype)
+        return x86.lookup(parts, description)(x)
     format, (outputs, inputs) = description.format, description.shape
     if description.layout == layouts.ROWS:  # gathered for one call, so its kernel's layout is not worth keeping
-        return _apply(x, *_laid_out(parts, description))
+        return apply(x, *_laid_out(parts, description))
     if description.layout == layouts.FLAT:
         tensors = (parts["packed"], parts["scales"], parts.get("zero_points"))
         settings = (format.name, [outputs, inputs], list(description.block), description.zero, description.activations)
@@ -151,39 +162,13 @@ def _apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
         weight = affine.dequantize(codes, qparams, format, description.block)
         if not x.is_floating_point():
             return F.embedding(x, weight)
-        rows = _rounded_per_token(x, description.activations) if description.activations else x.float()
+        rows = rounded_per_token(x, description.activations) if description.activations else x.float()
         return F.linear(rows, weight).to(x.dtype)
-    if description.layout not in layouts.CUDA:
-        is_rows = x.is_floating_point()
-        return _apply_x86(x.float(), parts, description).to(x.dtype) if is_rows else _apply_x86(x, parts, description)
     if not x.is_floating_point():
         return gpu.look_up(x, parts, description)
     if description.activations and description.layout == layouts.CUDA_LOW_BIT:
-        x = _rounded_per_token(x, description.activations).to(x.dtype)
+        x = rounded_per_token(x, description.activations).to(x.dtype)
     return gpu.multiply(x, parts, description)
-
-
-def _apply_x86(x: Tensor, parts: Parts, description: Description) -> Tensor:
-    format, (outputs, inputs) = description.format, description.shape
-    if description.layout == layouts.X86_INT8:
-        if not x.is_floating_point():
-            scales = F.embedding(x, parts["scales"][:outputs, None])
-            return scales * grouped.gather_codes(parts["weight"], x, inputs, format)
-        bias = torch.zeros_like(parts["scales"])
-        return x86.int8_linear.default(x, 0, *parts.values(), bias, inputs, outputs, *NO_EPILOGUE)
-    packed = layouts.grouped_arguments(parts, description)
-    if not x.is_floating_point():
-        return grouped.gather(packed, x, inputs, format)
-    in_integers = description.activations == "int8" and packed.multiplies_in_integers(format)
-    if description.activations and not in_integers:
-        x = _rounded_per_token(x, description.activations)
-    return x86.grouped_linear.default(x, in_integers, inputs, *packed, *NO_EPILOGUE)
-
-
-def _rounded_per_token(rows: Tensor, format_name: str) -> Tensor:
-    format, block = as_format(format_name), (1, -1)
-    qparams = affine.choose_dynamic_qparams(rows, block, format, symmetric=False)
-    return affine.dequantize(affine.quantize(rows, qparams, format, block), qparams, format, block)
 
 
 @torch.library.custom_op("pt2e_quant::apply_flat", mutates_args=())
@@ -205,7 +190,7 @@ def _apply_flat(
         parts = {name: part for name, part in given.items() if part is not None}
         flat = Description(format, tuple(shape), tuple(block), layouts.FLAT, zero, activations)
         _kernel_forms[packed] = _laid_out(parts, flat)
-    return _apply(x, *_kernel_forms[packed])
+    return apply(x, *_kernel_forms[packed])
 
 
 @_apply_flat.register_fake

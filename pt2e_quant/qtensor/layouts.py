@@ -1,5 +1,6 @@
 """The ways in which a QTensor stores its codes and parameters. Their names are part of the saved state."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,18 @@ X86_INT8 = "x86-int8-v1"  # as int8_linear does
 CUDA_LOW_BIT = "cuda-narrow-v1"  # as narrow_linear does
 CUDA_BYTES = "cuda-bytes-v1"  # as scaled_linear does
 CUDA = (CUDA_LOW_BIT, CUDA_BYTES)
-ALL = (FLAT, ROWS, NO_KERNEL, X86_GROUPED, X86_INT8, *CUDA)
+X86 = (X86_GROUPED, X86_INT8)
+STACK = "stack-of-"  # and a kernel's layout: each of its parts has one more axis, which lists the matrices
+_STACK_AXES = {"channels": 1}  # where that axis is not the first, so that x86 can read a stack as one matrix
+CHOSEN = "chosen"  # a part that makes a stack stand for the matrices of these numbers
+ALL = frozenset((FLAT, ROWS, NO_KERNEL, *X86, *CUDA, *(STACK + layout for layout in X86 + CUDA)))
+# For each kernel's layout: the multiple that outputs are padded to, and the parts that list them on their second axis.
+_PANELS = {
+    X86_GROUPED: (packing.PANEL, ("channels",)),
+    X86_INT8: (packing.PANEL, ("weight", "limits")),
+    CUDA_LOW_BIT: (cuda_packing.PANEL, ("weight", "group_scales", "group_zeros")),
+    CUDA_BYTES: (16, ()),  # which keeps their addresses aligned
+}
 
 Parts = dict[str, Tensor]
 _ROWS_AT_ONCE = 1024
@@ -44,9 +56,20 @@ class Description(NamedTuple):
     def format(self) -> Format:
         return as_format(self.format_name)
 
+    @property
+    def is_stack(self) -> bool:
+        return self.layout.startswith(STACK)
+
+    @property
+    def of_matrix(self) -> "Description":
+        """That of each matrix of a stack."""
+        return self._replace(shape=self.shape[-2:], block=self.block[-2:], layout=self.layout.removeprefix(STACK))
+
 
 def store(codes: Tensor, qparams: QParams, description: Description) -> tuple[Parts, Description]:
     format, scale = description.format, qparams.scale
+    if description.is_stack:
+        return _store_stack(codes, qparams, description)
     if description.layout == X86_INT8:
         return packing.pack(codes)._asdict() | {"scales": packing.pad_channels(scale.flatten())}, description
     if description.layout == CUDA_BYTES:
@@ -64,6 +87,51 @@ def store(codes: Tensor, qparams: QParams, description: Description) -> tuple[Pa
         description = description._replace(format_name=format.elements.name)
     parts, description = compact(qparams, description)
     return {"packed": pack(codes, format), **parts}, description
+
+
+def _store_stack(codes: Tensor, qparams: QParams, description: Description) -> tuple[Parts, Description]:
+    """Packing looks at the values, and matrices that come out unlike each other cannot be stacked."""
+    matrices = [store(own, QParams(*rest), description.of_matrix) for own, *rest in zip(codes, *qparams, strict=True)]
+    kinds = {(own.zero, *((name, x.dtype, x.shape) for name, x in parts.items())) for parts, own in matrices}
+    if len(kinds) != 1:
+        return store(codes, qparams, description._replace(layout=NO_KERNEL))
+    first, own = matrices[0]
+    stacked = {name: torch.stack([parts[name] for parts, _ in matrices], _STACK_AXES.get(name, 0)) for name in first}
+    return stacked, description._replace(zero=own.zero)
+
+
+def matrix_at(parts: Parts, description: Description, index: int) -> tuple[Parts, Description]:
+    """Return one matrix of a stack."""
+    axes = {name: _STACK_AXES.get(name, 0) for name in parts if name != CHOSEN}
+    if CHOSEN in parts:
+        number = parts[CHOSEN][index, None]  # as a tensor, which a compiler need not read
+        parts, index = {name: parts[name].index_select(axis, number) for name, axis in axes.items()}, 0
+    return {name: parts[name].select(axis, index).contiguous() for name, axis in axes.items()}, description.of_matrix
+
+
+def as_one_matrix(parts: Parts, description: Description) -> tuple[Parts, Description]:
+    """View an x86 stack as one tall matrix, in which each of its own is padded to whole panels."""
+    matrix, count = description.of_matrix, len(parts["weight"])
+    panel, on_second_axis = _PANELS[matrix.layout]
+    joined = {}
+    for name, part in parts.items():
+        if name in on_second_axis:
+            joined[name] = part.flatten(1) if name in _STACK_AXES else part.view(1, -1, *part.shape[3:])
+        elif name != CHOSEN:
+            joined[name] = part.flatten(0, 1)
+    outputs, inputs = matrix.shape
+    return joined, matrix._replace(shape=(count * -(-outputs // panel) * panel, inputs))
+
+
+def equal_runs(parts: Parts, description: Description, count: int) -> list[tuple[Parts, Description]]:
+    """Cut a matrix into runs of rows without unpacking it, or return none if its layout does not allow that."""
+    panel, on_second_axis = _PANELS.get(description.layout, (0, ()))
+    outputs, inputs = description.shape
+    if not panel or outputs % (count * panel):
+        return []
+    cut = {name: part.chunk(count, int(name in on_second_axis)) for name, part in parts.items()}
+    own = description._replace(shape=(outputs // count, inputs))
+    return [({name: runs[index].contiguous() for name, runs in cut.items()}, own) for index in range(count)]
 
 
 def compact(qparams: QParams, description: Description) -> tuple[Parts, Description]:
@@ -90,6 +158,8 @@ def pack_rows(codes: Tensor, description: Description) -> Tensor:
 
 
 def codes_of(parts: Parts, description: Description) -> Tensor:
+    if description.is_stack:
+        return torch.stack([codes_of(*matrix) for matrix in _matrices(parts, description)])
     if description.layout == ROWS:
         rows, columns = description.shape
         return unpack(parts["packed"], description.format, (rows, -(-columns // 8) * 8))[:, :columns].contiguous()
@@ -104,6 +174,9 @@ def codes_of(parts: Parts, description: Description) -> Tensor:
 
 
 def qparams_of(parts: Parts, description: Description) -> QParams:
+    if description.is_stack:
+        each = (qparams_of(*matrix) for matrix in _matrices(parts, description))
+        return QParams(*map(torch.stack, zip(*each, strict=True)))
     if description.layout == CUDA_LOW_BIT:
         rows = torch.arange(description.shape[0], device=parts["weight"].device)
         packed = low_bit_arguments(parts, description)
@@ -123,6 +196,10 @@ def qparams_of(parts: Parts, description: Description) -> QParams:
         dtype = torch.int32 if description.zero.is_integer() else None
         return QParams(scale, torch.full_like(scale, description.zero, dtype=dtype))
     return QParams(scale, zero_point if zero_point.is_floating_point() else zero_point.int())
+
+
+def _matrices(parts: Parts, description: Description) -> Iterator[tuple[Parts, Description]]:
+    return (matrix_at(parts, description, index) for index in range(description.shape[0]))
 
 
 def grouped_arguments(parts: Parts, description: Description) -> GroupedWeights:

@@ -71,6 +71,12 @@ def _transpose(x: QTensor, dim0: int = 0, dim1: int = -1) -> QTensor:
     return _permute(x, order)
 
 
+@implements(aten.expand)
+def _expand(x: QTensor, size: Sequence[int], **_: Any) -> Any:
+    """matmul expands a batch of matrices even to its own shape."""
+    return alias_of(x) if tuple(size) == x.shape else NotImplemented
+
+
 @implements(aten.slice)
 def _slice(x: QTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
     is_fixed = not any(isinstance(bound, torch.SymInt) for bound in (start, end, step))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pt2e_quant.base.errors import QuantizationError
-from pt2e_quant.base.torch_internals import make_wrapper_tensor, pytree, without_torch_function
+from pt2e_quant.base.torch_internals import OpOverload, make_wrapper_tensor, pytree, without_torch_function
 from pt2e_quant.numerics import affine
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.blocks import Sizes
@@ -16,7 +16,8 @@ from pt2e_quant.qtensor import fallback, layouts
 from pt2e_quant.qtensor.layouts import Description, Parts
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
-_handlers: dict[Any, Callable[..., Any]] = {}
+Bound = TypeVar("Bound")
+_handlers: dict[Any, tuple[Callable[..., Any], ...]] = {}  # the latest first
 
 ALIAS = "alias"  # shares another QTensor's parts, but not its description
 CUT = "cut"  # passes for a view of another, but has parts of its own
@@ -26,14 +27,21 @@ def implements(*ops: Any) -> Callable[[Handler], Handler]:
     """Decorate a function that computes an op on QTensors. It is called with the op's own arguments.
 
     An op is a function such as `torch.sum`, or an ATen op such as `torch.ops.aten.sum`, with or without its overload.
-    If the function returns `NotImplemented`, the op runs on dequantized values, as one without a function does.
+    If the function returns `NotImplemented`, the op runs as it did before: at the least, on dequantized values.
     """
 
     def register(handler: Handler) -> Handler:
-        _handlers.update(dict.fromkeys(ops, handler))
+        _handlers.update({op: (handler, *_handlers.get(op, ())) for op in ops})
         return handler
 
     return register
+
+
+class _Kernels(dict[Any, Any]):
+    """The kernels that have been bound to one tensor's parts. A copy has other parts."""
+
+    def __deepcopy__(self, memo: Any) -> "_Kernels":
+        return _Kernels()
 
 
 class QTensor(Tensor):
@@ -42,6 +50,7 @@ class QTensor(Tensor):
     Its `dtype` is that of the values it stands for. An op that has no quantized form runs on those values.
     """
 
+    _kernels: _Kernels
     # Only plain values, so that torch.load(weights_only=True) can restore them.
     _part_names: tuple[str, ...]
     _description: tuple[Any, ...]
@@ -52,9 +61,7 @@ class QTensor(Tensor):
     def __new__(
         cls: Any, parts: Parts, description: Description, dtype: torch.dtype, axes: tuple[int, ...] | None = None
     ) -> Any:
-        stored = torch.empty(description.shape, device="meta")
-        like = stored if axes is None else stored.permute(axes)
-        return make_wrapper_tensor(cls, like.shape, like.stride(), dtype, next(iter(parts.values())).device)
+        return make_wrapper_tensor(cls, *_geometry(description.shape, axes), dtype, next(iter(parts.values())).device)
 
     def __init__(
         self, parts: Parts, description: Description, dtype: torch.dtype, axes: tuple[int, ...] | None = None
@@ -63,6 +70,10 @@ class QTensor(Tensor):
         self._axes = tuple(range(len(description.shape))) if axes is None else axes
         for name, part in parts.items():
             setattr(self, name, part)
+        self.__dict__.pop("_kernels", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_kernels"}
 
     @property
     def format(self) -> Format:
@@ -127,9 +138,9 @@ class QTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        handler = None if hasattr(func, "overloadpacket") else _handlers.get(func)
-        if handler and (result := handler(*args, **kwargs)) is not NotImplemented:
-            return result
+        for handler in () if isinstance(func, OpOverload) else _handlers.get(func, ()):
+            if (result := handler(*args, **kwargs)) is not NotImplemented:
+                return result
         if fallback.reads_memory(func, args):
             return func(args[0].dequantize(), *args[1:], **kwargs)
         with without_torch_function():
@@ -138,7 +149,7 @@ class QTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if handler := _handlers.get(func) or _handlers.get(func.overloadpacket) or _handlers.get(func.name()):
+        for handler in _handlers.get(func) or _handlers.get(func.overloadpacket) or _handlers.get(func.name(), ()):
             with fallback.in_mode_of_base(func, args):
                 if (result := handler(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -152,6 +163,24 @@ class QTensor(Tensor):
         is_factory = func.namespace == "aten" and (name.startswith("new_") or name.endswith("_like"))
         with fallback.in_mode_of_base(func, args):
             return fallback.run_on_values(func, args, kwargs, cls, _blank if is_factory else cls.dequantize)
+
+
+@implements(Tensor.storage)
+def _storage(x: QTensor) -> Any:
+    """safetensors asks for this, and torch's own error would name no remedy."""
+    raise QuantizationError(
+        "A QTensor has no single storage, which safetensors and save_pretrained need. Use torch.save on the "
+        "state_dict, save the result of dequantize_weights, or quantize with hf.quantize."
+    )
+
+
+def _geometry(shape: tuple[int, ...], axes: tuple[int, ...] | None) -> tuple[torch.Size, tuple[int, ...]]:
+    """Return the shape and the strides of a contiguous tensor, once it is permuted."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    order = range(len(shape)) if axes is None else axes
+    return torch.Size([shape[axis] for axis in order]), tuple(strides[axis] for axis in order)
 
 
 def _blank(x: QTensor) -> Tensor:
@@ -172,6 +201,16 @@ def alias_of(x: QTensor, axes: tuple[int, ...] | None = None) -> QTensor:
     return marked(QTensor(*stored(x), x.dtype, axes_of(x) if axes is None else axes), derivation(x) or ALIAS)
 
 
+def with_kernels_of(x: QTensor, view: QTensor) -> QTensor:
+    """Spare a view that has the same parts from binding them again."""
+    view._kernels = _kernels_of(x)
+    return view
+
+
+def _kernels_of(x: QTensor) -> _Kernels:
+    return x.__dict__.setdefault("_kernels", _Kernels())
+
+
 def stored(tensor: QTensor) -> tuple[Parts, Description]:
     description = Description(*tensor._description)
     if description.layout not in layouts.ALL:
@@ -179,6 +218,14 @@ def stored(tensor: QTensor) -> tuple[Parts, Description]:
             f"This QTensor has the layout {description.layout!r} from a newer release. Upgrade pt2e_quant."
         )
     return {name: getattr(tensor, name) for name in tensor._part_names}, description
+
+
+def bound(tensor: QTensor, bind: Callable[[Parts, Description], Bound]) -> Bound:
+    """Return what `bind` makes of a tensor's parts, and keep it for as long as the tensor has those."""
+    try:
+        return tensor._kernels[bind]
+    except (AttributeError, KeyError):
+        return _kernels_of(tensor).setdefault(bind, bind(*stored(tensor)))
 
 
 def axes_of(tensor: QTensor) -> tuple[int, ...]:

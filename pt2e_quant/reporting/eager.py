@@ -18,7 +18,8 @@ from pt2e_quant.layers.records import Layer
 from pt2e_quant.numerics import blocks
 from pt2e_quant.numerics.formats import as_format
 from pt2e_quant.qtensor import QTensor, gemm
-from pt2e_quant.qtensor.creation import copy_sharing_parameters, named_weights, writes_to_its_table
+from pt2e_quant.qtensor.creation import named_weights, writes_to_its_table
+from pt2e_quant.qtensor.finding import copy_sharing_parameters, find_routers
 from pt2e_quant.qtensor.tensor import stored
 from pt2e_quant.specs import Encoding
 
@@ -38,12 +39,15 @@ def describe(
     owners: dict[Tensor, str] = {}
     modules: dict[str, nn.Module] = {}
     seen = set()
+    routers = find_routers(model, (x for x in model.parameters() if isinstance(x, QTensor)))
     for path, weight in named_weights(model).items():
         module, name = model.get_submodule(path.rpartition(".")[0]), path.removesuffix(".weight")
         if (module, id(weight)) in seen:  # a module with two names
             continue
         seen.add((module, id(weight)))
         layer, owner = _describe(name, module, weight), owners.setdefault(weight, name)
+        if id(weight) in routers and not isinstance(weight, QTensor):
+            layer = replace(layer, reason=Reason.ROUTER.value)
         layers.append(layer if owner == name else replace(layer, bytes=0, remark=f"tied to {owner}"))
         modules[name] = module
     if batches is None:
@@ -63,7 +67,8 @@ def _describe(name: str, module: nn.Module, weight: Tensor) -> Layer:
     if not isinstance(weight, QTensor):
         return replace(layer, reason=_reason_for(module))
     parts, description = stored(weight)
-    encoding = Encoding(weight.format, blocks.as_block(weight.block), not weight.q_zero_point().any(), False)
+    block = (description.of_matrix if description.is_stack else description).block
+    encoding = Encoding(weight.format, blocks.as_block(block), not weight.q_zero_point().any(), False)
     if is_table:
         return replace(layer, weights=str(encoding), kernel="a lookup of codes")
     kernel, in_integers = gemm.kernel_for(parts, description)
