@@ -216,6 +216,6 @@ def save_tiny_language_model(folder, **options):
     hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template).save_pretrained(folder)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=len(words), **sizes, **options))
-    model.lm_head.weight[:2] = 0  # so that it has something to say
+    model.lm_head.weight.data[:2] = 0  # so that it has something to say
     model.save_pretrained(folder)
     return folder

@@ -1,5 +1,6 @@
 """The pt2e-quant command."""
 
+import io
 import json
 import signal
 import sys
@@ -12,10 +13,12 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+import transformers
 from PIL import Image
 from torch import nn
 
 import pt2e_quant as pq
+from pt2e_quant import hf
 from pt2e_quant.cli import main
 from pt2e_quant.export.table import EXPORTERS, Exporter
 from pt2e_quant.reporting import stopwatch
@@ -229,3 +232,22 @@ def test_an_interrupted_run_leaves_the_old_file(cli, monkeypatch):
     assert cli("quantize model.pt2 --config w8 -o out.safetensors").code == 130
     assert Path("out.safetensors").read_bytes() == b"old"
     assert len(list(Path().iterdir())) == 3
+
+
+def test_a_chat_answers_each_line_given_all_before_it(cli, monkeypatch):
+    save_tiny_language_model("tiny", initializer_range=0.2, max_position_embeddings=20)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("tiny")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} . {% endfor %}"
+    tokenizer.save_pretrained("tiny")
+    (model := hf.quantize("tiny")).save_pretrained("saved")
+    text, answers = "", []
+    for line in ("why is the sky", "an example"):
+        tokens = tokenizer(text := f"{text} {line} .", return_tensors="pt").input_ids
+        answers.append(tokenizer.decode(model.generate(tokens, max_new_tokens=4)[0, -4:]))
+        text += f" {answers[-1]} ."
+    monkeypatch.setattr(sys, "stdin", io.StringIO("why is the sky\n\nan example\nblue ?\n"))
+    result = cli("generate saved --max-new-tokens 4")
+    assert result.out.splitlines() == answers
+    assert (result.code, "context holds 20" in result.err) == (1, True)
+    assert len(cli("generate tiny why --config w4").out.split()) == 20 - 2
+    assert "Leave --config out" in cli("generate saved why --config w4").err

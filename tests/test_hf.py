@@ -1,4 +1,4 @@
-"""hf.quantize on the CPU. tests/cuda has the same models on the CUDA backend."""
+"""hf.quantize of decoders on the CPU. tests/cuda has the same models on the CUDA backend."""
 
 import copy
 
@@ -46,9 +46,17 @@ def nearly_float(model):
     return rounded, reference
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+OTHER_FAMILIES = {
+    "gemma2": {"head_dim": 16, "sliding_window": 4},  # a soft cap
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "sliding_window": 4},  # sinks
+    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64},  # it counts the past by sizes
+}
+
+
+@pytest.mark.filterwarnings("error:.*keeps transformers' own")
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHER_FAMILIES])
 def test_a_padded_batch_follows_the_float_model(family):
-    original = tiny(family)
+    original = tiny(family, **OTHER_FAMILIES.get(family, {}))
     before = copy.deepcopy(original.state_dict()), original.config.to_dict(), original.config._attn_implementation
     quantized, batch = hf.quantize(original, strict=True), prompts(9, 4)
     sequences, logits = generated(quantized, batch, 5)
@@ -141,29 +149,64 @@ def test_frequencies_that_change_with_the_length_limit_the_context():
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [
-        ("gemma2", {"head_dim": 16}, "a soft cap"),
-        ("gpt_oss", {"head_dim": 16, "num_local_experts": 4}, "attention sinks"),
-        ("mamba", {}, "linear_attention|state-space"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the kind conv"),
         ("bloom", {}, "no position_ids"),
-        ("bert", {}, "neither causal nor a sliding window"),
-        ("doge", {}, "does not export with plain causal attention"),
-        ("gpt2", {"add_cross_attention": True}, "has an encoder"),
     ],
 )
-def test_a_model_that_the_cache_cannot_serve_is_refused(family, options, reason):
-    with pytest.raises(pq.QuantizationError, match=f"cannot serve this {family} model: .*({reason})"):
-        hf.quantize(tiny(family, num_hidden_layers=2, **options))
+def test_a_model_that_our_cache_cannot_serve_keeps_its_own(family, options, reason):
+    original, batch = tiny(family, **options), prompts(9, 4)
+    with pytest.warns(UserWarning, match=f"keeps transformers' own attention and cache, since .*{reason}"):
+        quantized = hf.quantize(original)
+    sequences, logits = generated(quantized, batch, 4)
+    assert 20 < sqnr(logits, logits_alone(original, batch, sequences)) < 60
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reason"),
+    [
+        ("mamba", {}, "linear_attention|state-space"),
+        ("bert", {}, "neither causal nor a sliding window"),
+        ("doge", {}, "does not export with plain causal attention"),
+        ("gpt2", {"add_cross_attention": True}, "other inputs than text"),
+    ],
+)
+def test_such_a_model_takes_no_type_of_cache(family, options, reason):
+    with pytest.raises(pq.QuantizationError, match=f"cannot use our KV cache, since .*({reason})"):
+        hf.quantize(tiny(family, num_hidden_layers=1, **options), kv_cache=torch.float16)
+
+
+def test_an_int8_cache_is_smaller_and_close(model, fast):
+    narrow, tokens = hf.quantize(model, kv_cache=torch.int8), prompts(40)["input_ids"]
+    outputs = [each(tokens) for each in (narrow, fast)]
+    sizes = [sum(each.nbytes for each in output[1].tensors) for output in outputs]
+    assert sizes[0] < 0.7 * sizes[1]
+    assert sqnr(outputs[0].logits, model(tokens).logits) > 25
+
+
+def test_the_report_names_experts_that_calibration_never_reached():
+    original = tiny("mixtral", num_hidden_layers=1)
+    quantized = hf.quantize(original, config="w4", calibration=[torch.tensor([[5]])], algorithms="gptq")
+    assert "never reached: 2 of its experts" in str(pq.report(quantized))
+
+
+def test_equal_blocks_are_exported_once_and_others_on_their_own(monkeypatch):
+    exported, export = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: exported.append(1) or export(*args, **kwargs))
+    original, batch = tiny("llama", num_hidden_layers=4), prompts(9)
+    original.model.layers[2].self_attn.scaling *= -3
+    assert sqnr(hf.quantize(original)(**batch).logits, original(**batch).logits) > 20
+    assert len(exported) == 3  # two kinds of block, and what lies around them
 
 
 def test_other_things_are_refused(model, fast, tmp_path):
-    transformers.T5Config().save_pretrained(tmp_path / "t5")
     model.model.save_pretrained(tmp_path / "headless")
+    transformers.LlamaConfig(**model.config.to_dict() | {"architectures": ["LlamaForCausalLM"]}).save_pretrained(
+        tmp_path / "headless"
+    )
     for given, options, message in [
-        (tmp_path / "t5", {}, "has an encoder"),
         (tmp_path / "headless", {}, "no weights for lm_head.weight"),
         (tmp_path, {}, "Cannot load"),
-        (model.model, {}, "no causal language model"),
+        (model, {"kv_cache": torch.int16}, "KV cache cannot be"),
         (torch.nn.Linear(2, 2), {}, "got a Linear"),
         (fast, {}, "quantized already"),
         (model, {"backend": "cuda"}, "runs on an NVIDIA GPU"),
@@ -178,7 +221,7 @@ def test_other_things_are_refused(model, fast, tmp_path):
             hf.quantize(given, **options)
 
 
-def test_bad_calls_are_refused(fast, nearly_float, tmp_path):
+def test_bad_calls_are_refused(fast, nearly_float):
     tokens = prompts(4)["input_ids"]
     for call, message in [
         (lambda: fast.generate(**prompts(201), max_new_tokens=1), "201 tokens, but the model's context holds 200"),
@@ -193,11 +236,9 @@ def test_bad_calls_are_refused(fast, nearly_float, tmp_path):
         (lambda: fast(tokens.repeat(2, 1), past_key_values=fast(tokens)[1]), "holds 1 sequences"),
         (lambda: fast.generate(tokens, cache_implementation="quantized"), "its own KV cache"),
         (fast.half, "cannot become torch.float16"),
-        (lambda: fast.save_pretrained(tmp_path / "saved"), "cannot be saved"),
     ]:
         with pytest.raises(pq.QuantizationError, match=message):
             call()
-    assert not list(tmp_path.iterdir())
 
 
 def test_transformers_is_imported_only_by_hf():

@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pt2e_quant as pq
+from pt2e_quant import hf
 from support import save_tiny_language_model, sqnr
 
 TUTORIALS = Path(__file__).parents[1] / "tutorials"
@@ -84,12 +85,12 @@ def test_the_tools_ask_the_backend_whose_ops_a_model_calls(tmp_path):
 
 
 def test_language_model(run, tmp_path):
-    """Each word of the answer is the one that the eager model, without a cache, puts after those before it."""
+    """Each word of the answer is the one that the model, without a cache, puts after those before it."""
     folder, prompt = save_tiny_language_model(tmp_path, initializer_range=0.2), "why is the sky blue ?"
     answer = run(5, prompt, "--model", str(folder)).splitlines()[-1]
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
     tokens, start = tokenizer(f"{prompt} {answer}", return_tensors="pt").input_ids[0], len(prompt.split())
-    expected = pq.quantize_weights(model, "w4a8-dynamic")(tokens[None]).logits[0, start - 1 : -1].argmax(-1)
+    expected = hf.quantize(model, config="w4a8-dynamic")(tokens[None]).logits[0, start - 1 : -1].argmax(-1)
     assert len(expected) > 100
     assert expected.bincount().max() < 0.7 * len(expected), "one word over and over would pass"
     assert (tokens[start:] == expected).float().mean() > 0.95

@@ -19,6 +19,8 @@ import pt2e_quant
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.torch_internals import pytree
 
+takes_debug = click.option("--debug", is_flag=True, help="Show tracebacks, and the messages of other libraries.")
+
 
 class Result(NamedTuple):
     text: str
@@ -29,16 +31,22 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
     """Keep stdout for the result, and turn an error into one line."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-    @click.option("--debug", is_flag=True, help="Show tracebacks, and the messages of other libraries.")
+    @takes_debug
     @functools.wraps(command)
     def run(as_json: bool, debug: bool, **options: Any) -> None:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinds, so that no partial file stays
-        with redirect_stdout(sys.stderr), torch.no_grad(), nullcontext() if debug else _tersely():
+        with running(debug):
             result = command(**options)
         finite = pytree.tree_map_only(float, lambda number: number if math.isfinite(number) else None, result.data)
         click.echo(json.dumps(finite, indent=2) if as_json else result.text)
 
     return run
+
+
+@contextmanager
+def running(debug: bool) -> Iterator[None]:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinds, so that no partial file stays
+    with redirect_stdout(sys.stderr), torch.no_grad(), nullcontext() if debug else _tersely():
+        yield
 
 
 @contextmanager

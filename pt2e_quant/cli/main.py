@@ -1,8 +1,10 @@
 """The commands and their options."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from pt2e_quant.base import files
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.cli import environment
 from pt2e_quant.cli.backends import BackendChoice, open_backend
-from pt2e_quant.cli.console import Result, prints_result
+from pt2e_quant.cli.console import Result, prints_result, running, takes_debug
 from pt2e_quant.cli.formats import exporter_for
 from pt2e_quant.cli.job import Job
 from pt2e_quant.export.table import EXPORTERS
@@ -164,6 +166,50 @@ def bench(threads: int | None, backend: str | None, **options: Any) -> Result:
     comparison = _compare(job, lowered, _bytes_of(lowered))
     profile = pq.profile(lowered, job.samples[0])
     return Result(f"{profile}\n\n{comparison.text}", comparison.data | {"layers": list(map(asdict, profile.timings))})
+
+
+@commands.command(
+    epilog=_examples(
+        "generate HuggingFaceTB/SmolLM2-135M-Instruct --config w4a8-dynamic",
+        'generate saved/ "Why is the sky blue?"',
+    )
+)
+@click.argument("model")
+@click.argument("prompt", required=False)
+@click.option("--backend", type=BackendChoice(list(BACKENDS)), help="[default: x86]")
+@click.option("--config", metavar="PRESET", help="Such as w4a8-dynamic.  [default: w8a8-dynamic]")
+@click.option("--system", metavar="TEXT", help="The system message.")
+@click.option("--max-new-tokens", type=click.IntRange(1), default=512, show_default=True, help="For each answer.")
+@click.option("--temperature", type=click.FloatRange(0), default=0, help="[default: 0, for the likeliest tokens]")
+@takes_debug
+def generate(
+    model: str,
+    prompt: str | None,
+    backend: str | None,
+    config: str | None,
+    system: str | None,
+    debug: bool,
+    **options: Any,
+) -> None:
+    """Stream a language model's answer to PROMPT. Without one, chat: each line of the input is a message.
+
+    MODEL is a transformers model's name or folder, or a folder that a quantized one's save_pretrained wrote.
+    """
+    write = partial(click.echo, file=sys.stdout, nl=False)
+    with running(debug):
+        from pt2e_quant.cli.chat import Chat  # which needs transformers
+
+        settings = {"backend": backend and open_backend(backend), "config": config}
+        chat = Chat(model.removeprefix("hf:"), system, **{name: each for name, each in settings.items() if each})
+        for line in _typed_lines() if prompt is None else [prompt]:
+            chat.answer(line, write, **options)
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(EOFError):
+        while True:
+            if line := input("> " * sys.stdin.isatty()).strip():
+                yield line
 
 
 @commands.command(epilog=_examples("info", "info --json"))

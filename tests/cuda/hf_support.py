@@ -35,6 +35,28 @@ def tiny(family, **options):
     return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
 
 
+def tiny_encoder_decoder(family):
+    sizes = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4}
+    if family != "t5":
+        each_side = {"layers": 2, "attention_heads": 4, "ffn_dim": 96}
+        sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in each_side.items()}
+        sizes |= {"d_model": 64, "init_std": 0.1}
+    kind = transformers.AutoModelForSeq2SeqLM
+    if family == "whisper":
+        sizes |= {"num_mel_bins": 16, "max_source_positions": 20, "begin_suppress_tokens": None, "bos_token_id": 1}
+        kind = transformers.AutoModelForSpeechSeq2Seq
+    torch.manual_seed(0)
+    tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "decoder_start_token_id": 1, "eos_token_id": 2}
+    return kind.from_config(transformers.AutoConfig.for_model(family, **sizes, **tokens)).eval()
+
+
+def sources(family):
+    """Return a batch for such a model. Texts are padded on the right."""
+    if family == "whisper":
+        return {"input_features": torch.randn(2, 16, 40)}
+    return {name: each.flip(1) for name, each in prompts(9, 4).items()}
+
+
 def prompts(*lengths, device="cpu"):
     """Return a batch that is padded on the left."""
     mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long()
