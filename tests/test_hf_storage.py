@@ -44,7 +44,7 @@ def test_a_loaded_model_is_the_same_and_saves_again(model, source, saved, tmp_pa
     assert pq.report(loaded, reference, [batch]).sqnr == pq.report(model, reference, [batch]).sqnr
 
 
-@pytest.mark.parametrize(("config", "bits"), [("w4a8-dynamic", 4), ("w2", 2), ("nvfp4", 4)])
+@pytest.mark.parametrize(("config", "bits"), [("w4a8-dynamic", 4), ("w2", 2), ("mxfp4", 4)])
 @pytest.mark.filterwarnings("ignore:.*float")
 def test_weights_take_their_true_width(config, bits, tmp_path):
     original, batch = tiny("llama", hidden_size=256, intermediate_size=512, num_hidden_layers=1), prompts(5)

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from pt2e_quant.base.torch_internals import pytree, set_call_signature
+from pt2e_quant.base.torch_internals import TORCH_GUARD, pytree, set_call_signature
 from pt2e_quant.blockwise.cutting import Piece, Pieces
 from pt2e_quant.graph import guard
+from pt2e_quant.graph.modules import editable_copy, finish
 from pt2e_quant.graph.nodes import attribute, note, notes
 from pt2e_quant.graph.state import Model
 from pt2e_quant.layers.records import LOWERED, Layer
@@ -59,6 +60,16 @@ def joined(pieces: Pieces) -> GraphModule:
     model.recompile()
     model.meta[LOWERED] = _records(model, zip(["", *prefixes], [shell, *pieces.blocks], strict=True))
     return model
+
+
+def with_shapes(model: GraphModule) -> GraphModule:
+    """Copy a joined graph, which is traced if it was loaded. That assumes sizes above 1, but the graph does not."""
+    copy = editable_copy(model)
+    setattr(copy, guard.GUARD, guard.guard_of(model))
+    for node in copy.graph.find_nodes(op="call_module"):
+        if node.target == TORCH_GUARD:
+            copy.graph.erase_node(node)
+    return finish(copy)
 
 
 class _Copier:

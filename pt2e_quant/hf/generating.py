@@ -12,7 +12,7 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
 
 from pt2e_quant.base.errors import QuantizationError
-from pt2e_quant.blockwise import in_turn
+from pt2e_quant.blockwise import in_turn, joining
 from pt2e_quant.decoding.cache import with_cache
 from pt2e_quant.flow.lower import backends_of
 from pt2e_quant.hf import calibration, tracing
@@ -70,7 +70,7 @@ class Generating(Quantized):
             raise QuantizationError(f"The reference must be the float {self.float_class.__name__} that was quantized.")
         pieces = tracing.trace(reference, self.dtype, self.device).pieces
         calls = self._calls(calibration.keywords(batches, reference), reference)
-        return self.graph, in_turn.in_float(pieces, reference, self.dtype, self.device), calls
+        return joining.with_shapes(self.graph), in_turn.in_float(pieces, reference, self.dtype, self.device), calls
 
     def _calls(self, batches: list[calibration.Batch], reference: Any) -> Iterable[tuple[Tensor, ...]]:
         raise NotImplementedError

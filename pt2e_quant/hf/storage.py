@@ -122,7 +122,7 @@ def _without_weights(folder: files.PathLike, description: dict[str, Any], dtype:
     if not issubclass(kind, PreTrainedModel):
         raise QuantizationError(f"it names {kind.__name__}, which is no model")
     try:
-        config = kind.config_class.from_pretrained(folder)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.name_or_path = os.fspath(folder)
         with (
             no_init_weights(),
@@ -131,7 +131,7 @@ def _without_weights(folder: files.PathLike, description: dict[str, Any], dtype:
             model = kind._from_config(config, dtype=dtype)
         if model.can_generate():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise QuantizationError(f"its folder is not whole ({str(error).splitlines()[0]}). Copy all of it") from error
     return model
 

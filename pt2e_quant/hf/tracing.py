@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
 from pt2e_quant.base.errors import ExportError
 from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.blockwise import cutting, memory
-from pt2e_quant.graph.nodes import op_of
+from pt2e_quant.graph.nodes import op_of, value
 from pt2e_quant.hf import attention
 from pt2e_quant.hf.inputs import Interface
 
@@ -94,6 +95,7 @@ def _trace(twin: PreTrainedModel, interface: Interface, dtype: torch.dtype, devi
     hiding = {bool(mask and mask.hides_padding) for mask in seen.source_masks}
     if len(hiding) > 1 or not all(mask.hides_nothing() for mask in seen.source_masks if mask):
         raise ExportError("its cross-attention hides more than padding")
+    _respell_lookups(pieces.shell.graph, twin)
     return Traced(pieces, dataclasses.replace(interface, masks_source=any(hiding)))
 
 
@@ -124,6 +126,16 @@ def _reads_values(piece: cutting.Piece, index: int) -> bool:
         if op_of(node) is not torch.ops.aten.sym_size and not reading.isdisjoint(node.all_input_nodes):
             reading.add(node)
     return graph.output_node() in reading
+
+
+def _respell_lookups(graph: GraphModule, model: nn.Module) -> None:
+    """A subclass of nn.Embedding may index its table, which no quantizer would take for a layer."""
+    tables = {f"{name}.weight" for name, each in model.named_modules() if isinstance(each, nn.Embedding)}
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.index.Tensor):
+        table, (rows, *others) = node.args
+        if table.op == "get_attr" and table.target in tables and not others and value(rows).dtype == torch.int64:
+            node.target, node.args = torch.ops.aten.embedding.default, (table, rows)
+    graph.recompile()
 
 
 def _unusual_sizes(model: PreTrainedModel, count: int) -> list[int]:
