@@ -39,7 +39,8 @@ def fast(folder):
 @pytest.fixture(scope="module")
 def nearly_float(model):
     """Only the embedding is rounded, and the float model is given the same values, so they choose the same tokens."""
-    rounded = hf.quantize(model, config=X86Quantizer("w8").set_module_type(torch.nn.Linear, None))
+    config = X86Quantizer("w8").set_module_type(torch.nn.Linear, None)
+    rounded = hf.quantize(model, config=config, kv_cache=torch.float32)
     reference = copy.deepcopy(model)
     table = reference.get_input_embeddings().weight
     table.data = pq.quantize_tensor(table.data, "int8", (1, -1), symmetric=True).dequantize()
@@ -193,7 +194,7 @@ def test_equal_blocks_are_exported_once_and_others_on_their_own(monkeypatch):
     exported, export = [], torch.export.export
     monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: exported.append(1) or export(*args, **kwargs))
     original, batch = tiny("llama", num_hidden_layers=4), prompts(9)
-    original.model.layers[2].self_attn.scaling *= -3
+    original.model.layers[2].self_attn.scaling *= 4
     assert sqnr(hf.quantize(original)(**batch).logits, original(**batch).logits) > 20
     assert len(exported) == 3  # two kinds of block, and what lies around them
 

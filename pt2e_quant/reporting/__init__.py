@@ -24,7 +24,8 @@ def report(model: Program, reference: Program | None = None, batches: Iterable[B
         assert isinstance(model, nn.Module)
         decoder, *arguments = graphs_to_report(reference, batches)
         return parts.joined(
-            [parts.describe(model, without=decoder), described := graph.describe(decoder, *arguments)], described.sqnr
+            [parts.describe(model, without=model.graph), described := graph.describe(decoder, *arguments)],
+            described.sqnr,
         )
     if parts.holds_graphs(model):
         assert isinstance(model, nn.Module)
