@@ -28,7 +28,7 @@ from pt2e_quant.layers import Reason
 from pt2e_quant.parts.capture import Capture, Recorded
 from pt2e_quant.parts.description import describe, restore
 from pt2e_quant.parts.entry import Entry, Member
-from pt2e_quant.parts.interface import Interface
+from pt2e_quant.parts.interface import Arguments, Interface
 from pt2e_quant.parts.structure import flatten
 from pt2e_quant.parts.weights import is_within, joined, weights_of
 
@@ -87,7 +87,7 @@ class _Chooser(InPlace):
         structures = [flatten(call.arguments)[0] for call in capture.calls[name]]
         if any(int in each.kinds() for each in structures):
             raise PartError("it takes a number, which may be a size")
-        for traced in super().trace(member, capture, name):
+        for traced in self._tracer.trace(member, capture.calls[name], lambda call: _by_token(capture.arguments(call))):
             entry = traced.entry
             if not (entry.takes.is_plain and entry.gives.is_plain):
                 raise PartError("it takes or returns an object that a file cannot hold")
@@ -250,6 +250,12 @@ def _words_in(function: Callable[..., Any]) -> set[str]:
     code = inspect.unwrap(function).__code__
     strings = {each for each in code.co_consts if isinstance(each, str) and each.isidentifier()}
     return strings | set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+
+
+def _by_token(arguments: Arguments) -> Arguments:
+    """Tokens from a convolution lie channels first. Traced so, each block would transpose its result back to that."""
+    structure, tensors = flatten(arguments)
+    return structure.filled([each.contiguous() if each.dim() == 3 else each for each in tensors])
 
 
 def _is_general(entry: Entry, calls: Sequence[Recorded]) -> bool:
