@@ -12,7 +12,7 @@ from pt2e_quant.kernels.x86 import grouped, packing
 from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import as_format
-from support import ACTIVATIONS
+from support import ACTIVATIONS, sqnr
 
 seeds, zero_points, threads = st.integers(0, 2**31), st.integers(0, 255), st.integers(1, 3)
 kinds = st.sampled_from(["small", "typical", "uniform", "extreme", "highest"])
@@ -288,6 +288,8 @@ def test_dynamic_linear_quantizes_each_token(rows, inputs, outputs, weight_kind,
     threads,
     seeds,
 )
+@example(4, 137, 700, 150, 64, "uniform", 2, 1)  # several blocks of rows, slabs and spans
+@example(7, 77, 330, 20, -1, "uniform", 3, 0)
 def test_narrow_weights_times_int8(bits, rows, inputs, outputs, group, weight_kind, thread_count, seed):
     torch.manual_seed(seed), torch.set_num_threads(thread_count)
     format = as_format(f"int{bits}")
@@ -504,6 +506,16 @@ def test_attention(sizes, masking, quantized, thread_count, seed):
     result = x86.attention(*inputs, mask, masking == "causal", True, 0.2, *NO_EPILOGUE)
     expected = F.scaled_dot_product_attention(*floats, mask, is_causal=masking == "causal", scale=0.2, enable_gqa=True)
     close(result, expected.transpose(1, 2), 3e-4 if quantized else 1e-5)
+
+
+@pytest.mark.parametrize(("queries", "features", "causal"), [(257, 24, False), (300, 32, True)])
+def test_long_attention_may_round_to_16_bits(queries, features, causal):
+    torch.manual_seed(0), torch.set_num_threads(2)
+    floats = [torch.randn(2, *size, features).transpose(1, 2) for size in ((queries, 2), (300, 1), (300, 1))]
+    inputs = [argument for each in floats for argument in (each, [])]
+    exact, rounded = (x86.attention(*inputs, None, causal, False, 0.2, *NO_EPILOGUE, may) for may in (False, True))
+    expected = F.scaled_dot_product_attention(*floats, is_causal=causal, scale=0.2, enable_gqa=True).transpose(1, 2)
+    assert 65 < sqnr(rounded, expected) < 100 < sqnr(exact, expected)
 
 
 @pytest.mark.parametrize(

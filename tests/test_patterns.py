@@ -212,3 +212,19 @@ def test_x86_attention_shares_the_heads_that_a_model_repeats(repeat, heads):
     lowered = pq.lower(reference, "x86")
     assert [node.args[2].meta["val"].shape[1] for node in calls(lowered) if name_of(node) == "attention"] == [heads]
     assert sqnr(lowered(*data[0]), reference(*data[0])) > 45
+
+
+@pytest.mark.parametrize(("config", "rounds"), [("w8a8-dynamic", True), ("w4a8-dynamic", True), ("w8", False)])
+def test_x86_attention_reads_heads_in_place_and_rounds_only_before_a_layer_that_does(config, rounds):
+    def forward(m, x):
+        heads = m.layer(x).unflatten(2, (6, 16)).transpose(1, 2).chunk(3, 1)
+        return m.output(F.scaled_dot_product_attention(*map(Tensor.contiguous, heads)).transpose(1, 2).flatten(2))
+
+    data = batches(1, 260, 16)
+    model = Net(forward, layer=nn.Linear(16, 96), output=nn.Linear(32, 8))
+    reference = converted(model, data, X86Quantizer(config), ANY_LENGTH)
+    lowered = pq.lower(reference, "x86")
+    [attention] = [node for node in calls(lowered) if name_of(node) == "attention"]
+    assert attention.kwargs.get("may_round", False) == rounds
+    assert "contiguous" not in map(name_of, attention.all_input_nodes)
+    assert sqnr(lowered(*data[0]), reference(*data[0])) > 45

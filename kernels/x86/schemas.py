@@ -63,9 +63,10 @@ ARGUMENTS = {
         f"{_grouped('weight')}, {_grouped('projection', 'Tensor?')}"
     ),
     # Takes [batch, heads, tokens, features] with any strides, and gives [batch, tokens, heads, features].
+    # With `may_round`, long float attention without a mask or an epilogue multiplies in 16-bit integers.
     "attention": (
         "Tensor query, float[] query_qparams, Tensor key, float[] key_qparams, Tensor value, float[] value_qparams, "
-        f"Tensor? mask, bool causal, bool skip_masked_keys, float scale, {_EPILOGUE}"
+        f"Tensor? mask, bool causal, bool skip_masked_keys, float scale, {_EPILOGUE}, bool may_round=False"
     ),
     # The same on floats, with a layer of the KV cache at the addresses in `state`. It appends any keys and values, and
     # is causal if there are some. torch does not see that write, so only lowering/x86/cache.py may call this.

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from pt2e_quant import patterns
+from pt2e_quant.decoding.attention import CAUSAL_ATTENTION, CROSS_ATTENTION
 from pt2e_quant.flow.lower import Rule
-from pt2e_quant.graph import ops
+from pt2e_quant.graph import aliasing, ops
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import is_written, op_of, operand, same_shape, value
+from pt2e_quant.graph.nodes import arguments, is_written, op_of, operand, same_shape, set_argument, value
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.layout import from_kernel
 from pt2e_quant.lowering.x86.epilogue import REQUANTIZE, epilogue_for, requantizing
@@ -117,6 +118,35 @@ def _check_only_heads_grow(match: Match) -> str | None:
 
 
 _REPEATED_HEADS = patterns.subgraph(_repeated_heads, check=_check_only_heads_grow)
+
+
+def read_heads_in_place(model: GraphModule) -> None:
+    """The attention kernels take any strides, so they need no copy of their queries, keys and values."""
+    aliasing.mark_written(model.graph)
+    for node in model.graph.nodes:
+        if node.target in (x86.attention.default, CAUSAL_ATTENTION, CROSS_ATTENTION):
+            for name in ("query", "key", "value"):
+                heads = arguments(node)[name]
+                if op_of(heads) is aten.contiguous and not is_written(heads) and not is_written(operand(heads)):
+                    set_argument(node, name, operand(heads))
+
+
+def allow_rounding(model: GraphModule) -> None:
+    """Where only linear layers read attention's result, and round it to 8 bits, 16 bits are enough to compute it."""
+    for node in model.graph.find_nodes(op="call_function", target=x86.attention.default):
+        if _is_rounded(node):
+            set_argument(node, "may_round", True)
+
+
+def _is_rounded(x: Node) -> bool:
+    def rounds(user: Node) -> bool:
+        if op_of(user) in (x86.int8_linear, x86.grouped_linear):
+            given = arguments(user)
+            return given.get("quantize_input", True) and x not in (given["residual"], given["factor"])
+        return op_of(user) is aten.sym_size or (op_of(user) in ops.MOVEMENT and _is_rounded(user))
+
+    return all(map(rounds, x.users))
+
 
 RULES = (
     Rule(requantizing(MATMUL), _lower_matmul, _check_matmul),

@@ -53,8 +53,10 @@ def _unrotated(y: Node, reader: Node) -> tuple[Node, Node, Node] | None:
     """Return a tensor before the rotation of each head, or of its first features, and the cosines and sines."""
     joined = next(_JOINED.ending_at(y, reader), None)
     rotation = next(_ROTATION.ending_at(joined["rotated"] if joined else y, reader), None)
-    if rotation is None or joined is None:
-        return rotation and (rotation["x"], rotation["cos"], rotation["sin"])
+    if rotation is None:
+        return None
+    if joined is None:
+        return rotation["x"], rotation["cos"], rotation["sin"]
     part = next(_SLICE.ending_at(rotation["x"], reader), None)
     if (
         part is None

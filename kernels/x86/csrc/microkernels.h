@@ -107,6 +107,11 @@ struct Softmax {
   float peak, total, step;
 };
 
+// A query's attention to some of the keys. Its values, which are not yet divided by the total, follow it in memory.
+struct alignas(64) Partial {
+  float peak, total;  // the largest score, and the sum of exp(score - peak)
+};
+
 // Rows of uint8 activations, in pieces: piece p of row r starts at starts[p * stride + r] + offset.
 // A piece is readable for a whole number of the kernel's `piece_unit`.
 struct Rows {
@@ -144,6 +149,15 @@ struct TileRows : Rows {
   const int32_t* zero_points;        // for each row, or null if `zero_point` serves all
   Footprint output, residual;        // that a kernel may prefetch
   const std::uint32_t* zero_pieces;  // null, or for each row a bit for each piece that holds only zeros
+};
+
+constexpr int kGroupedRows = 11 * kBandRows;
+
+// At most kGroupedRows rows, for grouped weights.
+struct GroupedRows {
+  const RowBlock* bands;  // [band][block]
+  int count;
+  Footprint output, residual;  // that the kernel prefetches
 };
 
 // Memory that a later call will read. Each round of a microkernel's loop fetches a line, and moves on by `step`.
@@ -279,10 +293,10 @@ struct Microkernels {
   void (*unpack)(const GroupedPanel& panel, uint8_t* bytes);
   // Makes quantized bytes signed, and stores them as one row of a band.
   void (*center_row)(const uint8_t* bytes, int64_t blocks, int32_t zero, RowBlock* band, int row);
-  // tile[r][n] = sum over k of (rows[r][k] - its zero point) * weight[n][k], for integer codes of up to 7 bits
-  // with one `zero`. The rows are [band][block].
-  void (*multiply_grouped)(const RowBlock* rows, int count, const GroupedPanel& panel, const uint8_t* unpacked,
-                           bool fetch_next, float* tile);
+  // sums[r][n] = sum over k of (rows[r][k] - its zero point) * weight[n][k], for up to kTilePanels panels of integer
+  // codes of up to 7 bits with one `zero`. The `following` panels of the list are fetched meanwhile. `sums` is aligned
+  // as a Tile, is as wide, and has a spare row.
+  void (*multiply_grouped)(const GroupedRows& rows, const GroupedPanel* panels, int count, int following, float* sums);
   // The same for one row and panels that lie anywhere, which are unpacked in registers.
   void (*multiply_grouped_streams)(const RowBlock* band, int row, const GroupedPanel (&panels)[kStreams], float* sums);
   // Turns unpacked codes into the weights that they stand for, as [input channel][16].
@@ -304,12 +318,17 @@ struct Microkernels {
   // multiply_pairs where `b` has pairs of int8, the same for int16, and multiply_floats. They fetch as much as they
   // read of `b`, and `next.step` is the size of one row of a panel.
   void (*multiply_cached[3])(Dwords a, Dwords b, GemmSize size, Prefetch next, void* output, int64_t output_stride);
+  // Applies a rotary embedding to the first 2 * half features.
+  void (*rotate_head)(const float* row, const float* cos, const float* sin, int64_t half, float* output);
   // Rounds whole panels of floats to at most `limit` steps, and returns the step: NaN unless all are finite. The dot
   // product of any two results fits in 32 bits.
   float (*round_head)(const float* row, int64_t size, float limit, int16_t* words);
   // Replaces products by exp(score - peak) * the scale of the key's value, with zeros up to a whole panel. If the
   // products are int32, these weights are int16, and their product with cached values fits in 32 bits.
-  Softmax (*weigh_scores)(float* scores, const ScoreRow& row);
+  void (*weigh_scores)(float* scores, int64_t stride, const ScoreRow* rows, int count, Softmax* results);
+  // Adds attention to more keys, given as rows of int32 or float sums, to adjacent partials with `width` values each.
+  void (*join_partials)(Partial* partials, const Softmax* others, const void* sums, bool integers, int count,
+                        int64_t width);
 
   // Applies the epilogue to elements [begin, end) of a flat input.
   void (*pointwise)(const Matrix& input, const Epilogue& epilogue, int64_t begin, int64_t end);

@@ -45,7 +45,7 @@ class Strided {
 
 inline OwnedTensor attention(const Tensor& query, Floats query_qparams, const Tensor& key, Floats key_qparams,
                              const Tensor& value, Floats value_qparams, const std::optional<Tensor>& mask, bool causal,
-                             bool skip_masked_keys, double scale, PQ_EPILOGUE_PARAMETERS) {
+                             bool skip_masked_keys, double scale, PQ_EPILOGUE_PARAMETERS, bool may_round) {
   require(query.dim() == 4 && key.dim() == 4 && value.dim() == 4,
           "query, key and value must be [batch, heads, tokens, features]");
   require(query_qparams.empty() == key_qparams.empty() && key_qparams.empty() == value_qparams.empty(),
@@ -67,7 +67,7 @@ inline OwnedTensor attention(const Tensor& query, Floats query_qparams, const Te
     masking.emplace(*mask, shape, mask->is(kBool) ? Floats(as_bools) : Floats(), kBool, "mask");
   }
   p.query = q.heads, p.key = k.heads, p.value = v.heads, p.mask = masking ? masking->heads : Heads{};
-  p.causal = causal, p.skip_masked_keys = skip_masked_keys, p.scale = scale;
+  p.causal = causal, p.skip_masked_keys = skip_masked_keys, p.scale = scale, p.may_round = may_round;
   Output output({p.batch, p.queries, p.query_heads, p.value_features}, PQ_EPILOGUE);
   if (!output.empty()) pq::attention(p, output.epilogue);
   return output.result();

@@ -7,6 +7,7 @@
 
 #include <utility>
 
+#include "../drivers/runtime.h"
 #include "recording.h"
 
 namespace pq {
@@ -80,7 +81,9 @@ inline OwnedTensor allocate(Ints shape, Dtype dtype) {
   if (recording) recording->has_temporaries = true;
   TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype.id(),
                                                   aoti_torch_device_type_cpu(), 0, &handle));
-  return OwnedTensor(handle);
+  OwnedTensor result(handle);
+  prefer_huge_pages(result.data(), result.numel() * aoti_torch_dtype_element_size(dtype.id()));
+  return result;
 }
 
 inline OwnedTensor contiguous(const Tensor& tensor) {

@@ -18,21 +18,7 @@ const float* row_of(const Heads& heads, int64_t batch, int64_t head, int64_t tok
          token * heads.values.stride;
 }
 
-// A query's attention to some of the keys. Its values, which are not yet divided by the total, follow it in memory.
-struct alignas(16) Partial {
-  float peak, total;  // the largest score, and the sum of exp(score - peak)
-
-  float* values() { return reinterpret_cast<float*>(this + 1); }
-
-  template <class Sum>
-  void add(Softmax other, const Sum* __restrict sums, int64_t width) {
-    const float factor = std::exp(std::max(-60.f, -std::fabs(other.peak - peak)));
-    const float old = other.peak > peak ? factor : 1, added = other.peak > peak ? 1 : factor;
-    peak = std::max(peak, other.peak), total = total * old + other.total * added;
-    float* __restrict const own = values();
-    for (int64_t i = 0; i < width; ++i) own[i] = own[i] * old + sums[i] * other.step * added;
-  }
-};
+float* values_of(Partial& partial) { return reinterpret_cast<float*>(&partial + 1); }
 
 // `Stored` is the type of the cache's elements.
 template <class Stored>
@@ -67,7 +53,8 @@ class Worker {
         Partial& whole = partial(part(head * blocks), r);
         for (int64_t block = 1; block < blocks; ++block) {
           Partial& next = partial(part(head * blocks + block), r);
-          whole.add({next.peak, next.total, 1}, next.values(), value_width_);
+          const Softmax softmax{next.peak, next.total, 1};
+          micro_.join_partials(&whole, &softmax, values_of(next), false, 1, value_width_);
         }
         write(r, whole);
       }
@@ -105,12 +92,12 @@ class Worker {
              Operand* target) const {
     const float* __restrict const x = row_of(heads, batch_, head, token);
     float* __restrict const y = kIsFloat ? reinterpret_cast<float*>(target) : floats_;
-    if (const int64_t half = angles / 2) {
-      const float *const cos = row_of(p_.cos, batch_, 0, token), *const sin = row_of(p_.sin, batch_, 0, token);
-      for (int64_t i = 0; i < half; ++i) y[i] = x[i] * cos[i] - x[half + i] * sin[i];
-      for (int64_t i = half; i < angles; ++i) y[i] = x[i] * cos[i] + x[i - half] * sin[i];
-    }
     const int64_t width = round_up(features, kPanel);
+    if constexpr (!kIsFloat) {
+      if (!angles && features == width) return micro_.round_head(x, width, limit, target);
+    }
+    if (angles)
+      micro_.rotate_head(x, row_of(p_.cos, batch_, 0, token), row_of(p_.sin, batch_, 0, token), angles / 2, y);
     std::fill(std::copy(x + angles, x + features, y + angles), y + width, 0.f);
     if constexpr (!kIsFloat) return micro_.round_head(y, width, limit, target);
     return 1;
@@ -192,20 +179,21 @@ class Worker {
 
     const uint8_t* unpadded = cache_.unpadded ? cache_.unpadded + batch_ * cache_.unpadded_stride + begin : nullptr;
     if (unpadded && !std::memchr(unpadded, 0, keys)) unpadded = nullptr;
-    Softmax softmaxes[kRows];
+    ScoreRow rows[kRows];
     for (int r = 0; r < count_; ++r) {
       const auto [query, head, scale] = own_[r];
       const int64_t first = std::clamp<int64_t>(first_seen(query) - begin, 0, keys);
       const int64_t seen = std::clamp(end_seen(query) - begin, first, keys) - first;
       const float* const bias = p_.bias.values.data ? row_of(p_.bias, batch_, head, query) + begin : nullptr;
-      softmaxes[r] =
-          micro_.weigh_scores(scores_ + r * kScoreStride, {keys, first, seen, !kIsFloat, scale, p_.softcap,
-                                                           key_scales_ + begin, value_scales_ + begin, bias, unpadded});
+      rows[r] = {keys, first,   seen, !kIsFloat, scale, p_.softcap, key_scales_ + begin, value_scales_ + begin,
+                 bias, unpadded};
     }
+    Softmax softmaxes[kRows];
+    micro_.weigh_scores(scores_, kScoreStride, rows, count_, softmaxes);
 
     multiply_({scores_, kScoreStride}, {value, value_width_}, {count_, ceil_div(keys, kPair), value_width_},
               ahead(is_last ? keys_ + cache_.capacity * key_width_ : key + keys * key_width_), sums_, value_width_);
-    for (int r = 0; r < count_; ++r) partial(partials, r).add(softmaxes[r], sums_ + r * value_width_, value_width_);
+    micro_.join_partials(&partial(partials, 0), softmaxes, sums_, !kIsFloat, count_, value_width_);
   }
 
   void write(int r, Partial& whole) const {
@@ -213,7 +201,7 @@ class Worker {
     const float total = whole.total + (p_.sinks ? std::exp(p_.sinks[head] - whole.peak) : 0);
     const float share = total == 0 ? 0 : 1 / total;
     float* const output = p_.output + ((batch_ * p_.queries + query_of(r)) * p_.query_heads + head) * p_.value_features;
-    std::transform(whole.values(), whole.values() + p_.value_features, output, [=](float x) { return x * share; });
+    std::transform(values_of(whole), values_of(whole) + p_.value_features, output, [=](float x) { return x * share; });
   }
 
   const CachedAttention& p_;

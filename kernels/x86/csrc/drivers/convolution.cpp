@@ -75,13 +75,6 @@ Source source_for(const Activations& input, const Geometry& g, int64_t groups) {
   return input.per_image ? Source::kCopies : Source::kTaps;  // each image would need its own padding
 }
 
-Footprint footprint(const Matrix& matrix, const Region& region) {
-  if (!matrix.data) return {};
-  const int size = matrix.quantized ? 1 : sizeof(float);
-  return {static_cast<char*>(matrix.data) + (region.row * matrix.stride + region.column) * size, matrix.stride * size,
-          region.columns * size};
-}
-
 class Worker {
  public:
   Worker(const Activations& input, const Geometry& geometry, const PackedWeights& weights, const Epilogue& epilogue,

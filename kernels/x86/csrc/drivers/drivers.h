@@ -47,6 +47,13 @@ inline Scaling row_scaling(const float* rows, bool floats) {
   return {kOnes.data(), kZeros, rows, floats};
 }
 
+inline Footprint footprint(const Matrix& matrix, const Region& region) {
+  if (!matrix.data) return {};
+  const int size = matrix.quantized ? 1 : sizeof(float);
+  return {static_cast<char*>(matrix.data) + (region.row * matrix.stride + region.column) * size, matrix.stride * size,
+          region.columns * size};
+}
+
 struct PackedWeights {
   const int8_t* data;  // for each group, laid out as Panels describes
   const Limits* limits;
@@ -179,6 +186,7 @@ struct Attention {
   bool causal;
   bool skip_masked_keys;  // whether to look for the last key that the mask lets through
   float scale;
+  bool may_round;  // floats to 16 bits
 };
 
 // The output is [batch][query][head][value feature].

@@ -29,14 +29,22 @@ inline int threads_for(int64_t cycles) {
   return std::clamp<int64_t>(cycles / kCyclesPerThread, 1, thread_count());
 }
 
-// Returns null, or memory for free() that starts at a cache line. Large blocks ask for huge pages, to spare the TLB.
+constexpr int64_t kHugePage = 2 << 20;
+
+// Huge pages spare the TLB, and the faults of fresh memory.
+inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  const int64_t skipped = -reinterpret_cast<std::uintptr_t>(memory) % kHugePage;
+  if (bytes - skipped >= kHugePage)
+    madvise(static_cast<char*>(memory) + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+// Returns null, or memory for free() that starts at a cache line.
 inline void* aligned_memory(size_t bytes) {
-  constexpr size_t kHugePage = 2 << 20;
   void* memory;
   if (posix_memalign(&memory, bytes < kHugePage ? 64 : kHugePage, bytes) != 0) return nullptr;
-#if defined(MADV_HUGEPAGE)
-  if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(memory, bytes);
   return memory;
 }
 

@@ -7,6 +7,7 @@
 #include "depthwise_lines.h"
 #include "epilogue.h"
 #include "grouped.h"
+#include "grouped_gemm.h"
 #include "per_channel.h"
 #include "prologue.h"
 #include "quantize.h"
@@ -47,8 +48,10 @@ void install_all(Table& table) {
   table.transpose_panel = transpose_panel;
   table.exponentiate = exponentiate;
   table.multiply_cached[2] = multiply_dwords<F32, int32_t, true>;
+  table.rotate_head = rotate_head;
   table.round_head = round_head;
   table.weigh_scores = weigh_scores;
+  table.join_partials = join_partials;
   table.pointwise = pointwise;
   table.normalize_row = normalize_row;
   table.gate_row = gate_row;

@@ -245,6 +245,18 @@ PQ_INLINE F32 nearest_whole(F32 x) { return to_float(round_to_int(x)); }
 PQ_INLINE F32 times_power_of_two(F32 x, F32 power) { return x * F32((U32(round_to_int(power)) + 127) << 23); }
 #endif
 
+// For values that fit in 16 bits.
+PQ_INLINE void store_words(int16_t* p, I32 first, I32 second) {
+#if PQ_BITS == 512 && !defined(PQ_EMULATE)
+  store(p, _mm512_permutexvar_epi64(Register{0, 2, 4, 6, 1, 3, 5, 7},
+                                    _mm512_packs_epi32(Register(first), Register(second))));
+#elif PQ_BITS == 256
+  store(p, _mm256_permute4x64_epi64(_mm256_packs_epi32(Register(first), Register(second)), 0b11'01'10'00));
+#else
+  store_words(p, first), store_words(p + kLanes, second);
+#endif
+}
+
 // Packs four vectors of codes, each 128-bit lane by itself, which undoes two rounds of interleaving. Negative ones
 // become zero.
 PQ_INLINE U8 pack_lanes(const I32 (&codes)[4]) {
