@@ -55,9 +55,11 @@ def detectors():
 def test_a_detector_keeps_its_class_its_methods_and_its_attributes(detectors):
     model, fast = detectors
     (given,) = pictures(40, 16, 28)
-    assert type(fast) is Detector and fast.backbone[0].out_channels == 16
+    assert type(fast) is Detector
+    assert fast.backbone[0].out_channels == 16
     assert all(20 < sqnr(fast.cells(each), model.cells(each)) < 60 for each in given)
-    assert not float_layers(fast) and tensor_bytes(fast) < 0.6 * tensor_bytes(model)
+    assert not float_layers(fast)
+    assert tensor_bytes(fast) < 0.6 * tensor_bytes(model)
     fast = copy.deepcopy(fast)
     for fast.most in (0, 1, 9):
         assert [each["classes"].shape for each in fast(given[:1])] == [(fast.most, 16)]
@@ -80,14 +82,16 @@ def test_the_report_has_the_layers_of_all_submodules(detectors):
     report = pq.report(fast, model, [pictures(24)])
     names = [name for name, each in model.named_modules() if isinstance(each, nn.Conv2d | nn.Linear)]
     assert [layer.name for layer in report.layers] == names
-    assert report.integer_share == 1 and all(layer.own_sqnr > 25 for layer in report.layers)
+    assert report.integer_share == 1
+    assert all(layer.own_sqnr > 25 for layer in report.layers)
 
 
 def test_results_that_nms_makes_longer_or_shorter_do_not_stop_a_report():
     model = Net(lambda m, x: (y := m.body(x))[y > 0], body=mlp()).eval()
     fast = pq.quantize_submodules(model, "body", torch.randn(64, 32), config="w4a8-dynamic")
     report = pq.report(fast, model, batches(64, 32))
-    assert report.sqnr is None and all(layer.own_sqnr > 15 for layer in report.layers)
+    assert report.sqnr is None
+    assert all(layer.own_sqnr > 15 for layer in report.layers)
 
 
 def test_what_is_not_named_stays_in_float_and_is_reported():
@@ -123,7 +127,8 @@ def test_each_kind_of_call_is_served_and_others_are_refused():
     model, data = Net(forward, neck=Neck()).eval(), batches(4, 32)
     fast = pq.quantize_submodules(model, "neck", data[0], data)
     x = torch.randn(7, 32)
-    assert 25 < sqnr(fast(x), model(x)) < 60 and fast.neck({"x": x}, None).scale == 0.5
+    assert 25 < sqnr(fast(x), model(x)) < 60
+    assert fast.neck({"x": x}, None).scale == 0.5
     assert len(pq.report(fast).layers) == 1
     with pytest.raises(pq.QuantizationError, match="'neck' is called with .*twice=True.* was quantized for"):
         fast.neck({"x": x}, twice=True)

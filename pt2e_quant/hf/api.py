@@ -18,7 +18,8 @@ from pt2e_quant.blockwise.settings import Settings
 from pt2e_quant.decoding.cache import KVCache
 from pt2e_quant.flow.lower import Backend
 from pt2e_quant.hf import calibration as data
-from pt2e_quant.hf import generating, in_place, loading, tracing
+from pt2e_quant.hf import generating, in_place, loading, sentences, tracing
+from pt2e_quant.hf.in_place_limit import limit_of
 from pt2e_quant.hf.model import Quantized, extended
 from pt2e_quant.layers.records import LOWERED
 
@@ -41,7 +42,7 @@ def quantize(
     """
     KVCache(kv_cache)  # wrong arguments fail before the model is loaded
     settings = Settings.of(backend, config, algorithms, strict, None if _is_name(model) else _device_of(model))
-    given: Any = loading.float_model(os.fspath(model)) if _is_name(model) else model  # type: ignore[arg-type]
+    given: Any = _float_model(os.fspath(model)) if _is_name(model) else model  # type: ignore[arg-type]
     settings.require_selectors(given)
     reason = "it does not generate"
     if isinstance(given, PreTrainedModel) and given.can_generate():
@@ -60,9 +61,20 @@ def quantize(
             "layers are quantized one by one, which is slower than one graph.",
             stacklevel=2,
         )
-    batches = None if calibration is None else data.keywords(calibration, inner, tracing.stated_limit(inner))
-    quantized = in_place.quantize(given, batches, settings)
-    return extended(quantized, Quantized) if inner is given else quantized
+    return _in_place(given, inner, calibration, settings)
+
+
+def _in_place(model: nn.Module, inner: PreTrainedModel, calibration: Iterable[Any] | None, settings: Settings) -> Any:
+    """`inner` is the model itself, or the transformers model that it wraps."""
+    is_of_sentences = sentences.is_one(model)
+    if calibration is not None and is_of_sentences:
+        calibration = sentences.calls(model, calibration)
+    elif calibration is not None:
+        calibration = data.keywords(calibration, inner, limit_of(inner))
+    result = in_place.quantize(model, calibration, settings)
+    for _, each in in_place.outermost_models(result):
+        extended(each, Quantized)
+    return sentences.serving(result) if is_of_sentences else result
 
 
 def _generating(
@@ -86,6 +98,11 @@ def _generating(
     if not model.config.is_encoder_decoder:
         settings.require_any_quantized(graph.meta[LOWERED])
     return generating.serving(result, graph, traced.interface, kv_cache, like)
+
+
+def _float_model(name: str) -> Any:
+    is_of_sentences = sentences.can_open(name) and not loading.quantized_file(name)
+    return sentences.float_model(name) if is_of_sentences else loading.float_model(name)
 
 
 def _is_name(model: Any) -> bool:

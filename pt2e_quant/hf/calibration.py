@@ -20,10 +20,7 @@ _WRITTEN_TOKENS = 32
 
 def keywords(batches: Iterable[Any], model: PreTrainedModel, limit: int | None = None) -> list[Batch]:
     """Return each text or batch as a model's keyword arguments. Texts longer than `limit` are cut into pieces."""
-    if isinstance(batches, str | Tensor | Mapping) or not isinstance(batches, Iterable):
-        raise QuantizationError(
-            f"Expected an iterable of texts or batches, but got a {type(batches).__name__}. Put a single one in a list."
-        )
+    require_iterable(batches)
     tokenizer, found = cache(lambda: _tokenizer_of(model)), list[Batch]()
     for batch in batches:
         if isinstance(batch, str):
@@ -33,9 +30,20 @@ def keywords(batches: Iterable[Any], model: PreTrainedModel, limit: int | None =
             found.append(dict(zip((model.main_input_name, "attention_mask"), batch, strict=False)))
         else:
             found.append(dict(batch) if isinstance(batch, Mapping) else {model.main_input_name: batch})
-    if not found:
+    return require_any(found)
+
+
+def require_iterable(batches: Any) -> None:
+    if isinstance(batches, str | Tensor | Mapping) or not isinstance(batches, Iterable):
+        raise QuantizationError(
+            f"Expected an iterable of texts or batches, but got a {type(batches).__name__}. Put a single one in a list."
+        )
+
+
+def require_any(batches: list[Any]) -> list[Any]:
+    if not batches:
         raise QuantizationError("There is nothing to calibrate or measure with. Pass at least one text or batch.")
-    return found
+    return batches
 
 
 def of_encoder(batch: Batch) -> Batch:

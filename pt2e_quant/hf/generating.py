@@ -3,6 +3,7 @@
 import inspect
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -212,6 +213,12 @@ class EncoderDecoder(Generating):
             fields["loss"] = torch.nn.functional.cross_entropy(fields["logits"].flatten(0, 1), labels.flatten())
         output = Seq2SeqLMOutput(**fields, encoder_last_hidden_state=encoder_outputs[0])
         return output.to_tuple() if return_dict is False else output
+
+    def calls_to_report(self, batches: Iterable[Any]) -> list[Any]:
+        """These measure the encoder, so any one token will do for the decoder."""
+        sources = map(calibration.of_encoder, super().calls_to_report(batches))
+        tokens = partial(torch.zeros, dtype=torch.int64, device=self.device)
+        return [each | {"decoder_input_ids": tokens(len(each[self.main_input_name]), 1)} for each in sources]
 
     def _calls(self, batches: list[calibration.Batch], reference: Any) -> Iterable[tuple[Tensor, ...]]:
         return calibration.source_calls(batches, self.interface, reference, self.get_encoder(), self._like)

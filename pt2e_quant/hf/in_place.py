@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.pytorch_utils import Conv1D
@@ -20,19 +21,21 @@ from pt2e_quant.blockwise import memory
 from pt2e_quant.blockwise.entries import Traced
 from pt2e_quant.blockwise.parts import InPlace
 from pt2e_quant.blockwise.settings import Settings
-from pt2e_quant.flow.batches import progress
+from pt2e_quant.flow.batches import Batch, Call, feed, progress
 from pt2e_quant.flow.tracing import failures
 from pt2e_quant.graph.guard import DynamicSize
 from pt2e_quant.hf import in_place_examples as examples
+from pt2e_quant.hf import in_place_limit
 from pt2e_quant.layers import Reason
+from pt2e_quant.parts import description
 from pt2e_quant.parts.capture import Capture, Recorded
-from pt2e_quant.parts.description import describe, restore
+from pt2e_quant.parts.description import describe
 from pt2e_quant.parts.entry import Entry, Member
 from pt2e_quant.parts.interface import Arguments, Interface
 from pt2e_quant.parts.structure import flatten
 from pt2e_quant.parts.weights import is_within, joined, weights_of
 
-__all__ = ["describe", "quantize", "restore"]
+__all__ = ["describe", "outermost_models", "quantize", "restore"]
 
 Run = Callable[[nn.Module], Any]
 
@@ -40,30 +43,40 @@ Run = Callable[[nn.Module], Any]
 _RECORDING = ("output_attentions", "output_router_logits")
 
 
-def quantize(model: nn.Module, batches: Sequence[Any] | None, settings: Settings, *, within: str = "") -> Any:
+def quantize(model: nn.Module, batches: Iterable[Batch] | None, settings: Settings, *, within: str = "") -> Any:
     """Return a quantized copy of a transformers model, or of a module around one, such as a SentenceTransformer.
 
-    `batches` are dicts of keywords, or texts for a model with `encode`. With `within`, they are that submodule's,
-    and the rest of the model is shared as it is.
+    Such a module's own layers stay in float, for it to save. With `within`, the batches are that submodule's, and
+    the rest of the model is shared as it is.
     """
-    if not within:
-        settings.require_selectors(model)
-    root = (
-        memory.with_tensors(model.get_submodule(within), Tensor.detach)
-        if model.training
-        else model.get_submodule(within)
-    )
-    result = _Chooser(root.eval() if model.training else root, batches, settings, within).run()
+    root = model.get_submodule(within)
+    if any(each.training for each in root.modules()):
+        root = memory.with_tensors(root, Tensor.detach).eval()
+    result = _Chooser(root, None if batches is None else list(map(Call.of, batches)), settings, within).run()
+    in_place_limit.enforce(result)
     for module in result.modules():
         if isinstance(module, PreTrainedModel) and settings.dtype:
             module.config.dtype = settings.dtype
     return _with_submodule(model, within, result.requires_grad_(False))
 
 
+def restore(model: nn.Module, described: Mapping[str, Any], graphs: Mapping[str, GraphModule]) -> None:
+    """Put what `describe` gave into a model that was just built."""
+    in_place_limit.enforce(description.restore(model, described, graphs))
+
+
+def outermost_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, PreTrainedModel]]:
+    if isinstance(module, PreTrainedModel):
+        yield path, module
+    else:
+        for name, child in module.named_children():
+            yield from outermost_models(child, joined(path, name))
+
+
 class _Chooser(InPlace):
     """Tries each block, then the children of one that no graph can stand in for, and so on down to single layers."""
 
-    def __init__(self, model: nn.Module, batches: Sequence[Any] | None, settings: Settings, prefix: str) -> None:
+    def __init__(self, model: nn.Module, batches: Sequence[Call] | None, settings: Settings, prefix: str) -> None:
         read = partial(memory.read, dtype=settings.dtype, device=settings.device)
         super().__init__(model, settings, is_calibrated=batches is not None, prefix=prefix, read=read)
         self._batches, self._modules = batches, dict(model.named_modules())
@@ -71,7 +84,10 @@ class _Chooser(InPlace):
         self._examples: list[Run] | None = None
 
     def run(self) -> nn.Module:
-        waiting = {name: _interface(self._modules[name]) for name in _candidates(self.model)}
+        asked = {name for call in self._batches or () for name, given in call.kwargs.items() if given is True}
+        models = dict[str, nn.Module](outermost_models(self.model)) or {"": self.model}
+        names = (joined(path, name) for path, inner in models.items() for name in _candidates(inner, asked))
+        waiting = {name: _interface(self._modules[name]) for name in names}
         while waiting:
             with closing(self.capture(waiting)) as capture:
                 self._feed(capture)
@@ -154,14 +170,14 @@ class _Chooser(InPlace):
         else:
             for run in self._examples:
                 _succeeds(run, capture)
-        for batch in progress(self._batches or (), "Capturing", "batch"):
+        if self._batches is not None:
             with capture.running(is_typical=True) as model:
-                self._call("", batch, model)
+                feed(model, self._batches, "Capturing", lambda call: Call(*self._moved(tuple(call))).on(model))
 
     def _find_examples(self, capture: Capture) -> Iterator[Run]:
         """Yield the examples that the model runs on. It has done so by then."""
-        for path, inner in _outermost_models(self.model):
-            given = [] if path else [batch for batch in (self._batches or ())[:1] if isinstance(batch, Mapping)]
+        for path, inner in outermost_models(self.model):
+            given = [] if path else [call.kwargs for call in (self._batches or ())[:1]]
             for batch in given or examples.guesses(inner):
                 first, *others = examples.variations(inner, batch)
                 runs = [partial(self._call, path, each) for each in (first, *others)]
@@ -179,9 +195,7 @@ class _Chooser(InPlace):
                         stacklevel=2,
                     )
 
-    def _call(self, path: str, batch: Any, model: Any) -> Any:
-        if _is_text(batch):
-            return model.encode(batch, show_progress_bar=False)
+    def _call(self, path: str, batch: Mapping[str, Any], model: Any) -> Any:
         return model.get_submodule(path)(**self._moved(batch))
 
     def _generate(self, path: str, batch: Mapping[str, Any], model: Any) -> Any:
@@ -190,14 +204,14 @@ class _Chooser(InPlace):
         options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1, "use_cache": True}
         return model.get_submodule(path).generate(**inputs, **options)
 
-    def _moved(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def _moved(self, batch: Any) -> Any:
         dtype = self.settings.dtype or next(self.model.parameters()).dtype
-        return pytree.tree_map_only(Tensor, lambda x: memory.read(x, dtype, self.settings.device).clone(), dict(batch))
+        return pytree.tree_map_only(Tensor, lambda x: memory.read(x, dtype, self.settings.device).clone(), batch)
 
 
-def _candidates(model: nn.Module) -> Iterator[str]:
+def _candidates(model: nn.Module, asked: set[str]) -> Iterator[str]:
     """Yield the blocks, all within them, and the single layers outside them. Parents come first."""
-    recorded = _recorded_kinds(model)
+    recorded = _recorded_kinds(model, asked)
     blocks: list[str] = []
     for name, module in list(model.named_modules())[1:]:
         if not weights_of(module) or type(module).forward is nn.Module.forward:
@@ -211,12 +225,12 @@ def _candidates(model: nn.Module) -> Iterator[str]:
             yield name
 
 
-def _recorded_kinds(model: nn.Module) -> tuple[type, ...]:
-    """Return the classes whose results hooks collect, as hidden states or because the config asks for them."""
+def _recorded_kinds(model: nn.Module, asked: set[str]) -> tuple[type, ...]:
+    """Return the classes whose results hooks collect: as hidden states, or because a config or a batch asks."""
     found = []
     for module in (each for each in model.modules() if isinstance(each, PreTrainedModel)):
         for output, recorders in (module.can_record_outputs or {}).items():
-            if output == "hidden_states" or getattr(module.config, f"output_{output}", False):
+            if output == "hidden_states" or getattr(module.config, flag := f"output_{output}", False) or flag in asked:
                 found += [getattr(each, "target_class", each) for each in pytree.tree_leaves(recorders)]
     return tuple(each for each in found if isinstance(each, type))
 
@@ -263,18 +277,6 @@ def _is_general(entry: Entry, calls: Sequence[Recorded]) -> bool:
     is_bounded = any(isinstance(size, DynamicSize) and size.high for each in inputs for size in each.shape)
     alike = [call.arguments for call in calls if flatten(call.arguments)[0] == entry.takes]
     return not is_bounded and not inputs[-1].relations and all(map(entry.inputs_for, alike))
-
-
-def _outermost_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, PreTrainedModel]]:
-    if isinstance(module, PreTrainedModel):
-        yield path, module
-    else:
-        for name, child in module.named_children():
-            yield from _outermost_models(child, joined(path, name))
-
-
-def _is_text(batch: Any) -> bool:
-    return isinstance(batch, str) or (isinstance(batch, list | tuple) and all(isinstance(each, str) for each in batch))
 
 
 def _succeeds(run: Run, capture: Capture) -> bool:

@@ -59,9 +59,11 @@ def guesses(model: PreTrainedModel) -> Iterator[Inputs]:
 def variations(model: PreTrainedModel, batch: Mapping[str, Any]) -> Iterator[Inputs]:
     """Yield a batch with other sizes, with padding and without. The model may refuse some."""
     names = inspect.signature(model.forward).parameters
-    batch = {name: given for name, given in batch.items() if name != "labels"}
+    batch = {name: given for name, given in batch.items() if name != "labels" and not name.startswith("output_")}
     main = next((batch[name] for name in ("input_ids", "input_values", "input_features") if name in batch), None)
-    takes_mask = main is not None and "attention_mask" in names and (main.dim() == 2 or "attention_mask" in batch)
+    takes_mask = "attention_mask" in batch or (
+        main is not None and "attention_mask" in names and ("input_ids" in batch or main.dim() == 2)
+    )
     for rows, share in ((2, 1.0), (3, 0.75), (1, 1.0), (1, 0.0)):
         varied = _resized(batch, rows, share)
         if not takes_mask:

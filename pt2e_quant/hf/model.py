@@ -1,5 +1,6 @@
 """What each quantized model adds to its own class."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -7,6 +8,8 @@ from transformers import PreTrainedModel
 
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.files import PathLike
+from pt2e_quant.hf import calibration
+from pt2e_quant.hf.in_place_limit import limit_of
 
 _WITHOUT_EFFECT = ("safe_serialization", "max_shard_size", "is_main_process")
 
@@ -22,6 +25,10 @@ class Quantized(PreTrainedModel):
             raise QuantizationError(f"A quantized model is saved whole, to a folder. Leave `{given[0]}` out.")
         if options.get("is_main_process", True):
             storage.save(self, save_directory)
+
+    def calls_to_report(self, batches: Iterable[Any]) -> list[Any]:
+        """Put the texts or batches that `pt2e_quant.report` got in terms of `forward`."""
+        return calibration.keywords(batches, self, limit_of(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, type(self).__bases__, self.__getstate__()

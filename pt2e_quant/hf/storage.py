@@ -20,7 +20,7 @@ from pt2e_quant.flow.lower import backends_of
 from pt2e_quant.graph import devices
 from pt2e_quant.graph.modules import held_as
 from pt2e_quant.graph.nodes import all_nodes
-from pt2e_quant.hf import generating, in_place, loading
+from pt2e_quant.hf import generating, in_place, loading, sentences
 from pt2e_quant.hf.inputs import Interface
 from pt2e_quant.hf.model import Quantized, extended
 from pt2e_quant.parts.weights import joined, own_modules, owner_of
@@ -67,7 +67,8 @@ def load(folder: files.PathLike, *, device: torch.device | str | None = None) ->
             f"'{folder}' has no {loading.QUANTIZED}. Pass a folder that a quantized model's save_pretrained wrote. A "
             "float checkpoint goes to hf.quantize."
         )
-    return _FILE.read(file, partial(_built, folder, None if device is None else usable_device(device)))
+    model = _FILE.read(file, partial(_built, folder, None if device is None else usable_device(device)))
+    return sentences.load(os.fspath(folder), model) if sentences.has_modules(os.fspath(folder)) else model
 
 
 def _described(model: Any) -> tuple[dict[str, Any], TensorWriter]:

@@ -20,13 +20,6 @@ def report(model: Program, reference: Program | None = None, batches: Iterable[B
     """
     if (reference is None) != (batches is None):
         raise QuantizationError("Measuring errors needs both the float model and batches. Pass both, or neither.")
-    if graphs_to_report := getattr(model, "graphs_to_report", None):  # a generating model's graph has its own inputs
-        assert isinstance(model, nn.Module)
-        decoder, *arguments = graphs_to_report(reference, batches)
-        return parts.joined(
-            [parts.describe(model, without=model.graph), described := graph.describe(decoder, *arguments)],
-            described.sqnr,
-        )
     if parts.holds_graphs(model):
         assert isinstance(model, nn.Module)
         return parts.describe(model, reference, batches)

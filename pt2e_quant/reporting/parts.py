@@ -30,9 +30,18 @@ def holds_graphs(model: object) -> bool:
     return isinstance(model, nn.Module) and not isinstance(model, GraphModule) and any(map(_is_graph, model.modules()))
 
 
-def describe(
-    model: nn.Module, reference: Any = None, batches: Iterable[Batch] | None = None, *, without: Any = None
-) -> Report:
+def describe(model: nn.Module, reference: Any, batches: Iterable[Batch] | None) -> Report:
+    """A model that generates has a graph with inputs of its own, which it makes in `graphs_to_report`."""
+    if not (graphs_to_report := getattr(model, "graphs_to_report", None)):
+        return _in_order(model, reference, batches)
+    batches = list(batches) if isinstance(batches, Iterator) else batches
+    decoder, *arguments = graphs_to_report(reference, batches)
+    described = graph.describe(decoder, *arguments)
+    others = _in_order(model, reference, batches if parts_of(model) else None, without=model.graph)
+    return _joined([others, described], described.sqnr)
+
+
+def _in_order(model: nn.Module, reference: Any, batches: Iterable[Batch] | None, without: Any = None) -> Report:
     """List the layers in the order of the modules. `without` is a graph to leave out."""
     forwards = parts_of(model)
     measured, sqnr = ({}, None) if batches is None else _measure(model, forwards, reference, batches)
@@ -45,10 +54,10 @@ def describe(
                 seen.add(child)
                 described = measured.get(child) or graph.describe(child)
                 reports.append(described if child in served else _within(weights.joined(path, name), described))
-    return joined(reports, sqnr)
+    return _joined(reports, sqnr)
 
 
-def joined(reports: Sequence[Report], sqnr: float | None) -> Report:
+def _joined(reports: Sequence[Report], sqnr: float | None) -> Report:
     """Each graph names its nodes on its own, so their names get its number."""
     layers: list[Layer] = []
     seconds, inputs = dict[str, float](), dict[str | None, Any]()
@@ -92,7 +101,7 @@ def _outside(model: nn.Module) -> Iterator[tuple[str, Layer]]:
 
 def _measure(
     model: nn.Module, forwards: Mapping[str, Forward], reference: Any, batches: Iterable[Batch]
-) -> tuple[dict[nn.Module, Report], float | None]:
+) -> tuple[dict[Any, Report], float | None]:
     """Run both models, and then measure each graph on the inputs that its submodules got."""
     modules = dict(weights.own_modules(reference)) if isinstance(reference, nn.Module) else {}
     if (
@@ -101,6 +110,8 @@ def _measure(
         or any(type(modules.get(f.name)) is not f.interface.kind for f in forwards.values())
     ):
         raise QuantizationError("The reference has other submodules. Pass the float model that was quantized.")
+    if calls_to_report := getattr(model, "calls_to_report", None):  # it may take texts
+        batches = calls_to_report(batches)
     read, overall = _in_dtype_of(model), Noise()
     exact = Capture(reference, {forward.name: forward.interface for forward in forwards.values()}, read)
     drifted = Capture(model, {path: forward.interface for path, forward in forwards.items()})
