@@ -4,7 +4,8 @@ A rehearsal on fake tensors shows which modules are called, and where each of th
 """
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from pt2e_quant.base.errors import ExportError
 from pt2e_quant.base.torch_internals import pytree, without_computing
 from pt2e_quant.blockwise import repeats
-from pt2e_quant.graph import aliasing
+from pt2e_quant.graph import aliasing, relations
 from pt2e_quant.graph.guard import DynamicSize, guard_of
 from pt2e_quant.graph.nodes import shape, value
 
@@ -41,8 +42,8 @@ class Pieces(NamedTuple):
 @dataclass(frozen=True)
 class Example:
     tensors: Sequence[Tensor]
-    dynamic: Collection[int]  # a size is dynamic if it is a multiple of one of these
-    longest: int | None  # that a dynamic size gets
+    # The corners of the region that the dynamic sizes lie in. Each maps the example's sizes, which are primes, to its own.
+    corners: Sequence[Mapping[int, int]]
     # A block may be handed objects that hold one of the model's inputs, as a cache holds the number of past tokens.
     held: int  # that input's index
     renewed: Callable[[Any, Tensor], Any]  # makes such an object anew for that input, and returns any other as it is
@@ -52,7 +53,7 @@ class Example:
         return [dict.fromkeys(each, torch.export.Dim.DYNAMIC) or None for each in axes]
 
     def is_dynamic(self, size: int) -> bool:
-        return size > 0 and any(size % each == 0 for each in self.dynamic)
+        return size > 0 and any(size % each == 0 for each in self.corners[0])
 
 
 def cut(model: nn.Module, forward: repeats.Forward, example: Example) -> Pieces:
@@ -223,11 +224,12 @@ def _require_joinable(piece: Piece, example: Example) -> None:
     """Joining drops the checks of each piece's inputs, and orders the shell's ops by what they read."""
     graph, guard, where = piece.graph.graph, guard_of(piece.graph), f"'{piece.name}'" if piece.name else "it"
     assert guard is not None
-    for size in (size for each in guard.inputs for size in each.shape if isinstance(size, DynamicSize)):
-        if not (size.allows(1) and size.allows(example.longest or 1 << 40)):
-            raise ExportError(f"{where} takes another path for sizes outside {size}")
-    if any(each.relations for each in guard.inputs):
-        raise ExportError(f"{where} takes another path for some sizes {guard.dump_relations()}")
+    sizes = [size for each in guard.inputs for size in each.shape if isinstance(size, DynamicSize)]
+    for corner in example.corners:
+        there = {size.symbol: math.prod(corner[p] for p in corner if size.example % p == 0) for size in sizes}
+        holds = (relations.is_linear(each) and relations.evaluate(each, there) for each in guard.inputs[-1].relations)
+        if not (all(size.allows(there[size.symbol]) for size in sizes) and all(holds)):
+            raise ExportError(f"{where} takes another path for some lengths or batch sizes")
     for output in graph.output_node().all_input_nodes:
         if [isinstance(size, torch.SymInt) for size in value(output).shape] != [
             *map(example.is_dynamic, shape(output))

@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from pt2e_quant.base.torch_internals import TORCH_GUARD, pytree, set_call_signature
 from pt2e_quant.blockwise.cutting import Piece, Pieces
 from pt2e_quant.graph import guard
 from pt2e_quant.graph.modules import editable_copy, finish
-from pt2e_quant.graph.nodes import attribute, note, notes
+from pt2e_quant.graph.nodes import attribute, note, notes, shape
 from pt2e_quant.graph.state import Model
 from pt2e_quant.layers.records import LOWERED, Layer
 
@@ -40,9 +41,9 @@ class Flow:
 
 def joined(pieces: Pieces) -> GraphModule:
     """Return a graph from the model's inputs to a tuple of its output, with the records of all layers."""
-    copier, shell = _Copier(), pieces.shell
-    placeholders = shell.graph.graph.find_nodes(op="placeholder")[: pieces.input_count]
-    inputs = [copier.graph.node_copy(node) for node in placeholders]
+    shell = pieces.shell
+    copier = _Copier(shell.graph.graph.find_nodes(op="placeholder")[: pieces.input_count])
+    inputs = copier.inputs
     flow = Flow(shell, inputs, partial(copier.copy, ""))
     prefixes = [f"block{index}_" for index in range(len(pieces.blocks))]
     for prefix, block in zip(prefixes, pieces.blocks, strict=True):
@@ -75,10 +76,15 @@ def with_shapes(model: GraphModule) -> GraphModule:
 class _Copier:
     """Copies nodes, and puts their piece's prefix before the names that must be unique."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Iterable[Node]) -> None:
         self.graph, self.children = Graph(), dict[str, Any]()
+        self.inputs = list(map(self.graph.node_copy, inputs))
+        self._axes = {size: (each, axis) for each in self.inputs[::-1] for axis, size in enumerate(shape(each))}
 
     def copy(self, prefix: str, node: Node, args: Any, kwargs: Any) -> Node:
+        if node.target is torch.ops.aten.sym_size.int and node.args[0].op == "placeholder":
+            # Read from the model's inputs, a size is known before any block runs. The example's sizes all differ.
+            args = self._axes.get(shape(node.args[0])[node.args[1]], args)
         target = self._keep(prefix, node) if node.op == "get_attr" else node.target
         copy = self.graph.create_node(node.op, target, args, kwargs, prefix + node.name)
         copy.meta = dict(node.meta)

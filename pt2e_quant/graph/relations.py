@@ -49,6 +49,16 @@ def evaluate(relation: Relation, sizes: Mapping[str, Any]) -> Any:
     return functools.reduce(_FUNCTIONS[relation[0]], [evaluate(each, sizes) for each in relation[1:]])
 
 
+def is_linear(relation: Relation) -> bool:
+    """A linear relation that holds at the corners of a region holds within it."""
+    if not isinstance(relation, list):
+        return True
+    symbol, *operands = relation
+    if symbol == "*" and sum(not isinstance(each, int) for each in operands) > 1:
+        return False
+    return symbol in ("+", "*", "==", "<=", "<", ">=", ">") and all(map(is_linear, operands))
+
+
 def spelled(relation: Relation, names: Mapping[str, str]) -> str:
     if not isinstance(relation, list):
         return names.get(relation, str(relation))

@@ -23,6 +23,7 @@ from pt2e_quant.hf.inputs import Interface
 # transformers has renamed this argument and output.
 CACHE = "cache" if "cache" in {each.name for each in dataclasses.fields(CausalLMOutputWithPast)} else "past_key_values"
 _PAST = 3  # among the graph's inputs
+_ANY_SIZE = 1 << 20
 
 
 class Traced(NamedTuple):
@@ -73,14 +74,20 @@ def _require_plain_state(model: PreTrainedModel) -> None:
 
 
 def _trace(twin: PreTrainedModel, interface: Interface, dtype: torch.dtype, device: torch.device) -> Traced:
-    kept, batch, count, length, source_length = sizes = _unusual_sizes(twin, 5)
+    kept, batch, count, length, source_length = _unusual_sizes(twin, 5)
     source: tuple[Tensor, ...] = ()
     if twin.config.is_encoder_decoder:
         encoded = torch.zeros(batch, source_length, twin.get_encoder().config.hidden_size, dtype=dtype, device=device)
         source = interface.source(encoded, None)
     tokens = torch.zeros(batch, count, dtype=torch.int64, device=device)
     inputs = interface.inputs(tokens, length - count, keep=kept, source=source)
-    example = cutting.Example(inputs, sizes, interface.limit, held=_PAST, renewed=attention.renewed)
+    longest = interface.limit or _ANY_SIZE
+    corners = [
+        {batch: rows, kept: new if keeps_all else 1, count: new, length: total, source_length: read}
+        for new, total in ((1, 1), (1, longest), (longest, longest))
+        for rows, keeps_all, read in itertools.product((1, _ANY_SIZE), (False, True), (1, _ANY_SIZE))
+    ]
+    example = cutting.Example(inputs, corners, held=_PAST, renewed=attention.renewed)
     token = attention.current.set(seen := attention.Trace())
     try:
         pieces = cutting.cut(twin, partial(_logits, type(twin).forward), example)
