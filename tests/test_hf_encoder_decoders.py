@@ -50,6 +50,7 @@ def test_sources_alone_calibrate_both_sides():
     report = pq.report(quantized, original, batches[:1])
     linears = [each for each in report.layers if each.op == "linear"]
     assert {each.name.split(".")[0] for each in linears if each.in_integers} == {"encoder", "decoder", "lm_head"}
+    assert all(each.own_sqnr > 20 for each in linears)
     assert report.sqnr > 20
 
 

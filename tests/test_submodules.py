@@ -54,7 +54,7 @@ def detectors():
 
 def test_a_detector_keeps_its_class_its_methods_and_its_attributes(detectors):
     model, fast = detectors
-    (given,) = pictures(40, 16, 28)
+    (given,) = pictures(40, 16, 3)
     assert type(fast) is Detector
     assert fast.backbone[0].out_channels == 16
     assert all(20 < sqnr(fast.cells(each), model.cells(each)) < 60 for each in given)
@@ -132,6 +132,14 @@ def test_each_kind_of_call_is_served_and_others_are_refused():
     assert len(pq.report(fast).layers) == 1
     with pytest.raises(pq.QuantizationError, match="'neck' is called with .*twice=True.* was quantized for"):
         fast.neck({"x": x}, twice=True)
+
+
+def test_a_size_with_a_path_of_its_own_is_refused():
+    body = Net(lambda m, x: -m.layer(x) if x.shape[0] == 5 else m.layer(x), layer=nn.Linear(32, 16))
+    fast = pq.quantize_submodules(nn.Sequential(body), "0", torch.randn(3, 32), config="w8a8-dynamic")
+    assert sqnr(fast(x := torch.randn(4, 32)), body(x)) > 30
+    with pytest.raises(pq.QuantizationError, match=r"is called with .*\[5, 32\]"):
+        fast(torch.randn(5, 32))
 
 
 def test_a_tied_table_is_stored_once():

@@ -13,7 +13,9 @@ from pt2e_quant.base.errors import PartError
 from pt2e_quant.blockwise import repeats
 from pt2e_quant.flow.batches import Call, copied
 from pt2e_quant.flow.tracing import failures, shapes
+from pt2e_quant.graph import relations
 from pt2e_quant.graph.modules import written_buffers
+from pt2e_quant.graph.nodes import value
 from pt2e_quant.parts.capture import Recorded
 from pt2e_quant.parts.entry import Entry, Member, SideBySide
 from pt2e_quant.parts.interface import Arguments
@@ -108,7 +110,10 @@ class Tracer:
         if written := written_buffers(graph):
             raise PartError(f"it writes to '{written[0]}', and other code would not see that")
         gives, count = results[0]
-        return Traced(member, Entry(graph, member.takes, gives, range(len(example)), range(count)), example)
+        sizes = (size for node in graph.graph.find_nodes(op="placeholder") for size in value(node).shape)
+        is_known = relations.are_complete([size for size in sizes if isinstance(size, torch.SymInt)])
+        entry = Entry(graph, member.takes, gives, range(len(example)), range(count), needs_torchs_guard=not is_known)
+        return Traced(member, entry, example)
 
     def _axes(self, example: Sequence[Tensor]) -> list[Any]:
         sizes = [each.shape if self._dynamic else () for each in example]

@@ -43,6 +43,13 @@ def relations_between(sizes: Sequence[torch.SymInt]) -> list[Relation]:
     return found
 
 
+def are_complete(sizes: Sequence[torch.SymInt]) -> bool:
+    """Say whether bounds and relations hold all that export assumed, but that some size is not 1."""
+    assumed = [each for each in assumptions(sizes[0]) if each.free_symbols] if sizes else []
+    is_encoded = len(relations_between(sizes)) == sum(map(_matters, assumed))
+    return is_encoded and all(each.is_Relational and (_matters(each) or _is_trivial(each)) for each in assumed)
+
+
 def evaluate(relation: Relation, sizes: Mapping[str, Any]) -> Any:
     if not isinstance(relation, list):
         return sizes[relation] if isinstance(relation, str) else relation
@@ -72,6 +79,12 @@ def _matters(assumption: Any) -> bool:
     if kind == "!=":
         return type(assumption.lhs).__name__.endswith("Mod") and assumption.lhs.args[1].is_Integer
     return kind == "==" or (bool(kind) and len(assumption.free_symbols) > 1)
+
+
+def _is_trivial(relation: Any) -> bool:
+    """It is a bound, or tells 1 from larger sizes."""
+    sides = relation.lhs, relation.rhs
+    return 1 in sides or (relation.rel_op != "!=" and all(side.is_Atom for side in sides))
 
 
 def _encode(expression: Any, symbols: set[str]) -> Relation:

@@ -64,7 +64,9 @@ def variations(model: PreTrainedModel, batch: Mapping[str, Any]) -> Iterator[Inp
     takes_mask = "attention_mask" in batch or (
         main is not None and "attention_mask" in names and ("input_ids" in batch or main.dim() == 2)
     )
-    for rows, share in ((2, 1.0), (3, 0.75), (1, 1.0), (1, 0.0)):
+    # One token may take a path of its own. A larger picture shows which sizes vary, even after many strides.
+    extreme = 0.0 if "input_ids" in batch else 1.6 if "pixel_values" in batch else 1.0
+    for rows, share in ((2, 1.0), (3, 0.75), (1, 1.0), (1, extreme)):
         varied = _resized(batch, rows, share)
         if not takes_mask:
             yield varied
@@ -79,18 +81,18 @@ def variations(model: PreTrainedModel, batch: Mapping[str, Any]) -> Iterator[Inp
 
 
 def _resized(batch: Inputs, rows: int, share: float) -> Inputs:
-    """Take or repeat some rows, and keep a share of each text, sound or picture: at least one token."""
+    """Take or repeat some rows, and a share of each text, sound or picture: at least one token."""
     count = next((len(each) for each in batch.values() if isinstance(each, Tensor) and each.dim()), 1)
+
+    def last(x: Tensor, axis: int, size: int) -> Tensor:
+        return x.index_select(axis, torch.arange(-max(size, 1), 0, device=x.device) % x.shape[axis])
 
     def resized(name: str, x: Any) -> Any:
         if not (isinstance(x, Tensor) and x.dim() and len(x) == count):
             return x
-        x = x[torch.arange(rows) % count]
-        if share == 1 or x.dim() == 1:
-            return x
-        if name.startswith("pixel"):
-            return x[..., : round(x.shape[-2] * (share or 1)), : round(x.shape[-1] * (share or 1))] if share else x
-        return x[:, -max(round(x.shape[1] * share), 1) :]
+        is_picture = name.startswith("pixel")
+        for axis in range(1, x.dim())[-2:] if is_picture else range(1, x.dim())[:1]:
+            x = last(x, axis, round(x.shape[axis] * (share or is_picture)))
+        return last(x, 0, rows)
 
-    is_text = any(name.endswith("input_ids") for name in batch)
-    return {name: resized(name, x) for name, x in batch.items()} if share or is_text else _resized(batch, rows, 1)
+    return {name: resized(name, x) for name, x in batch.items()}

@@ -31,6 +31,7 @@ class Entry:
     inputs: range  # of the graph's
     outputs: range
     optional: Sequence[str] = ()  # arguments for which None means the same as a mask that hides nothing
+    needs_torchs_guard: bool = False  # which knows more than ours, but also refuses inner results of size 1
 
     def inputs_for(self, arguments: Arguments) -> list[Tensor] | None:
         """Return None if the graph was not made for these arguments."""
@@ -66,8 +67,8 @@ class Entry:
 
     @cached_property
     def _guards(self) -> list[Callable[..., None]]:
-        is_whole = len(self.inputs) == len(getattr(self.graph, GUARD).inputs)
-        torchs = [getattr(self.graph, TORCH_GUARD)] if is_whole and hasattr(self.graph, TORCH_GUARD) else []
+        is_needed = self.needs_torchs_guard and len(self.inputs) == len(getattr(self.graph, GUARD).inputs)
+        torchs = [getattr(self.graph, TORCH_GUARD)] if is_needed and hasattr(self.graph, TORCH_GUARD) else []
         return [each.forward for each in (self.guard, *torchs)]
 
     @cached_property
