@@ -64,7 +64,7 @@ def _with_weights(piece: Piece, model: nn.Module, dtype: torch.dtype | None, dev
         if (weight := weights.get(path)) is None:
             return None
         if weight not in done:
-            done[weight] = memory.read(weight, dtype, device)
+            done[weight] = memory.read(weight, dtype, device, once=True)
         return done[weight]
 
     return repeats.with_weights(piece.graph, weight_named)

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import gc
 import mmap
 import sys
 from collections.abc import Callable
@@ -15,21 +16,19 @@ from pt2e_quant.graph.modules import held_as
 Module = TypeVar("Module", bound=nn.Module)
 
 _MADV_PAGEOUT = 21  # unlike MADV_DONTNEED, it never loses a value
-
-
-def widened(module: Module, dtype: torch.dtype | None, device: torch.device) -> Module:
-    """Copy a module, with its float tensors in `dtype`, on a device. Tensors that need no change are shared."""
-    return with_tensors(module, lambda tensor: read(tensor, dtype, device))
+_MOST_GARBAGE = 100 << 20  # bytes of weights between two collections
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def unwritten(module: Module, dtype: torch.dtype | None, device: torch.device) -> Module:
-    """Copy a module for tracing alone. Parameters that `widened` would copy get memory that is never touched."""
+    """Copy a module for tracing alone. Parameters of another dtype or device get memory that is never touched."""
 
     def stand_in(tensor: Tensor) -> Tensor:
         wanted = _dtype_for(tensor, dtype)
-        if isinstance(tensor, nn.Parameter) and (tensor.dtype, tensor.device) != (wanted, device):
-            return torch.empty_like(tensor, dtype=wanted, device=device)
-        return read(tensor, dtype, device)
+        if not isinstance(tensor, nn.Parameter):
+            return read(tensor, dtype, device)
+        fits = (tensor.dtype, tensor.device) == (wanted, device)
+        return tensor.detach() if fits else torch.empty_like(tensor, dtype=wanted, device=device)
 
     return with_tensors(module, stand_in)
 
@@ -40,20 +39,43 @@ def with_tensors(module: Module, replace: Callable[[Tensor], Tensor]) -> Module:
     return copy.deepcopy(module, {id(each): held_as(each, replace(each)) for each in tensors})
 
 
-def read(tensor: Tensor, dtype: torch.dtype | None, device: torch.device) -> Tensor:
-    result = tensor.detach().to(device, _dtype_for(tensor, dtype))
-    if (result.dtype, result.device) != (tensor.dtype, tensor.device):
-        page_out(tensor)
+def read(tensor: Tensor, dtype: torch.dtype | None, device: torch.device, *, once: bool = False) -> Tensor:
+    """Return a tensor in `dtype`, if it is a float, on a device. A copy frees the memory of a file that is mapped.
+
+    With `once`, a mapped tensor is copied even if nothing changes.
+    """
+    garbage.collect()
+    is_mapped = _is_mapped(tensor)
+    result = tensor.detach().to(device, _dtype_for(tensor, dtype), copy=once and is_mapped)
+    if is_mapped and _libc and result.data_ptr() != tensor.data_ptr():
+        start, offset = tensor.data_ptr(), tensor.data_ptr() % mmap.PAGESIZE
+        _libc.madvise(*map(ctypes.c_size_t, (start - offset, tensor.nbytes + offset)), _MADV_PAGEOUT)
     return result
 
 
-def page_out(tensor: Tensor) -> None:
-    """Tell Linux that a tensor will not be read soon. If it is mapped from a file, that frees its memory."""
-    if sys.platform == "linux" and tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter):
-        storage = tensor.untyped_storage()
-        if not storage.resizable():  # or else torch allocated it, and it would go to swap
-            start, offset = tensor.data_ptr(), tensor.data_ptr() % mmap.PAGESIZE
-            ctypes.CDLL(None).madvise(*map(ctypes.c_size_t, (start - offset, tensor.nbytes + offset)), _MADV_PAGEOUT)
+class _Garbage:
+    """Graphs are cycles, which keep their weights until Python collects them. It counts objects, and not bytes."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def expect(self, module: nn.Module) -> None:
+        self._bytes += sum(each.nbytes for each in module.parameters())
+
+    def collect(self) -> None:
+        if self._bytes > _MOST_GARBAGE:
+            self._bytes = 0
+            gc.collect()
+            if trim := getattr(_libc, "malloc_trim", None):  # glibc's
+                trim(0)
+
+
+garbage = _Garbage()
+
+
+def _is_mapped(tensor: Tensor) -> bool:
+    """torch can resize all memory that it allocated itself."""
+    return tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter) and not tensor.untyped_storage().resizable()
 
 
 def _dtype_for(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from pt2e_quant import api
 from pt2e_quant.algorithms.runs.recovery import Algorithms
 from pt2e_quant.base.errors import NothingAnnotatedError
+from pt2e_quant.blockwise import memory
 from pt2e_quant.flow.annotate import parts_of
 from pt2e_quant.flow.batches import Batch
 from pt2e_quant.flow.lower import Backend
@@ -62,6 +63,7 @@ class Settings:
     def quantize(self, program: Program, batches: Iterable[Batch] | None) -> GraphModule:
         """Return a piece with its layers' records, in float if the quantizer takes nothing in it."""
         prepared = api.prepare_pt2e(program, self.quantizer)
+        memory.garbage.expect(prepared)
         if any(map(observer_nodes, graphs(prepared))):
             prepared = api.complete(prepared, batches, self.backend, self.algorithms, strict=self.strict)
         if LOWERED not in prepared.meta:
