@@ -1,5 +1,6 @@
 """A lowered graph in the place of a transformers model's decoder. The model's class keeps its own `generate`."""
 
+import functools
 import inspect
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from transformers import GenerationConfig, GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
+from transformers.utils import TransformersKwargs
 
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.blockwise import in_turn, joining
@@ -113,6 +115,14 @@ class Generating(Quantized):
                 (logits,) = (self._steps if is_step and self._steps else self._run)(cache, *inputs)
         return {"logits": logits, CACHE: cache if returns_cache else None}
 
+    def _refuse(self, arguments: Mapping[str, Any]) -> None:
+        """The float model ignores keywords that it does not know, and `generate` passes some on."""
+        given = [name for name, each in arguments.items() if each is not None and each is not False]
+        if known := [name for name in given if name in _keywords_of(self.float_class.forward)]:
+            raise QuantizationError(
+                f"The quantized decoder maps tokens to logits, and does not support `{known[0]}`. Leave it out."
+            )
+
     def _check(self, tokens: Tensor, mask: Any, positions: Tensor | None, cache: Any) -> None:
         if not isinstance(cache, Cache) or cache.owner != self._identity:
             raise QuantizationError(
@@ -163,7 +173,7 @@ class Decoder(Generating):
         **others: Any,
     ) -> CausalLMOutputWithPast | tuple[Any, ...]:
         """Take what the float model takes, but for embeddings, and return logits, the cache and any loss."""
-        _refuse(others)
+        self._refuse(others)
         cache = past_key_values if cache is None else cache
         fields = self._decode(input_ids, attention_mask, position_ids, cache, use_cache, logits_to_keep)
         if labels is not None:
@@ -196,7 +206,7 @@ class EncoderDecoder(Generating):
         """Take what the float model takes, and return logits, the cache, the encoder's output and any loss."""
         inputs = others.pop(self.main_input_name, inputs)
         embeddings = others.pop("inputs_embeds", None)
-        _refuse(others)
+        self._refuse(others)
         if encoder_outputs is None:
             given = {self.main_input_name: inputs, "inputs_embeds": embeddings, "attention_mask": attention_mask}
             encoder = self.get_encoder()
@@ -234,8 +244,6 @@ class _WithoutCache(GenerationMixin):
         return type(result)(**{name: field for name, field in result.items() if name != CACHE})
 
 
-def _refuse(arguments: Mapping[str, Any]) -> None:
-    if given := [name for name, each in arguments.items() if each is not None and each is not False]:
-        raise QuantizationError(
-            f"The quantized decoder maps tokens to logits, and does not support `{given[0]}`. Leave it out."
-        )
+@functools.cache
+def _keywords_of(forward: Callable[..., Any]) -> set[str]:
+    return {*inspect.signature(forward).parameters, *TransformersKwargs.__annotations__}
