@@ -250,3 +250,11 @@ sys.modules["transformers"] = None
 with pytest.raises(ImportError, match=r"pip install 'pt2e_quant\\[hf\\]'"):
     from pt2e_quant import hf
 """)
+
+
+def test_by_default_huge_channels_reach_a_tied_head_unrounded():
+    original, batch = tiny("gpt2", num_hidden_layers=1), prompts(9)
+    original.transformer.ln_f.bias[0], original.lm_head.weight[:, 0] = 500, 0
+    default, stated = hf.quantize(original), hf.quantize(original, config="w8a8-dynamic")
+    errors = [sqnr(each(**batch).logits, original(**batch).logits) for each in (default, stated)]
+    assert errors[0] > 28 > errors[1] + 10

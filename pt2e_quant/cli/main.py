@@ -177,7 +177,7 @@ def bench(threads: int | None, backend: str | None, **options: Any) -> Result:
 @click.argument("model")
 @click.argument("prompt", required=False)
 @click.option("--backend", type=BackendChoice(list(BACKENDS)), help="[default: x86]")
-@click.option("--config", metavar="PRESET", help="Such as w4a8-dynamic.  [default: w8a8-dynamic]")
+@click.option("--config", metavar="PRESET", help="Such as w4a8-dynamic.  [default: int8]")
 @click.option("--system", metavar="TEXT", help="The system message.")
 @click.option("--max-new-tokens", type=click.IntRange(1), default=512, show_default=True, help="For each answer.")
 @click.option("--temperature", type=click.FloatRange(0), default=0, help="[default: 0, for the likeliest tokens]")

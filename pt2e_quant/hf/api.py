@@ -27,7 +27,7 @@ from pt2e_quant.layers.records import LOWERED
 def quantize(
     model: nn.Module | PathLike,
     *,
-    config: Any = "w8a8-dynamic",
+    config: Any = None,
     calibration: Iterable[Any] | None = None,
     algorithms: Algorithms = None,
     backend: str | Backend = api.DEFAULT_BACKEND,
@@ -36,14 +36,18 @@ def quantize(
 ) -> Any:
     """Return a quantized transformers model that serves where the float one did. A given model stays as it is.
 
-    `model` may be a name on the hub, or a folder. `calibration` holds texts, or batches as a tokenizer or a processor
-    returns them. `kv_cache` is torch.float32, float16 or int8, and by default 16 bits wide. The other arguments are
-    those of `pt2e_quant.quantize`.
+    `model` may be a name on the hub, or a folder. `config` is by default "w8a8-dynamic", with "w8" for the layer that
+    gives logits of tokens. `calibration` holds texts, or batches as a tokenizer or a processor returns them. `kv_cache`
+    is torch.float32, float16 or int8, and by default 16 bits wide. The rest is as for `pt2e_quant.quantize`.
     """
     KVCache(kv_cache)  # wrong arguments fail before the model is loaded
-    settings = Settings.of(backend, config, algorithms, strict, None if _is_name(model) else _device_of(model))
+    device = None if _is_name(model) else _device_of(model)
+    settings = Settings.of(backend, "w8a8-dynamic" if config is None else config, algorithms, strict, device)
     given: Any = _float_model(os.fspath(model)) if _is_name(model) else model  # type: ignore[arg-type]
     settings.require_selectors(given)
+    if config is None and settings.backend.rules and (head := _head_of(given)):
+        # A few huge channels may feed it. Rounding them raises GPT-2's perplexity by a fifth.
+        settings.quantizer.set_module_name(head, "w8")
     reason = "it does not generate"
     if isinstance(given, PreTrainedModel) and given.can_generate():
         try:
@@ -103,6 +107,11 @@ def _generating(
 def _float_model(name: str) -> Any:
     is_of_sentences = sentences.can_open(name) and not loading.quantized_file(name)
     return sentences.float_model(name) if is_of_sentences else loading.float_model(name)
+
+
+def _head_of(model: nn.Module) -> str | None:
+    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) and model.can_generate() else None
+    return next((name for name, each in model.named_modules() if each is head), None)
 
 
 def _is_name(model: Any) -> bool:
