@@ -1,5 +1,6 @@
 """hf.quantize of models that generate from an encoder's output."""
 
+import pickle
 from functools import cache
 
 import pytest
@@ -25,6 +26,11 @@ def test_a_padded_batch_follows_the_float_model(family):
     (original, quantized), batch = models(family), sources(family)
     sequences, logits = generated(quantized, batch, 6, min_new_tokens=6)
     assert 25 < sqnr(logits, original(**batch, decoder_input_ids=sequences[:, :-1]).logits) < 60
+
+
+def test_a_pickled_model_generates_the_same():
+    quantized, batch = models("t5")[1], sources("t5")
+    assert torch.equal(generated(pickle.loads(pickle.dumps(quantized)), batch, 2)[1], generated(quantized, batch, 2)[1])
 
 
 @pytest.mark.parametrize("family", ["t5", "bart"])

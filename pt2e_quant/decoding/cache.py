@@ -179,7 +179,7 @@ class Cached:
             raise QuantizationError("The model attends inside a branch or a loop, where it cannot have a KV cache.")
         namespaces = {getattr(node.target, "namespace", None) for node in model.graph.nodes}
         self._attention = next((each for name, each in ATTENTION_KERNELS.items() if name in namespaces), PlainAttention)
-        self._layers = max(len(causal), len(cross))
+        self._model, self._layers = model, max(len(causal), len(cross))
         self.step = _step(model, causal, cross)
         self._keep_source = _keep_source(model, cross) if cross else None
 
@@ -195,6 +195,9 @@ class Cached:
         return self.step.forward(attention, *inputs)
 
     __call__ = forward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cached, (self._model,)  # torch.fx would trace its graphs again, which fails for some ops
 
 
 def with_cache(model: GraphModule) -> Cached:
