@@ -56,7 +56,9 @@ class Builder:
         for node in traced.graph.nodes:
             if node.op == "call_function":
                 own_args, own_kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
-                copies[node] = self.call_with_result(node.meta.get("val"), node.target, *own_args, **own_kwargs)
+                # Tracing spells a reshape that copies with an op that no saved file may call.
+                op = aten.reshape.default if node.target is aten._unsafe_view.default else node.target
+                copies[node] = self.call_with_result(node.meta.get("val"), op, *own_args, **own_kwargs)
         return copies[nodes.operand(traced.graph.output_node())]
 
     def item(self, results: Node, index: int) -> Node:

@@ -287,6 +287,24 @@ def test_a_language_model(monkeypatch):
         fast(**prompts(2))
 
 
+def test_an_encoder_and_a_decoder_are_saved_and_loaded(monkeypatch, tmp_path):
+    pytest.importorskip("transformers")
+    from hf_support import VOCABULARY, sources, tiny_encoder_decoder, without_interpreting
+
+    from pt2e_quant import hf
+
+    if not ON_GPU:
+        monkeypatch.setattr(cards, "_gpu", lambda index: cards.H100._replace(multiprocessors=1))
+    batch = {name: each.cuda() for name, each in sources("t5").items()}
+    with without_interpreting():
+        fast = hf.quantize(tiny_encoder_decoder("t5").cuda(), config="w8", backend="cuda")
+        fast.save_pretrained(tmp_path)
+        loaded = hf.load(tmp_path)
+        logits = loaded(**batch, decoder_input_ids=batch["input_ids"][:, :3]).logits
+    assert (logits.device.type, logits.shape) == ("cuda", (2, 3, VOCABULARY))
+    torch.testing.assert_close(loaded.state_dict(), fast.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("folder", [False, True])
 def test_exporting_a_package_names_the_toolkit(monkeypatch, tmp_path, folder):
     monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", str(tmp_path) if folder else None)
