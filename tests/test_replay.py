@@ -28,7 +28,7 @@ def small_ops(m, x):
     x = torch.stack(x.chunk(2, -1), -1).flatten(2) + x.unflatten(2, (4, -1)).transpose(2, 3).flatten(2)
     shares, chosen = F.linear(x.flatten(0, 1), m.router).softmax(-1).topk(2)
     shares /= shares.sum(-1, keepdim=True)
-    rows = x.flatten(0, 1).repeat_interleave(2, 0)
+    rows = x.flatten(0, 1).repeat_interleave(2, 0) + m.shifts[chosen.flatten()]
     gate, factor = torch.bmm(m.up[chosen.flatten()], rows[..., None]).squeeze(2).chunk(2, -1)
     rows = torch.bmm(m.down[chosen.flatten()], (F.silu(gate) * factor)[..., None]).view(-1, 2, WIDTH)
     return (rows * shares[..., None]).sum(1).view(x.shape)
@@ -51,6 +51,7 @@ def lowered(between, *, with_source=False, config="w8"):
             keys = torch.arange(past.shape[0])
             bias = (keys - keys[past.shape[0] - tokens.shape[1] :, None])[None, None] * m.factor[:4, None, None]
         for layer in m.layers:
+            bias = bias * 2 if source else None  # each feeds both attention and the next
             query, key, value = layer(x).unflatten(2, (3, 4, -1)).permute(2, 0, 3, 1, 4)
             x = x + between(m, CAUSAL_ATTENTION(query, key, value, 0.25, 0, bias).flatten(2))
             if source:
@@ -65,6 +66,7 @@ def lowered(between, *, with_source=False, config="w8"):
         layers=nn.ModuleList(nn.Linear(WIDTH, 3 * WIDTH) for _ in range(2)),
         head=nn.Linear(WIDTH, 4000),  # enough for several threads
         factor=torch.rand(WIDTH),
+        shifts=torch.randn(4, WIDTH),
         router=nn.Parameter(torch.randn(4, WIDTH)),
         up=nn.Parameter(torch.randn(4, 2 * WIDTH, WIDTH) / 8),
         down=nn.Parameter(torch.randn(4, WIDTH, WIDTH) / 8),

@@ -25,6 +25,12 @@ class _Rowwise(ctypes.Structure):
     _fields_ = (("axes", ctypes.c_int64), ("sizes", _Sizes), *((name, _Operand) for name in ("output", "a", "b")))
 
 
+class _Gather(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int64) for name in ("output", "table", "indices", "count", "rows", "row_bytes", "wraps")
+    )
+
+
 class Calls:
     """Keeps the calls' tensors alive. The methods that add a call return False if they cannot, and run nothing."""
 
@@ -65,6 +71,17 @@ class Calls:
         if is_known:
             self._operands.append(tensors)
         return is_known
+
+    def add_gather(self, output: Tensor, table: Tensor, indices: Tensor, *, wraps: bool) -> bool:
+        """Add `table[indices]`. A negative index fails the call, unless it `wraps`."""
+        tensors = output, table, indices
+        if indices.dtype != torch.int64 or not all(each.is_contiguous() and each.numel() for each in tensors):
+            return False
+        assert (output.dtype, output.shape) == (table.dtype, indices.shape + table.shape[1:])
+        gather = _Gather(*map(Tensor.data_ptr, tensors), indices.numel(), len(table), table[0].nbytes, wraps)
+        self._library.pt2e_quant_add_gather(self._handle, ctypes.byref(gather))
+        self._operands.append(tensors)
+        return True
 
     def __call__(self) -> bool:
         """Run the calls, and say whether all have succeeded."""

@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from pt2e_quant.base.torch_internals import TORCH_GUARD
 from pt2e_quant.decoding.cache import KVCache, with_cache
+from pt2e_quant.decoding.islands import is_random
 from pt2e_quant.graph import aliasing
 from pt2e_quant.graph.constants import ancestors
 from pt2e_quant.graph.guard import GUARD
@@ -19,6 +20,7 @@ from pt2e_quant.lowering.x86.replay import SIZE_OPS, Replay, can_record
 
 _MOST_STEPS = 8  # that are kept while no thread runs them
 _LEAST_BIAS = 512  # keys. A step is recorded again each time that a bias outgrows its buffer.
+_MOST_KNOWN_BYTES, _ENTRY_BYTES = 16 << 20, 4 << 10  # of what early nodes gave, and of Python's objects for one size
 _BIAS = {"attend": 7, "attend_to_source": 4}  # where each method of attention takes it
 _lock = threading.Lock()
 
@@ -35,15 +37,15 @@ class Steps:
     def __call__(self, cache: KVCache, *inputs: Tensor) -> Any:
         if not self._replays:
             return self._cached(cache, *inputs)
-        given = self._plan.given(inputs)
-        key = self._plan.key(given)
+        key, given = self._plan.prepare(inputs)
         with _lock:
             step = next((each for each in reversed(self._idle) if each.key == key), None)
             if step:
                 self._idle.remove(step)
         if step is None:
             step = _Step(self._plan, key, self._cached.new_attention(), cache, given)
-        elif not step.run(cache, given):
+        # A new step runs too. Recording it used torch's ops, whose last bits would set the first text apart.
+        if not step.run(cache, given):
             outputs = self._cached(cache, *inputs)  # it raises whatever made a kernel fail
             self._replays, self._idle = False, []  # so the graph's course depends on its data
             return outputs
@@ -73,24 +75,40 @@ class _Plan:
         self.nodes = [node for node in model.graph.nodes if node not in early and node.op != "placeholder"]
         self.written = aliasing.written(model.graph)
         self.sources = [*self._inputs[:3], *(node for node in sorted(early) if not early.issuperset(node.users))]
-        self.biases = {node for node in self.sources if node in early and _is_bias(node)}
+        self.biases = {node for node in self.sources if node in early and _is_bias(node, node.users.keys() - early)}
         before = ancestors(node for node in early if node.op != "placeholder")
         self._prepare = _part(model, before, self.sources)
         self.can_record = can_record(self.nodes, self.written) and self.written.isdisjoint(before)
         self._probes = list(model.buffers())[:1]
+        self._passed = [(index, node) for index, node in enumerate(self._inputs) if node in self.sources]
+        ends = {node for node in early if node.op == "call_function" and (node in self.sources or not node.users)}
+        self._follows_sizes = _values_from(model.graph, self._inputs).isdisjoint(ends)
+        self._known: dict[Hashable, tuple[Hashable, dict[Node, Any]]] = {}
+        self._known_bytes = 0
 
-    def given(self, inputs: Sequence[Tensor]) -> dict[Node, Any]:
-        return dict(zip(self.sources, self._prepare(None, *inputs), strict=True))
+    def prepare(self, inputs: Sequence[Tensor]) -> tuple[Hashable, dict[Node, Any]]:
+        """Return the name of the step that serves these inputs, and its sources."""
+        sizes = tuple((each.shape, each.dtype) for each in inputs)
+        shapes, derived = self._known.get(sizes) or self._derive(sizes, inputs)
+        given = derived | {node: inputs[index] for index, node in self._passed}
+        # `share_memory` moves all weights, so one of them tells.
+        return (shapes, *given[self.kept].tolist(), *map(Tensor.data_ptr, self._probes)), given
 
-    def key(self, given: dict[Node, Any]) -> Hashable:
-        """Name the step that serves these values. `share_memory` moves all weights, so one of them tells."""
-        sizes = [given[node].shape for node in self._inputs[:2]]
-        sizes += [_widened(given[node]) for node in self.biases]
-        return *sizes, *given[self.kept].tolist(), *map(Tensor.data_ptr, self._probes)
+    def _derive(self, sizes: Hashable, inputs: Sequence[Tensor]) -> tuple[Hashable, dict[Node, Any]]:
+        """Check the inputs and run the early nodes. If those read only sizes, the next text can reuse the results."""
+        given = dict(zip(self.sources, self._prepare(None, *inputs), strict=True))
+        shapes = *(given[node].shape for node in self._inputs[:2]), *(_widened(given[node]) for node in self.biases)
+        derived = {node: each for node, each in given.items() if node.op != "placeholder"}
+        if self._follows_sizes:
+            if self._known_bytes > _MOST_KNOWN_BYTES:
+                self._known, self._known_bytes = {}, 0
+            self._known[sizes] = shapes, derived
+            self._known_bytes += _ENTRY_BYTES + sum(getattr(each, "nbytes", 0) for each in derived.values())
+        return shapes, derived
 
 
 class _Step:
-    """A recording, with buffers for its inputs. Making it runs it for the first time."""
+    """A recording, with buffers for its inputs."""
 
     def __init__(self, plan: _Plan, key: Hashable, attention: Any, cache: KVCache, given: dict[Node, Any]) -> None:
         self.key, self._attention, self._biases = key, attention, plan.biases
@@ -111,16 +129,25 @@ class _Step:
         self._attention.load(weakref.proxy(cache))  # an idle step must not keep a cache alive
         for node, buffer in self._buffers.items():
             new = given[node]
-            place = buffer[..., : new.shape[-1]] if node in self._biases else buffer
+            place = buffer.narrow(-1, 0, new.shape[-1]) if node in self._biases else buffer
             if (place.shape, place.dtype) != (new.shape, new.dtype):
                 return False
             place.copy_(new)
         return all(given[node] == number for node, number in self._numbers.items())
 
 
-def _is_bias(node: Node) -> bool:
+def _values_from(graph: Graph, inputs: Sequence[Node]) -> set[Node]:
+    """Return the nodes whose results may differ between inputs of the same sizes."""
+    found = {*inputs, *aliasing.written(graph)}
+    for node in graph.nodes:
+        if is_random(node) or (op_of(node) not in SIZE_OPS and not found.isdisjoint(node.all_input_nodes)):
+            found.add(node)
+    return found
+
+
+def _is_bias(node: Node, users: set[Node]) -> bool:
     """Attention takes a bias that is wider than its keys."""
-    return all(user.op == "call_method" and user.args.index(node) == _BIAS[str(user.target)] for user in node.users)
+    return all(user.op == "call_method" and user.args.index(node) == _BIAS[str(user.target)] for user in users)
 
 
 def _widened(bias: Tensor) -> torch.Size:

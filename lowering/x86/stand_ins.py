@@ -20,9 +20,9 @@ def add_stand_in(calls: Calls, op: Any, output: Any, *args: Any, **kwargs: Any) 
     """Make the calls write an op's result to `output`, or return False. They may then have written anything there."""
     stand_in = _STAND_INS.get(op) or _STAND_INS.get(getattr(op, "overloadpacket", None))
     first = output[0] if isinstance(output, tuple | list) and output else output
-    return bool(stand_in and isinstance(first, Tensor) and first.is_floating_point()) and stand_in(
-        calls, output, *args, **kwargs
-    )
+    if stand_in is None or not (isinstance(first, Tensor) and first.is_floating_point()):
+        return False
+    return stand_in(calls, output, *args, **kwargs)
 
 
 def _elementwise(function: str, calls: Calls, output: Tensor, a: Any, b: Any = None, **options: Any) -> bool:
@@ -40,10 +40,16 @@ def _copy(calls: Calls, output: Tensor, x: Tensor, *args: Any, **kwargs: Any) ->
 
 
 def _index(calls: Calls, output: Tensor, x: Tensor, indices: list[Tensor | None]) -> bool:
-    """Index an axis of size 1, as the choice of the tokens that get logits does."""
-    picks_all = all(index is None or size == 1 for index, size in zip(indices, x.shape, strict=False))
-    is_plain = [index.dtype for index in indices if index is not None] == [torch.int64]
-    return picks_all and is_plain and _copy(calls, output, x)
+    """Index the rows of a table, or an axis of size 1, as the choice of the tokens that get logits does."""
+    if [index.dtype for index in indices if index is not None] != [torch.int64]:
+        return False
+    if all(index is None or size == 1 for index, size in zip(indices, x.shape, strict=False)):
+        return _copy(calls, output, x)
+    return indices[0] is not None and calls.add_gather(output, x, indices[0], wraps=True)
+
+
+def _embedding(calls: Calls, output: Tensor, weight: Tensor, indices: Tensor, *_: Any) -> bool:
+    return calls.add_gather(output, weight, indices, wraps=False)
 
 
 def _cat(calls: Calls, output: Tensor, tensors: list[Tensor], dim: int = 0) -> bool:
@@ -128,6 +134,7 @@ _STAND_INS: dict[Any, Callable[..., bool]] = {
     **dict.fromkeys((aten.clone, aten.contiguous, aten.reshape, aten.flatten), _copy),
     **dict.fromkeys((aten.to, aten._to_copy, aten.type_as), _copy),
     aten.index.Tensor: _index,
+    aten.embedding.default: _embedding,
     aten.cat.default: _cat,
     aten.stack.default: _stack,
     aten.repeat_interleave.self_int: _repeat,

@@ -29,6 +29,10 @@ PQ_EXPORT bool pt2e_quant_add_rowwise(Calls* calls, const char* name, const pq::
   return function;
 }
 
+PQ_EXPORT void pt2e_quant_add_gather(Calls* calls, const pq::Gather* given) {
+  calls->emplace_back([operands = *given] { pq::gather(operands); });
+}
+
 // Returns false if a call has failed.
 PQ_EXPORT bool pt2e_quant_run_calls(const Calls* calls) {
   try {

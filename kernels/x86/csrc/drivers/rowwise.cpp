@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <stdexcept>
 
 #include "runtime.h"
 
@@ -124,6 +125,14 @@ RowFunction row_function_named(std::string_view name) {
 void rowwise(RowFunction function, const Rowwise& p) {
   thread_local Scratch<float> scratch;
   Walk{function, p, scratch.reserve(p.a.size + p.b.size + p.output.size)}.from(0, 0, 0, 0);
+}
+
+void gather(const Gather& p) {
+  for (int64_t i = 0; i < p.count; ++i) {
+    const int64_t row = p.indices[i] + (p.wraps && p.indices[i] < 0 ? p.rows : 0);
+    if (row < 0 || row >= p.rows) throw std::out_of_range("index out of range");
+    std::memcpy(p.output + i * p.row_bytes, p.table + row * p.row_bytes, p.row_bytes);
+  }
 }
 
 }  // namespace pq

@@ -36,4 +36,16 @@ RowFunction row_function_named(std::string_view name);
 
 void rowwise(RowFunction function, const Rowwise& operands);
 
+// Rows of a plain table, of any type.
+struct Gather {
+  char* output;
+  const char* table;
+  const int64_t* indices;
+  int64_t count, rows, row_bytes;
+  int64_t wraps;  // whether a negative index counts from the end
+};
+
+// Throws std::out_of_range for an index that the table lacks.
+void gather(const Gather& operands);
+
 }  // namespace pq
