@@ -134,6 +134,12 @@ def has_child(module: nn.Module, name: str) -> bool:
     return name in module._buffers or name in module._parameters or name in module._modules or name in vars(module)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Say whether calling a module runs more than its forward."""
+    everywhere = nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks
+    return bool(everywhere or module._forward_pre_hooks or module._forward_hooks)
+
+
 def drop_own_hooks(module: nn.Module) -> nn.Module:
     """Make calling a module the same as calling its forward. Its children keep their hooks."""
     module._forward_pre_hooks.clear()

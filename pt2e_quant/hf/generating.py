@@ -18,10 +18,11 @@ from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.blockwise import in_turn, joining
 from pt2e_quant.decoding.cache import with_cache
 from pt2e_quant.flow.lower import backends_of
-from pt2e_quant.hf import calibration, tracing
+from pt2e_quant.hf import calibration, sampling, tracing
 from pt2e_quant.hf.cache import Cache
 from pt2e_quant.hf.inputs import Interface, require_fit, require_tokens
 from pt2e_quant.hf.model import Quantized, extended
+from pt2e_quant.hf.processors import Processors
 from pt2e_quant.hf.tracing import CACHE
 
 
@@ -105,14 +106,7 @@ class Generating(Quantized):
             raise QuantizationError("These position_ids pack several texts in a row. Give each text a row of its own.")
         cache = self._new_cache() if cache is None else cache
         self._check(tokens, mask, positions, cache)
-        # Buffers that outlive a call must not be inference tensors, which nothing may write to outside that mode.
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            if source and not cache.length:
-                cache.source_unpadded = source[1].clone() if self.interface.masks_source else None
-            inputs = self.interface.inputs(tokens, cache.length, positions, keep, source)
-            is_step = cache.length > 0 and tokens.shape[1] == len(inputs[2]) == 1
-            with cache.appending(tokens, mask):
-                (logits,) = (self._steps if is_step and self._steps else self._run)(cache, *inputs)
+        logits = self._append(cache, tokens, mask, positions, keep, source)
         return {"logits": logits, CACHE: cache if returns_cache else None}
 
     def _refuse(self, arguments: Mapping[str, Any]) -> None:
@@ -123,6 +117,30 @@ class Generating(Quantized):
                 f"The quantized decoder maps tokens to logits, and does not support `{known[0]}`. Leave it out."
             )
 
+    def _append(
+        self,
+        cache: Cache,
+        tokens: Tensor,
+        mask: Tensor | None,
+        positions: Tensor | None,
+        keep: int | Tensor,
+        source: Sequence[Tensor],
+    ) -> Tensor:
+        """Add tokens that are known to be valid to a cache, and return their logits."""
+        kind = self._like.device.type
+        if torch.is_inference_mode_enabled() or torch.is_grad_enabled() or torch.is_autocast_enabled(kind):
+            # Buffers that outlive a call must not be inference tensors, which nothing may write to outside that mode.
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
+                return self._append(cache, tokens, mask, positions, keep, source)
+        require_fit(cache.length + tokens.shape[1], self.interface.limit)
+        if source and not cache.length:
+            cache.source_unpadded = source[1].clone() if self.interface.masks_source else None
+        inputs = self.interface.inputs(tokens, cache.length, positions, keep, source)
+        is_step = cache.length > 0 and tokens.shape[1] == inputs[2].shape[0] == 1
+        with cache.appending(tokens, mask):
+            (logits,) = (self._steps if is_step and self._steps else self._run)(cache, *inputs)
+        return logits
+
     def _check(self, tokens: Tensor, mask: Any, positions: Tensor | None, cache: Any) -> None:
         if not isinstance(cache, Cache) or cache.owner != self._identity:
             raise QuantizationError(
@@ -132,7 +150,6 @@ class Generating(Quantized):
         if tokens.device != self.device:
             raise QuantizationError(f"input_ids are on {tokens.device}. Move the inputs to the model's {self.device}.")
         shape = [len(tokens), cache.length + tokens.shape[1]]
-        require_fit(shape[1], self.interface.limit)
         if mask is not None and list(getattr(mask, "shape", ())) != shape:
             raise QuantizationError(f"attention_mask must cover the cached and the new tokens, with shape {shape}.")
         if positions is not None and positions.shape not in (tokens.shape, (1, tokens.shape[1])):
@@ -146,6 +163,15 @@ class Generating(Quantized):
             raise QuantizationError(f"The model has its own KV cache, which cannot be '{kind}'. Leave that option out.")
         if model_kwargs.get(CACHE) is None and generation_config.use_cache is not False:
             model_kwargs[CACHE] = self._new_cache()
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Processors:
+        return Processors(super()._get_logits_processor(*args, **kwargs))  # type: ignore[misc]
+
+    def _sample(self, input_ids: Any, *, synced_gpus: bool = False, **given: Any) -> Any:
+        has_own_loop = self.float_class._sample is not GenerationMixin._sample  # type: ignore[attr-defined]
+        if has_own_loop or synced_gpus or not (given["use_cache"] and input_ids.is_cpu):
+            return super()._sample(input_ids, synced_gpus=synced_gpus, **given)  # type: ignore[misc]
+        return sampling.sample(self, input_ids, **given)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Generating":
         moved = fn(self._like)

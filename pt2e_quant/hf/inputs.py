@@ -33,7 +33,9 @@ class Interface:
             positions = torch.arange(past, past + count, device=device)
         if not isinstance(keep, Tensor):
             keep = torch.arange(max(count - keep, 0) if keep else 0, count, device=device)
-        given = (each.to(device, torch.int64).contiguous() for each in (tokens, positions.expand_as(tokens), keep))
+        if positions.shape != tokens.shape:
+            positions = positions.expand_as(tokens)
+        given = (_as_indices(each, device) for each in (tokens, positions, keep))
         if self.counts_by_size:
             return *given, torch.empty_strided((count, past + count), (0, 0), dtype=torch.bool, device=device), *source
         return *given, torch.full((), past, device=device), *source
@@ -45,6 +47,12 @@ class Interface:
         if mask is not None and self.masks_source:
             raise QuantizationError(f"attention_mask must cover the encoder's output, {list(encoded.shape[:2])}.")
         return encoded.contiguous(), encoded.new_ones(encoded.shape[:2], dtype=torch.bool)
+
+
+def _as_indices(tensor: Tensor, device: torch.device) -> Tensor:
+    """Asking is quicker than an op that does nothing, which a step would feel."""
+    fits = tensor.dtype == torch.int64 and tensor.device == device and tensor.is_contiguous()
+    return tensor if fits else tensor.to(device, torch.int64).contiguous()
 
 
 def require_tokens(tokens: Any) -> None:
