@@ -28,7 +28,7 @@ validation:
 nav:
   - index.md
   - Getting started: [installing.md, tutorials.md, torchao.md, glossary.md]
-  - Quantizing: [quantizing.md, presets.md, language-models.md, eager.md, command-line.md, cuda.md]
+  - Quantizing: [quantizing.md, presets.md, language-models.md, submodules.md, eager.md, command-line.md, cuda.md]
   - Inspecting: [report.md, layers.md, errors.md]
   - Accuracy: [accuracy.md, tuning.md]
   - Training: [training.md, fp8-and-sparsity.md, distributed.md]

@@ -113,6 +113,30 @@ def test_a_text_past_the_limit_is_refused_by_all_copies(classifiers, tmp_path):
                 twin(**given)
 
 
+def test_a_decoder_with_other_state_counts_the_tokens_in_its_cache():
+    model = tiny("lfm2", "ForCausalLM", layer_types=["conv", "full_attention"], num_key_value_heads=1)
+    with pytest.warns(UserWarning, match="keeps transformers' own attention"):
+        fast = hf.quantize(model)
+    assert fast.generate(**tokens(1, 38), min_new_tokens=2, max_new_tokens=2).shape == (1, 40)
+    with pytest.raises(pq.QuantizationError, match="41 tokens, but the model's context holds 40"):
+        fast.generate(**tokens(1, 38), min_new_tokens=9, max_new_tokens=9)
+
+
+def test_a_16_bit_model_takes_inputs_of_either_width():
+    model, sound = tiny("wav2vec2").bfloat16(), torch.randn(2, 900).bfloat16()
+    fast = hf.quantize(model)
+    assert torch.equal(fast(sound)[0], fast(sound.float())[0])
+    assert sqnr(fast(sound)[0], model.float()(sound.float())[0]) > 25
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"), [(tokens(2, 41), "context holds 40"), (torch.zeros(2, 3), "model does not run on it")]
+)
+def test_a_wrong_calibration_batch_is_named(batch, message):
+    with pytest.raises(pq.QuantizationError, match=f"Batch 1: .*{message}"):
+        hf.quantize(tiny("bert"), config="w8a8", calibration=[tokens(2, 9), batch])
+
+
 def test_attention_weights_come_if_a_batch_asked_for_them():
     model, batch = tiny("bert", attn_implementation="eager"), tokens(2, 9) | {"output_attentions": True}
     fast = hf.quantize(model, calibration=[batch])

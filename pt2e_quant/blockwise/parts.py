@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,10 +62,10 @@ def quantize_submodules(
     parts = InPlace(model, settings, is_calibrated=calibration is not None, dynamic=dynamic_shapes)
     with closing(parts.capture(interfaces)) as capture:
         with capture.running(is_typical=False) as copy:
-            _run_example(copy, example_args, "The model does not run on the example")
+            run_example(copy, example_args, "The model does not run on the example")
         if calibration is not None:
             with capture.running(is_typical=True) as copy:
-                feed(copy, calibration, "Capturing", lambda call: Call(*copied(tuple(call))).on(copy))
+                feed(copy, calibration, "Capturing", partial(run_example, copy))
         for name, refusal in capture.refusals.items():
             raise _unfit(name, refusal)
         for group in progress(parts.groups(_called(interfaces, capture)), "Quantizing", "submodule"):
@@ -73,7 +74,7 @@ def quantize_submodules(
             except PartError as refusal:
                 raise _unfit("' and '".join(group), refusal) from refusal.__cause__
     result = parts.finish()
-    _run_example(
+    run_example(
         weights.copy_with(result, _unshared), example_args, "The model needs more of its submodules than forward"
     )
     return result
@@ -258,7 +259,7 @@ def _unshared(tensor: Tensor) -> Tensor:
     return tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
 
 
-def _run_example(model: nn.Module, example_args: Batch, problem: str) -> None:
+def run_example(model: nn.Module, example_args: Batch, problem: str = "The model does not run on it") -> None:
     call = Call(*copied(tuple(Call.of(example_args))))
     try:
         with given_as(model, example_args), torch.no_grad(), torch.random.fork_rng(devices=[]):

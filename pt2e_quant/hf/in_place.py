@@ -19,7 +19,7 @@ from pt2e_quant.base.errors import PartError, QuantizationError
 from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.blockwise import memory
 from pt2e_quant.blockwise.entries import Traced
-from pt2e_quant.blockwise.parts import InPlace
+from pt2e_quant.blockwise.parts import InPlace, run_example
 from pt2e_quant.blockwise.settings import Settings
 from pt2e_quant.flow.batches import Batch, Call, feed, progress
 from pt2e_quant.flow.tracing import failures
@@ -172,7 +172,12 @@ class _Chooser(InPlace):
                 _succeeds(run, capture)
         if self._batches is not None:
             with capture.running(is_typical=True) as model:
-                feed(model, self._batches, "Capturing", lambda call: Call(*self._moved(tuple(call))).on(model))
+                feed(model, self._batches, "Capturing", partial(self._calibrate, model))
+
+    def _calibrate(self, model: nn.Module, call: Call) -> None:
+        if isinstance(self.model, PreTrainedModel) and (limit := in_place_limit.limit_of(self.model)):
+            in_place_limit.require_fit(limit, model, *call)
+        run_example(model, Call(*self._moved(tuple(call))))
 
     def _find_examples(self, capture: Capture) -> Iterator[Run]:
         """Yield the examples that the model runs on. It has done so by then."""
@@ -216,7 +221,8 @@ def _candidates(model: nn.Module, asked: set[str]) -> Iterator[str]:
     for name, module in list(model.named_modules())[1:]:
         if not weights_of(module) or type(module).forward is nn.Module.forward:
             continue
-        if isinstance(module, nn.Sequential) or isinstance(model.get_submodule(name.rpartition(".")[0]), nn.ModuleList):
+        is_listed = isinstance(model.get_submodule(name.rpartition(".")[0]), nn.ModuleList)
+        if is_listed or isinstance(module, nn.Sequential) or _is_of_convolutions(module):
             blocks.append(name)
         inner = list(module.modules())[1:]
         if isinstance(module, PreTrainedModel) or any(isinstance(each, (PreTrainedModel, *recorded)) for each in inner):
@@ -233,6 +239,13 @@ def _recorded_kinds(model: nn.Module, asked: set[str]) -> tuple[type, ...]:
             if output == "hidden_states" or getattr(module.config, flag := f"output_{output}", False) or flag in asked:
                 found += [getattr(each, "target_class", each) for each in pytree.tree_leaves(recorders)]
     return tuple(each for each in found if isinstance(each, type))
+
+
+def _is_of_convolutions(module: nn.Module) -> bool:
+    """Such a network is one block if it is only ever given a tensor. Between graphs, each map would be transposed."""
+    has_several = sum(isinstance(each, nn.Conv1d | nn.Conv2d) for each in module.modules()) > 1
+    has_one_way_in = not any(name.startswith("forward_") for name in dir(module))
+    return has_several and has_one_way_in and len(inspect.signature(module.forward).parameters) == 1
 
 
 def _is_layer(module: nn.Module) -> bool:
@@ -276,7 +289,8 @@ def _is_general(entry: Entry, calls: Sequence[Recorded]) -> bool:
     inputs = entry.guard.inputs
     is_bounded = any(isinstance(size, DynamicSize) and size.high for each in inputs for size in each.shape)
     alike = [call.arguments for call in calls if flatten(call.arguments)[0] == entry.takes]
-    return not is_bounded and not inputs[-1].relations and all(map(entry.inputs_for, alike))
+    is_related = any((each[0], each[-1]) != (">=", 2) for each in inputs[-1].relations)  # a norm needs two values
+    return not is_bounded and not is_related and all(map(entry.inputs_for, alike))
 
 
 def _succeeds(run: Run, capture: Capture) -> bool:

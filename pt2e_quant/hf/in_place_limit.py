@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.hf.tracing import stated_limit
@@ -27,7 +27,7 @@ def enforce(model: nn.Module) -> None:
         if table and not any(map(_token_table, inner)) and parts_of(each) and (limit := limit_of(each)):
             # Some callers go straight to `forward`, where no hook runs, but the modules around the table see the text.
             for module in (each, *(around for around in inner if table in around.modules())):
-                module.register_forward_pre_hook(partial(_require_fit, limit), with_kwargs=True)
+                module.register_forward_pre_hook(partial(require_fit, limit), with_kwargs=True)
 
 
 def _token_table(model: nn.Module) -> nn.Embedding | None:
@@ -38,11 +38,11 @@ def _token_table(model: nn.Module) -> nn.Embedding | None:
     return table if isinstance(table, nn.Embedding) else None
 
 
-def _require_fit(limit: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def require_fit(limit: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    past = max((each.get_seq_length() for each in kwargs.values() if isinstance(each, Cache)), default=0)
     for given in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")):
         if isinstance(given, Tensor) and given.dim() > 1:
-            past = kwargs.get("past_key_values")
-            length = given.shape[1 if given.is_floating_point() else -1] + (past.get_seq_length() if past else 0)
+            length = given.shape[1 if given.is_floating_point() else -1] + past
             if length > limit:
                 raise QuantizationError(
                     f"The text has {length} tokens, but the model's context holds {limit}. Shorten it, or call the "

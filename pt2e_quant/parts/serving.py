@@ -1,7 +1,7 @@
 """Makes a submodule compute with graphs. It keeps its class, its attributes and its children."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from pt2e_quant.base.errors import PartError, QuantizationError
+from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.parts.entry import Entry
 from pt2e_quant.parts.interface import Arguments, Interface
 from pt2e_quant.parts.structure import Structure, flatten
@@ -31,9 +32,10 @@ class Forward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = self.interface.arguments(args, kwargs)
-        for entry in self.entries:
-            if (inputs := entry.inputs_for(arguments)) is not None:
-                return self.interface.shaped(entry.run(inputs), args, kwargs)
+        for given in _as_is_and_widened(arguments):
+            for entry in self.entries:
+                if (inputs := entry.inputs_for(given)) is not None:
+                    return self.interface.shaped(entry.run(inputs), args, kwargs)
         raise QuantizationError(
             f"'{self.name}' is called with {_spelled_call(arguments)}, but was quantized for "
             f"{' or '.join(map(_spelled_entry, self.entries))}, and its graph may be wrong for anything else. Call "
@@ -59,6 +61,12 @@ def parts_of(model: Any) -> dict[str, Forward]:
         if isinstance(forward := vars(module).get("forward"), Forward):
             found.setdefault(forward, name)
     return {name: forward for forward, name in found.items()}
+
+
+def _as_is_and_widened(arguments: Arguments) -> Iterator[Arguments]:
+    """A 16-bit model computes in float32 on the CPU, but its callers may not know."""
+    yield arguments
+    yield pytree.tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, arguments)
 
 
 class _Text(str):
