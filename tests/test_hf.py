@@ -200,12 +200,7 @@ def test_equal_blocks_are_exported_once_and_others_on_their_own(monkeypatch):
 
 
 def test_other_things_are_refused(model, fast, tmp_path):
-    model.model.save_pretrained(tmp_path / "headless")
-    transformers.LlamaConfig(**model.config.to_dict() | {"architectures": ["LlamaForCausalLM"]}).save_pretrained(
-        tmp_path / "headless"
-    )
     for given, options, message in [
-        (tmp_path / "headless", {}, "no weights for lm_head.weight"),
         (tmp_path, {}, "Cannot load"),
         (model, {"kv_cache": torch.int16}, "KV cache cannot be"),
         (torch.nn.Linear(2, 2), {}, "got a Linear"),
@@ -258,3 +253,11 @@ def test_by_default_huge_channels_reach_a_tied_head_unrounded():
     default, stated = hf.quantize(original), hf.quantize(original, config="w8a8-dynamic")
     errors = [sqnr(each(**batch).logits, original(**batch).logits) for each in (default, stated)]
     assert errors[0] > 28 > errors[1] + 10
+
+
+def test_weights_that_a_checkpoint_lacks_are_named(tmp_path):
+    (original := tiny("llama", num_hidden_layers=1)).model.save_pretrained(tmp_path)
+    original.config.architectures = ["LlamaForCausalLM"]
+    original.config.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="no weights for lm_head.weight"):
+        hf.quantize(tmp_path)

@@ -1,6 +1,7 @@
 """Reads a float checkpoint, and what goes with it, from the hub or a folder. No code of the checkpoint's own runs."""
 
 import contextlib
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,10 @@ def float_model(name: str) -> PreTrainedModel:
             f"Cannot load '{name}': {str(error).splitlines()[0]} Check the name, or load the model and pass it."
         ) from error
     if missing := sorted(found["missing_keys"]):
-        raise QuantizationError(
-            f"'{name}' has no weights for {missing[0]}, which would be random. Load the model yourself, with the class "
-            "that fits its weights, and pass it."
+        warnings.warn(
+            f"'{name}' has no weights for {', '.join(missing[:3])}, which are now random. If the model uses them, load "
+            "it with the class that fits its weights, and pass it.",
+            stacklevel=4,
         )
     return model
 
