@@ -235,7 +235,7 @@ def test_an_interrupted_run_leaves_the_old_file(cli, monkeypatch):
 
 
 def test_a_chat_answers_each_line_given_all_before_it(cli, monkeypatch):
-    save_tiny_language_model("tiny", initializer_range=0.2, max_position_embeddings=20)
+    save_tiny_language_model("tiny", initializer_range=0.2, max_position_embeddings=20, eos_token_id=None)
     tokenizer = transformers.AutoTokenizer.from_pretrained("tiny")
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} . {% endfor %}"
     tokenizer.save_pretrained("tiny")

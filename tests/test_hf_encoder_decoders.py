@@ -65,3 +65,8 @@ def test_a_saved_model_generates_the_same(family, tmp_path):
     quantized, batch = models(family)[1], sources(family)
     quantized.save_pretrained(tmp_path)
     torch.testing.assert_close(generated(hf.load(tmp_path), batch, 4), generated(quantized, batch, 4), rtol=0, atol=0)
+
+
+def test_attention_weights_are_refused():
+    with pytest.raises(pq.QuantizationError, match="does not support `output_attentions`"):
+        models("whisper")[1].generate(**sources("whisper"), output_attentions=True, return_dict_in_generate=True)

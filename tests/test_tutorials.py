@@ -86,7 +86,7 @@ def test_the_tools_ask_the_backend_whose_ops_a_model_calls(tmp_path):
 
 def test_language_model(run, tmp_path):
     """Each word of the answer is the one that the model, without a cache, puts after those before it."""
-    folder, prompt = save_tiny_language_model(tmp_path, initializer_range=0.2), "why is the sky blue ?"
+    folder, prompt = save_tiny_language_model(tmp_path, initializer_range=0.2, eos_token_id=1), "why is the sky blue ?"
     answer = run(5, prompt, "--model", str(folder)).splitlines()[-1]
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
     tokens, start = tokenizer(f"{prompt} {answer}", return_tensors="pt").input_ids[0], len(prompt.split())

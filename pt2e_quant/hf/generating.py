@@ -114,7 +114,8 @@ class Generating(Quantized):
         given = [name for name, each in arguments.items() if each is not None and each is not False]
         if known := [name for name in given if name in _keywords_of(self.float_class.forward)]:
             raise QuantizationError(
-                f"The quantized decoder maps tokens to logits, and does not support `{known[0]}`. Leave it out."
+                f"The quantized decoder maps tokens to logits, and does not support `{known[0]}`. Leave it out, or "
+                "use pt2e_quant.quantize_weights."
             )
 
     def _append(
@@ -263,7 +264,9 @@ class EncoderDecoder(Generating):
 class _WithoutCache(GenerationMixin):
     """Comes after a model's own `generate`, which may take the result's cache apart as if it were transformers'."""
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        config = kwargs.get("generation_config") or self.generation_config  # the encoder would fail first, less clearly
+        self._refuse({"output_attentions": kwargs.get("output_attentions", config.output_attentions)})
         result = super().generate(*args, **kwargs)
         if not isinstance(result, Mapping):
             return result

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from pt2e_quant.base.errors import QuantizationError
 
@@ -58,12 +58,16 @@ def tokenizer_of(name: str | None) -> Any:
     return None
 
 
-def processor_of(name: str | None) -> Any:
-    """Return what prepares a model's inputs: a tokenizer, or a processor of sound or images."""
-    with contextlib.suppress(*_UNREADABLE):
-        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False) if name else None
-        return tokenizer_of(name) if isinstance(processor, transformers.PreTrainedTokenizerBase) else processor
-    return tokenizer_of(name)
+def processors_of(name: str | None) -> list[Any]:
+    """Return what prepares a model's inputs: one processor for all, or else those of text, images and sound."""
+    found = [tokenizer_of(name)]
+    for kind in (transformers.AutoProcessor, transformers.AutoImageProcessor, transformers.AutoFeatureExtractor):
+        with contextlib.suppress(*_UNREADABLE):
+            processor = kind.from_pretrained(name, trust_remote_code=False) if name else None
+            if isinstance(processor, transformers.ProcessorMixin):
+                return [processor]
+            found += [processor] * (not isinstance(processor, transformers.PreTrainedTokenizerBase))
+    return [each for each in found if each is not None]
 
 
 def _class_for(config: PreTrainedConfig) -> Any:

@@ -50,7 +50,7 @@ def save(model: Any, folder: files.PathLike) -> None:
         config.save_pretrained(temporary)
         if model.can_generate():  # its own save_pretrained refuses options that `generate` only warns about
             model.generation_config.to_json_file(temporary / transformers.utils.GENERATION_CONFIG_NAME)
-        if not has_users_tokenizer and (processor := loading.processor_of(model.name_or_path)) is not None:
+        for processor in () if has_users_tokenizer else loading.processors_of(model.name_or_path):
             processor.save_pretrained(temporary)
         with files.writing(temporary / loading.QUANTIZED) as file:
             _FILE.write(file, description, tensors, partial(_built, temporary, model.device))

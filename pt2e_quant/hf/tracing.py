@@ -42,10 +42,10 @@ def trace(model: PreTrainedModel, dtype: torch.dtype | None, device: torch.devic
             raise
         except Exception as error:
             failures.append(error)
-    if isinstance(first := failures[0], ExportError):
-        raise first
-    cause = f"{type(first).__name__}: {str(first).strip().partition(chr(10))[0]}"
-    raise ExportError(f"it does not export with plain causal attention ({cause})") from first
+    if isinstance(last := failures[-1], ExportError):
+        raise last
+    cause = f"{type(last).__name__}: {str(last).strip().partition(chr(10))[0]}"
+    raise ExportError(f"it does not export with plain causal attention ({cause})") from last
 
 
 def context_limit(model: PreTrainedModel) -> int | None:
