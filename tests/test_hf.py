@@ -261,3 +261,9 @@ def test_weights_that_a_checkpoint_lacks_are_named(tmp_path):
     original.config.save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="no weights for lm_head.weight"):
         hf.quantize(tmp_path)
+
+
+def test_experts_that_a_checkpoint_stores_apart_are_stacked_when_their_block_is_read(tmp_path):
+    tiny("mixtral", num_hidden_layers=1).bfloat16().save_pretrained(tmp_path)
+    original, batch = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), prompts(9)
+    assert torch.equal(hf.quantize(tmp_path)(**batch).logits, hf.quantize(original)(**batch).logits)

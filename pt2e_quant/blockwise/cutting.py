@@ -42,7 +42,7 @@ class Pieces(NamedTuple):
 @dataclass(frozen=True)
 class Example:
     tensors: Sequence[Tensor]
-    # The corners of the region that the dynamic sizes lie in. Each maps the example's sizes, which are primes, to its own.
+    # The corners of the region of the dynamic sizes. Each maps the example's sizes, which are primes, to its own.
     corners: Sequence[Mapping[int, int]]
     # A block may be handed objects that hold one of the model's inputs, as a cache holds the number of past tokens.
     held: int  # that input's index

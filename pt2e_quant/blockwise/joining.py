@@ -82,9 +82,9 @@ class _Copier:
         self._axes = {size: (each, axis) for each in self.inputs[::-1] for axis, size in enumerate(shape(each))}
 
     def copy(self, prefix: str, node: Node, args: Any, kwargs: Any) -> Node:
-        if node.target is torch.ops.aten.sym_size.int and node.args[0].op == "placeholder":
+        if node.target is torch.ops.aten.sym_size.int and (sized := node.all_input_nodes[0]).op == "placeholder":
             # Read from the model's inputs, a size is known before any block runs. The example's sizes all differ.
-            args = self._axes.get(shape(node.args[0])[node.args[1]], args)
+            args = self._axes.get(shape(sized)[args[1]], args)
         target = self._keep(prefix, node) if node.op == "get_attr" else node.target
         copy = self.graph.create_node(node.op, target, args, kwargs, prefix + node.name)
         copy.meta = dict(node.meta)

@@ -6,11 +6,13 @@ import gc
 import mmap
 import sys
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from pt2e_quant.base.torch_internals import make_wrapper_tensor, pytree
 from pt2e_quant.graph.modules import held_as
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -27,6 +29,8 @@ def unwritten(module: Module, dtype: torch.dtype | None, device: torch.device) -
         wanted = _dtype_for(tensor, dtype)
         if not isinstance(tensor, nn.Parameter):
             return read(tensor, dtype, device)
+        if isinstance(tensor, _Joined):
+            return torch.empty(tensor.shape, dtype=wanted, device=device)
         fits = (tensor.dtype, tensor.device) == (wanted, device)
         return tensor.detach() if fits else torch.empty_like(tensor, dtype=wanted, device=device)
 
@@ -45,12 +49,44 @@ def read(tensor: Tensor, dtype: torch.dtype | None, device: torch.device, *, onc
     With `once`, a mapped tensor is copied even if nothing changes.
     """
     garbage.collect()
+    if isinstance(tensor, _Joined):
+        return tensor.join([read(part, dtype, device, once=True) for part in tensor.parts])
     is_mapped = _is_mapped(tensor)
     result = tensor.detach().to(device, _dtype_for(tensor, dtype), copy=once and is_mapped)
     if is_mapped and _libc and result.data_ptr() != tensor.data_ptr():
         start, offset = tensor.data_ptr(), tensor.data_ptr() % mmap.PAGESIZE
         _libc.madvise(*map(ctypes.c_size_t, (start - offset, tensor.nbytes + offset)), _MADV_PAGEOUT)
     return result
+
+
+class JoiningLater(TorchFunctionMode):
+    """Puts off stacking and concatenating mapped tensors, such as a checkpoint's experts, until they are read."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            function in (torch.stack, torch.cat)
+            and args
+            and all(isinstance(x, _Joined) or _is_mapped(x) for x in args[0])
+        ):
+            rest, options = args[1:], kwargs or {}
+            return _Joined(lambda parts: function(parts, *rest, **options), list(args[0]))
+        return function(*args, **kwargs or {})
+
+
+class _Joined(Tensor):
+    def __new__(cls, join: Callable[[list[Tensor]], Tensor], parts: list[Tensor]) -> Any:
+        like = join([torch.empty(part.shape, dtype=part.dtype, device="meta") for part in parts])
+        return make_wrapper_tensor(cls, like.shape, like.stride(), like.dtype, parts[0].device)
+
+    def __init__(self, join: Callable[[list[Tensor]], Tensor], parts: list[Tensor]) -> None:
+        self.join, self.parts = join, parts
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.detach.default:
+            return cls(args[0].join, args[0].parts)
+        args, kwargs = pytree.tree_map_only(cls, lambda each: read(each, None, each.device), (args, kwargs or {}))
+        return op(*args, **kwargs)
 
 
 class _Garbage:
@@ -60,7 +96,7 @@ class _Garbage:
         self._bytes = 0
 
     def expect(self, module: nn.Module) -> None:
-        self._bytes += sum(each.nbytes for each in module.parameters())
+        self._bytes += sum(each.nbytes for each in (*module.parameters(), *module.buffers()))
 
     def collect(self) -> None:
         if self._bytes > _MOST_GARBAGE:

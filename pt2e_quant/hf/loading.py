@@ -9,6 +9,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from pt2e_quant.base.errors import QuantizationError
+from pt2e_quant.blockwise import memory
 
 QUANTIZED = "quantized.safetensors"  # transformers does not look for this name, and so cannot misread the file
 
@@ -22,7 +23,8 @@ def float_model(name: str) -> PreTrainedModel:
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         require_float(config)
-        model, found = _class_for(config).from_pretrained(name, dtype="auto", output_loading_info=True)
+        with memory.JoiningLater():
+            model, found = _class_for(config).from_pretrained(name, dtype="auto", output_loading_info=True)
     except QuantizationError:
         raise
     except (OSError, ValueError) as error:
