@@ -110,7 +110,7 @@ class Tracer:
         if written := written_buffers(graph):
             raise PartError(f"it writes to '{written[0]}', and other code would not see that")
         gives, count = results[0]
-        sizes = (size for node in graph.graph.find_nodes(op="placeholder") for size in value(node).shape)
+        sizes: Iterable[Any] = (size for node in graph.graph.find_nodes(op="placeholder") for size in value(node).shape)
         is_known = relations.are_complete([size for size in sizes if isinstance(size, torch.SymInt)])
         entry = Entry(graph, member.takes, gives, range(len(example)), range(count), needs_torchs_guard=not is_known)
         return Traced(member, entry, example)
