@@ -82,7 +82,7 @@ class _Joined(Tensor):
         self.join, self.parts = join, parts
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is torch.ops.aten.detach.default:
             return cls(args[0].join, args[0].parts)
         args, kwargs = pytree.tree_map_only(cls, lambda each: read(each, None, each.device), (args, kwargs or {}))
