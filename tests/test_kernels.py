@@ -290,6 +290,7 @@ def test_dynamic_linear_quantizes_each_token(rows, inputs, outputs, weight_kind,
 )
 @example(4, 137, 700, 150, 64, "uniform", 2, 1)  # several blocks of rows, slabs and spans
 @example(7, 77, 330, 20, -1, "uniform", 3, 0)
+@example(4, 3, 100, 2100, 32, "uniform", 1, 0)  # streamed rows, over several spans
 def test_narrow_weights_times_int8(bits, rows, inputs, outputs, group, weight_kind, thread_count, seed):
     torch.manual_seed(seed), torch.set_num_threads(thread_count)
     format = as_format(f"int{bits}")

@@ -20,6 +20,7 @@ constexpr int kTileColumns = kTilePanels * kPanel;
 
 // One or two rows are bound by memory, which delivers a fifth more to several distant streams than to one.
 constexpr int kStreams = kTilePanels;
+constexpr int kStreamedRows = 4;  // so many rows of int8 still gain from streams, if the weights must be unpacked
 
 constexpr int kBlock = 32;                        // input channels of low-bit weights that are packed together
 constexpr int kPlaneBytes = kPanel * kBlock / 8;  // one bit of each weight of a block
@@ -297,8 +298,9 @@ struct Microkernels {
   // codes of up to 7 bits with one `zero`. The `following` panels of the list are fetched meanwhile. `sums` is aligned
   // as a Tile, is as wide, and has a spare row.
   void (*multiply_grouped)(const GroupedRows& rows, const GroupedPanel* panels, int count, int following, float* sums);
-  // The same for one row and panels that lie anywhere, which are unpacked in registers.
-  void (*multiply_grouped_streams)(const RowBlock* band, int row, const GroupedPanel (&panels)[kStreams], float* sums);
+  // The same as [row][stream][16], for up to kStreamedRows rows. The panels may lie anywhere, and are unpacked in
+  // registers.
+  void (*multiply_grouped_streams)(const RowBlock* band, int rows, const GroupedPanel (&panels)[kStreams], float* sums);
   // Turns unpacked codes into the weights that they stand for, as [input channel][16].
   void (*decode)(const GroupedPanel& panel, const uint8_t* unpacked, float* weights);
   // The same weights times one row of blocks * kBlock floats, without storing them.
