@@ -24,7 +24,10 @@ class Chat:
             raise QuantizationError(f"'{name}' is quantized already. Leave --{min(settings)} out.")
         self._tokenizer = loading.tokenizer_of(name)
         if self._tokenizer is None:
-            raise QuantizationError(f"'{name}' has no tokenizer. Give the name or the folder of a language model.")
+            raise QuantizationError(
+                f"Cannot load a tokenizer from '{name}'. Check that it is a language model's name or folder, and "
+                "that it can be reached."
+            )
         if system and not self._tokenizer.chat_template:
             raise QuantizationError(f"'{name}' has no chat template. Leave --system out.")
         self._model = hf.load(name) if is_saved else hf.quantize(name, **settings)
