@@ -58,7 +58,7 @@ def quantize(
             return _generating(given, traced, calibration, settings, kv_cache)
     if kv_cache is not None:
         raise QuantizationError(f"This model cannot use our KV cache, since {reason}. Leave `kv_cache` out.")
-    inner = _transformers_in(given)[0]
+    _, inner = next(in_place.outermost_models(given))
     if inner is given and given.can_generate():
         warnings.warn(
             f"This {given.config.model_type} model keeps transformers' own attention and cache, since {reason}. Its "
@@ -118,21 +118,15 @@ def _is_name(model: Any) -> bool:
     return isinstance(model, str | os.PathLike)
 
 
-def _transformers_in(model: Any) -> list[PreTrainedModel]:
-    return (
-        [each for each in model.modules() if isinstance(each, PreTrainedModel)] if isinstance(model, nn.Module) else []
-    )
-
-
 def _device_of(model: Any) -> torch.device:
-    if not (inner := _transformers_in(model)):
+    if not (isinstance(model, nn.Module) and (found := next(in_place.outermost_models(model), None))):
         raise QuantizationError(
             f"Expected a name, a folder or a transformers model, but got a {type(model).__name__}. Other models go "
             "through pt2e_quant.quantize."
         )
     if any(isinstance(each, Quantized | torch.fx.GraphModule) for each in model.modules()):
         raise QuantizationError("This model is quantized already. Pass the float one.")
-    loading.require_float(inner[0].config)
+    loading.require_float(found[1].config)
     devices = {each.device for each in model.parameters()}
     if len(devices) > 1 or devices == {torch.device("meta")}:
         places = " and ".join(sorted(map(str, devices)))

@@ -18,12 +18,12 @@ from pt2e_quant.base import files
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.lower import backends_of
 from pt2e_quant.graph import devices
-from pt2e_quant.graph.modules import held_as
+from pt2e_quant.graph.modules import set_tensor
 from pt2e_quant.graph.nodes import all_nodes
 from pt2e_quant.hf import generating, in_place, loading, sentences
 from pt2e_quant.hf.inputs import Interface
 from pt2e_quant.hf.model import Quantized, extended
-from pt2e_quant.parts.weights import joined, own_modules, owner_of
+from pt2e_quant.parts.weights import joined, own_modules
 from pt2e_quant.storage.container import Container, usable_device
 from pt2e_quant.storage.lowered import decode_lowered, encode_lowered
 from pt2e_quant.storage.tensors import TensorWriter
@@ -138,15 +138,14 @@ def _without_weights(folder: files.PathLike, description: dict[str, Any], dtype:
 
 
 def _fill(model: nn.Module, tensors: dict[str, Tensor]) -> None:
-    shapes = ({path: each.shape for path, each in given.items()} for given in (_own_tensors(model), tensors))
-    if differing := next(shapes).items() ^ next(shapes).items():
+    wanted, found = ({(path, each.shape) for path, each in given.items()} for given in (_own_tensors(model), tensors))
+    if differing := wanted ^ found:
         raise QuantizationError(
             f"'{min(differing)[0]}' does not fit the model that config.json describes. A model and its config must "
             "change together"
         )
     for path, tensor in tensors.items():
-        owner, name = owner_of(model, path)
-        setattr(owner, name, held_as(getattr(owner, name), tensor))
+        set_tensor(model, path, tensor)
 
 
 def _own_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPas
 from pt2e_quant.base.errors import ExportError
 from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.blockwise import cutting, memory
+from pt2e_quant.flow.tracing import failures
 from pt2e_quant.graph.nodes import op_of, value
 from pt2e_quant.hf import attention
 from pt2e_quant.hf.inputs import Interface
@@ -34,18 +35,17 @@ class Traced(NamedTuple):
 def trace(model: PreTrainedModel, dtype: torch.dtype | None, device: torch.device) -> Traced:
     """Cut a decoder into graphs from `Interface.inputs` to logits, or raise an ExportError with the reason alone."""
     _require_plain_state(model)
-    twin, failures = _twin(model, dtype, device), []
+    twin, errors = _twin(model, dtype, device), []
     for counts_by_size in (False, True):
         try:
             return _trace(twin, Interface(context_limit(model), counts_by_size), dtype or model.dtype, device)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            failures.append(error)
-    if isinstance(last := failures[-1], ExportError):
+            errors.append(error)
+    if isinstance(last := errors[-1], ExportError):
         raise last
-    cause = f"{type(last).__name__}: {str(last).strip().partition(chr(10))[0]}"
-    raise ExportError(f"it does not export with plain causal attention ({cause})") from last
+    raise ExportError(f"it does not export with plain causal attention ({failures.gist(last, 1)})") from last
 
 
 def context_limit(model: PreTrainedModel) -> int | None:
