@@ -21,12 +21,12 @@ def with_channels_last(build: Builder, x: Node) -> Node:
 def from_kernel(build: Builder, y: Node, like: Node, *, channels_last: bool) -> Node:
     """Give a kernel's result the axes and the dtype of the node that it replaces."""
     y = build.cast(y, value(like).dtype)
-    return build.permute(y, _channels_to_front(value(y).dim())) if channels_last else y
+    return build.permute(y, channels_to_front(value(y).dim())) if channels_last else y
 
 
 def is_channels_last(x: Node) -> bool:
     """Say whether a tensor is a view of one that has its channels last."""
-    return x.target is aten.permute.default and arguments(x)["dims"] == _channels_to_front(value(x).dim())
+    return x.target is aten.permute.default and arguments(x)["dims"] == channels_to_front(value(x).dim())
 
 
 def protect_strides(model: GraphModule) -> None:
@@ -82,5 +82,5 @@ def _channels_to_back(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def _channels_to_front(rank: int) -> list[int]:
+def channels_to_front(rank: int) -> list[int]:
     return [0, rank - 1, *range(1, rank - 1)]

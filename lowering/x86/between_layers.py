@@ -11,7 +11,7 @@ from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.nodes import is_stored, op_of, operand, per_axis, value
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.layers.kinds.convolution import AnyConvolution
-from pt2e_quant.lowering.layout import from_kernel, is_channels_last
+from pt2e_quant.lowering.layout import channels_to_front, from_kernel, is_channels_last
 from pt2e_quant.lowering.x86.epilogue import REQUANTIZE, Epilogue, epilogue_for, requantizing
 from pt2e_quant.lowering.x86.operands import as_bytes, operand_for, to_kernel
 from pt2e_quant.patterns import Match, Pattern
@@ -77,16 +77,12 @@ def _lower_average_pool(match: Match, build: Builder) -> Node:
     return from_kernel(build, y, match.output, channels_last=True)
 
 
-def _with_channels_last(axis: int, rank: int) -> int:
-    return [0, rank - 1, *range(1, rank - 1)][axis]
-
-
 def _lower_cat(match: Match, build: Builder) -> Node:
     tensors, rank = match.arguments["tensors"], value(match.node).dim()
     axis = match.arguments["dim"] % rank
     channels_last = rank > 2 and any(is_channels_last(operand(x)) for x in tensors)
     if channels_last:
-        axis = _with_channels_last(axis, rank)
+        axis = channels_to_front(rank)[axis]
     # torch.cat skips empty vectors, whatever the rank of the rest.
     parts = [operand_for(build, x, channels_last=channels_last).tensor for x in tensors if value(x).dim() == rank]
     y = build.call(x86.int8_cat.default, parts, axis)
@@ -101,7 +97,7 @@ def _lower_movement(match: Match, build: Builder) -> Node:
     if fusions.PAD.matches(node) and match.arguments.get("mode", "constant") == "constant":
         return build.call(aten.constant_pad_nd.default, quantized.codes, node.args[1], quantized.zero_point)
     if op_of(node) is aten.slice and is_channels_last(quantized.codes):  # the permutes around it can then cancel
-        axis = _with_channels_last(match.arguments["dim"], value(node).dim())
+        axis = channels_to_front(value(node).dim())[match.arguments["dim"]]
         part = build.call(aten.slice.Tensor, operand(quantized.codes), axis, *list(match.arguments.values())[2:])
         return from_kernel(build, part, match.output, channels_last=True)
     args: Any = map_arg(node.args, lambda source: quantized.codes if source is match.input else source)

@@ -21,8 +21,7 @@ def fold_constants(model: GraphModule) -> None:
         is_torch = getattr(node.target, "namespace", "aten") == "aten"  # a dequantize stays, with its small codes
         if node in constants and is_torch and plain.issuperset(node.all_input_nodes):
             plain.add(node)
-    returned = set(map(aliasing.owner, model.graph.output_node().all_input_nodes))  # the caller may write to those
-    small = {node for node in plain - returned if _is_small(node)}
+    small = {node for node in plain - aliasing.returned(model.graph) if _is_small(node)}
     read = (node for node in small if any(_keeps(user, small) for user in node.users))
     for node in sorted(read):
         replace(node, Builder(node).constant(evaluate(node).clone(memory_format=torch.preserve_format), node.name))

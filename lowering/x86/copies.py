@@ -68,7 +68,7 @@ def _lower_cat(node: Node) -> list[Node]:
 def _lower_float_op(node: Node) -> list[Node]:
     build, x = Builder(node), operand(node)
     order = strides.axis_order(value(x))
-    if order is None or not order or not value(x).dtype == value(node).dtype == torch.float32:
+    if not order or not value(x).dtype == value(node).dtype == torch.float32:
         return []
     if op_of(node) is aten.softmax:
         axis = order.index(arguments(node)["dim"] % len(order))
@@ -82,7 +82,7 @@ def _lower_float_op(node: Node) -> list[Node]:
 
 
 def _restored(node: Node, permuted: Node, order: list[int]) -> Node:
-    return _replaced(node, Builder(node).permute(permuted, sorted(range(len(order)), key=order.__getitem__)))
+    return _replaced(node, Builder(node).permute(permuted, strides.inverse(order)))
 
 
 def _replaced(old: Node, new: Node) -> Node:

@@ -36,8 +36,7 @@ def shortest_course(model: GraphModule, inputs: Sequence[Any]) -> Course:
     before = list(shorter.graph.nodes)
     by_sizes, *others = SHORTCUTS
     by_sizes(shorter)
-    is_dynamic = any(each.dynamic_shape() for each in getattr(model, GUARD).inputs)
-    if is_dynamic and not has_shapes and list(shorter.graph.nodes) != before:
+    if getattr(model, GUARD).is_dynamic() and not has_shapes and list(shorter.graph.nodes) != before:
         by_sizes(shorter := editable_copy(model))  # that traces it, for shapes that hold in every call
         for node in shorter.graph.find_nodes(op="call_module"):
             if node.target != GUARD:  # torch's own, which the model does not have

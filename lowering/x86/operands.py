@@ -78,7 +78,7 @@ def drop_idle_ops(model: GraphModule) -> None:
     known = {
         node for node in model.graph.nodes if is_stored(node) and is_tensor(node) and attribute(node).is_contiguous()
     }
-    returned = set(map(aliasing.owner, model.graph.output_node().all_input_nodes))
+    returned = aliasing.returned(model.graph)
     for node in list(model.graph.nodes):
         op = op_of(node)
         is_idle = op is aten.contiguous and not node.kwargs and len(node.args) == 1 and operand(node) in known

@@ -46,7 +46,7 @@ class _Unrecordable(Exception):
 
 def has_no_state(model: GraphModule) -> bool:
     """A run may be given up halfway and begun again, so it must write neither to buffers nor to inputs."""
-    return all(node.op not in ("get_attr", "placeholder") for node in aliasing.written(model.graph))
+    return not aliasing.leave_state(aliasing.written(model.graph))
 
 
 def record(model: GraphModule, inputs: Sequence[Any]) -> Recorded:

@@ -31,7 +31,7 @@ MOVING_VIEWS = (aten.narrow.Tensor, aten.tensor_split.tensor_indices_or_sections
 
 def can_record(nodes: Collection[Node], written: Collection[Node]) -> bool:
     """A replay may be given up halfway and run again, so it must leave no state. Its views must stay where they are."""
-    return all(node.op not in ("get_attr", "placeholder") for node in written) and not any(
+    return not aliasing.leave_state(written) and not any(
         node.op == "call_module"
         or node.target in MOVING_VIEWS
         or torch.Tag.inplace_view in getattr(node.target, "tags", ())

@@ -26,6 +26,10 @@ def recipe_of(config: str | None, recipe: Path | None) -> pq.Recipe:
     return pq.Recipe.load(recipe) if recipe else pq.Recipe(config or "w8a8")
 
 
+def names_in(option: str) -> list[str]:
+    return [name.strip() for name in option.split(",")]
+
+
 @dataclass(frozen=True)
 class Job:
     model: Model
@@ -50,7 +54,7 @@ class Job:
     ) -> "Job":
         choices = recipe_of(config, recipe)
         if algorithms:
-            choices = replace(choices, algorithms=[name.strip() for name in algorithms.split(",")])
+            choices = replace(choices, algorithms=names_in(algorithms))
         quantizer_for(backend, choices)  # refuses a config before a model is downloaded for it
         opened, device = open_model(model, for_serving=for_serving), backend.default_device()
         if device.type != "cpu":

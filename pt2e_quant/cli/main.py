@@ -21,7 +21,7 @@ from pt2e_quant.cli.backends import BackendChoice, open_backend
 from pt2e_quant.cli.console import Result, prints_result, running, takes_debug
 from pt2e_quant.cli.data import Data
 from pt2e_quant.cli.formats import exporter_for
-from pt2e_quant.cli.job import Job, recipe_of
+from pt2e_quant.cli.job import Job, names_in, recipe_of
 from pt2e_quant.cli.sampling import draw
 from pt2e_quant.export.table import EXPORTERS
 from pt2e_quant.graph.modules import editable_copy
@@ -247,7 +247,7 @@ def save(
         model.removeprefix("hf:"),
         config=config,
         calibration=draw(Data(calibration, samples).lines(), samples) if calibration else None,
-        algorithms=[name.strip() for name in algorithms.split(",")] if algorithms else None,
+        algorithms=names_in(algorithms) if algorithms else None,
         backend=program[1] if program else open_backend(backend),
         format=None if program else format,
     )

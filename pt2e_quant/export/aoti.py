@@ -86,7 +86,7 @@ def _is_exported_for(model: Any, example: Call) -> bool:
         return False
     guard, signature = getattr(model, GUARD), call_signature(model.graph)
     inputs, structure = pytree.tree_flatten(tuple(example))
-    is_fixed = not any(each.dynamic_shape() for each in guard.inputs)
+    is_fixed = not guard.is_dynamic()
     has_kernels = any(backend.package for backend in backends_of(model))
     return has_kernels and is_fixed and signature is not None and signature[1] == structure and guard.allows(*inputs)
 
@@ -100,7 +100,7 @@ def _traced(model: nn.Module, example: Call, dynamic_shapes: Any) -> ExportedPro
 def _record(model: GraphModule, example: Call, file: Path) -> bool:
     """Write the package without Inductor, if the model's backend can."""
     guard, backends = getattr(model, GUARD), backends_of(model)
-    if len(backends) != 1 or not backends[0].package or any(each.dynamic_shape() for each in guard.inputs):
+    if len(backends) != 1 or not backends[0].package or guard.is_dynamic():
         return False
     inputs = example.on(flattener(model))
     if not guard.allows(*inputs) or (contents := backends[0].package(editable_copy(model), inputs)) is None:

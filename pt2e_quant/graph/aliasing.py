@@ -1,6 +1,7 @@
 """Which results share memory, and which memory a graph writes to."""
 
 import operator
+from collections.abc import Iterable
 
 import torch
 from networkx.utils import UnionFind
@@ -30,6 +31,11 @@ def owner(node: Node) -> Node:
     return node
 
 
+def returned(graph: Graph) -> set[Node]:
+    """Return the nodes whose memory the caller gets, and may write to."""
+    return set(map(owner, graph.output_node().all_input_nodes))
+
+
 def written_by(node: Node) -> list[Node]:
     """Return the arguments that a node writes to."""
     inside = (
@@ -51,6 +57,11 @@ def written(graph: Graph) -> set[Node]:
         memory.union(node, *([node.target] if node.op == "get_attr" else viewed(node)))
     roots = {memory[target] for target in targets}
     return {node for node in graph.nodes if memory[node] in roots}
+
+
+def leave_state(written: Iterable[Node]) -> bool:
+    """Say whether the writes to these nodes outlast a call, in a buffer or an input."""
+    return any(node.op in ("get_attr", "placeholder") for node in written)
 
 
 def mark_written(graph: Graph) -> None:

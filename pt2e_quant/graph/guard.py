@@ -120,6 +120,9 @@ class InputGuard(nn.Module):
         user = torch.export.graph_signature.InputKind.USER_INPUT
         return cls(Input.all_of([node for node, spec in pairs if spec.kind == user]))
 
+    def is_dynamic(self) -> bool:
+        return any(each.dynamic_shape() for each in self.inputs)
+
     def allows(self, *given: Any) -> bool:
         symbols: dict[str, int] = {}
         return all(

@@ -36,7 +36,7 @@ def editable_copy(program: Program) -> GraphModule:
         # Whoever unlifts without torch's guard, as ExecuTorch does, may export again with other shapes.
         guard.add_guard(result, checks_export=isinstance(program, ExportedProgram) or hasattr(module, TORCH_GUARD))
     # Torch's guard knows relations between dynamic sizes. For static ones it says what ours does, less clearly.
-    if not any(each.dynamic_shape() for each in getattr(result, guard.GUARD).inputs):
+    if not getattr(result, guard.GUARD).is_dynamic():
         for node in result.graph.find_nodes(op="call_module"):
             if node.target == TORCH_GUARD:
                 result.graph.erase_node(node)

@@ -45,7 +45,12 @@ def as_recorded(build: Builder, x: Node, *, always_copy: bool = False) -> Node:
         dense = build.call(aten.clone.default, build.permute(x, order), memory_format=torch.contiguous_format)
     else:
         dense = build.call(aten.contiguous.default, build.permute(x, order))
-    return build.permute(dense, sorted(range(len(order)), key=order.__getitem__))
+    return build.permute(dense, inverse(order))
+
+
+def inverse(order: list[int]) -> list[int]:
+    """Return the permutation that undoes another."""
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def axis_order(tensor: Tensor) -> list[int] | None:

@@ -13,7 +13,7 @@ from pt2e_quant.graph import ops
 from pt2e_quant.graph.constants import evaluate
 from pt2e_quant.graph.nodes import all_nodes, attribute, layer_name, notes, op_of, operand
 from pt2e_quant.hf.compressed import schemes
-from pt2e_quant.hf.compressed.schemes import STATE_IT, Scheme, refusal
+from pt2e_quant.hf.compressed.schemes import OWN_FORMAT, STATE_IT, Scheme, refusal
 from pt2e_quant.layers.kind import Kind
 from pt2e_quant.layers.kinds.embedding import Embedding
 from pt2e_quant.layers.kinds.experts import Experts
@@ -73,7 +73,7 @@ class Checkpoint:
         if codes is None and not is_own:
             return ()
         if not factor and is_own:
-            raise refusal(path, "a shift or a scale for each channel that was folded into a layer", _OWN_FORMAT)
+            raise refusal(path, "a shift or a scale for each channel that was folded into a layer", OWN_FORMAT)
         name = f"{path}.weight" if is_own else str(codes and notes(codes.codes).get("source"))
         inputs = dequantized(operand(node)) if isinstance(layer, Linear | Experts) else None
         if codes is None:
@@ -106,7 +106,7 @@ class Checkpoint:
         taken = inputs.encoding._replace(symmetric=inputs.dynamic and inputs.symmetric) if inputs else None
         scheme = schemes.scheme_of(path, weight.encoding._replace(symmetric=not zero_point.any()), taken, shape)
         if self.schemes.setdefault(name, scheme) != scheme:
-            raise refusal(path, _TWO_VALUES, _OWN_FORMAT)
+            raise refusal(path, _TWO_VALUES, OWN_FORMAT)
         scale = scale.float() / factor
         short = scale.to(self._dtype)
         parts = (
@@ -127,13 +127,12 @@ class Checkpoint:
 
 
 _TWO_VALUES = "a module that is called twice with different weights or scales"
-_OWN_FORMAT = "Save the model without `format`."
 
 
 def _put(tensors: dict[str, Tensor], name: str, tensor: Tensor) -> None:
     known = tensors.setdefault(name, tensor := tensor.detach().cpu().contiguous())
     if known is not tensor and not torch.equal(known.double(), tensor.double()):
-        raise refusal(name.rpartition(".")[0], _TWO_VALUES, _OWN_FORMAT)
+        raise refusal(name.rpartition(".")[0], _TWO_VALUES, OWN_FORMAT)
 
 
 def _dequantized(weight: Quantized, factor: float, dtype: torch.dtype) -> Tensor:

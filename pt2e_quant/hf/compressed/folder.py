@@ -65,7 +65,7 @@ def _fill_tied(checkpoint: Checkpoint, skeleton: nn.Module) -> None:
         for name in (each for each in names if each not in checkpoint.schemes):
             if known is None:
                 what = "a tensor that the quantized model has dropped, transposed or folded into a layer"
-                raise schemes.refusal(name, what, "Save the model without `format`.")
+                raise schemes.refusal(name, what, schemes.OWN_FORMAT)
             checkpoint.floats.setdefault(name, known)
 
 

@@ -13,6 +13,7 @@ from pt2e_quant.numerics.formats import FORMATS, Format
 from pt2e_quant.specs import Encoding
 
 NAME = "compressed-tensors"
+OWN_FORMAT = "Save the model without `format`."
 STATE_IT = f"Pass format='{NAME}' to hf.quantize, which then avoids that."
 _PACKED = "pack-quantized"
 _FP8 = FORMATS["fp8_e4m3"]

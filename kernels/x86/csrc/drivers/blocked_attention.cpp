@@ -184,7 +184,7 @@ class Worker {
   const Microkernels& micro_ = microkernels();
   const AttentionKernel& kernel_ = micro_.attention;
   const bool quantized_ = p_.query.values.quantized;
-  const int64_t element_bytes_ = quantized_ ? 1 : sizeof(float), group_ = p_.query_heads / p_.key_heads;
+  const int64_t element_bytes_ = element_bytes(p_.query.values), group_ = p_.query_heads / p_.key_heads;
   const int64_t depth_ = round_up(p_.features, kWordUnit), width_ = round_up(p_.value_features, kWordUnit);
   const int64_t padded_keys_ = round_up(p_.keys, kWordUnit);
   const int64_t stride_ = std::min<int64_t>(padded_keys_, kernel_.block_keys) + kPanel;  // an odd number of lines

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <optional>
 
 #include "runtime.h"
@@ -49,11 +50,19 @@ inline Scaling row_scaling(const float* rows, bool floats) {
 
 constexpr int element_bytes(const Matrix& matrix) { return matrix.quantized ? 1 : sizeof(float); }
 
-// The epilogue whose output and residual start so many elements later.
+inline bool only_stores_floats(const Epilogue& e) {
+  return !e.output.quantized && !e.residual.data && e.activation == Activation::kNone && e.low == -INFINITY &&
+         e.high == INFINITY;
+}
+
+// The matrix that starts so many elements later.
+inline Matrix advanced(Matrix matrix, int64_t elements) {
+  if (matrix.data) matrix.data = static_cast<char*>(matrix.data) + elements * element_bytes(matrix);
+  return matrix;
+}
+
 inline Epilogue advanced(Epilogue epilogue, int64_t elements) {
-  for (Matrix* matrix : {&epilogue.output, &epilogue.residual}) {
-    if (matrix->data) matrix->data = static_cast<char*>(matrix->data) + elements * element_bytes(*matrix);
-  }
+  epilogue.output = advanced(epilogue.output, elements), epilogue.residual = advanced(epilogue.residual, elements);
   return epilogue;
 }
 
@@ -64,11 +73,7 @@ inline Footprint footprint(const Matrix& matrix, const Region& region) {
           region.columns * size};
 }
 
-inline Matrix from_row(Matrix matrix, int64_t row) {
-  if (matrix.data)
-    matrix.data = static_cast<char*>(matrix.data) + row * matrix.stride * (matrix.quantized ? 1 : sizeof(float));
-  return matrix;
-}
+inline Matrix from_row(const Matrix& matrix, int64_t row) { return advanced(matrix, row * matrix.stride); }
 
 inline Epilogue from_row(Epilogue epilogue, int64_t row) {
   epilogue.output = from_row(epilogue.output, row), epilogue.residual = from_row(epilogue.residual, row);

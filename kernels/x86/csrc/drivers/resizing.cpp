@@ -95,9 +95,7 @@ void resize_bilinearly(const Matrix& input, const Resizing& resizing, const Epil
   const Microkernels& micro = microkernels();
   const int64_t size = g.output[2] * g.channels;
   const std::vector<Blend> rows = sources_along(resizing, 1), columns = sources_along(resizing, 2);
-  const bool is_plain = !epilogue.output.quantized && !epilogue.residual.data &&
-                        epilogue.activation == Activation::kNone && epilogue.low == -INFINITY &&
-                        epilogue.high == INFINITY;
+  const bool is_plain = only_stores_floats(epilogue);
   for_each_band(g, 4 * size, [&, lines = StretchedLines(input, g, columns.data())](int64_t begin, int64_t end) mutable {
     for (int64_t line = begin; line < end; ++line) {
       const Blend row = rows[line % g.output[1]];
