@@ -28,7 +28,7 @@ class CUDAQuantizer(Quantizer):
         inputs, weights = config.input_activation, config.weight
         if weights is None or weights.dynamic or weights.format.bits > 8 or len(weights.block or ()) > 2:
             return False
-        return inputs is None or _multiply_as_bytes(inputs, weights)
+        return not weights.format.table and (inputs is None or _multiply_as_bytes(inputs, weights))
 
     def annotate(self, model: GraphModule) -> None:
         annotate_stacks(self, model)

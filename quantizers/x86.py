@@ -15,7 +15,6 @@ from pt2e_quant import patterns
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, is_float, is_written, op_of, operand, same_shape, value
-from pt2e_quant.kernels.x86 import grouped
 from pt2e_quant.layers.kinds.convolution import AnyConvolution, Convolution
 from pt2e_quant.patterns import Match, Pattern, Step
 from pt2e_quant.patterns.match import annotate_node, is_free
@@ -25,7 +24,7 @@ from pt2e_quant.quantizers.attention import respell_attention
 from pt2e_quant.quantizers.fusions import ACTIVATION, EPILOGUE, LAYER, RECURRENT, RESIDUAL
 from pt2e_quant.quantizers.weights import annotate_stacks, annotate_tables, in_runnable_groups
 from pt2e_quant.specs import QuantizationSpec
-from pt2e_quant.specs.presets import QuantizationConfig, for_convolutions
+from pt2e_quant.specs.presets import GROUPED_INPUTS, TOKEN_INPUTS, QuantizationConfig, for_convolutions
 
 aten = torch.ops.aten
 
@@ -100,9 +99,7 @@ class X86Quantizer(Quantizer):
         inputs, weights = config.input_activation, config.weight
         if weights is None or weights.dynamic or weights.format.bits > 8 or len(weights.block or ()) > 2:
             return False
-        if weights.format.group_size % grouped.BLOCK:
-            return False
-        if inputs is None:
+        if inputs is None or (inputs == GROUPED_INPUTS and weights.format.name == "lut4"):
             return True
         if inputs.dynamic:
             is_affine_int8 = str(inputs.format) == "int8" and not inputs.symmetric
@@ -127,8 +124,10 @@ class X86Quantizer(Quantizer):
     def _annotate_layer(self, match: Match, config: QuantizationConfig, weights: QuantizationSpec | None) -> None:
         inputs = config.input_activation
         assert weights is not None
+        weights = for_convolutions(weights) if AnyConvolution.of(match.node) else weights
+        if inputs == GROUPED_INPUTS and weights != config.weight:  # only lut4's kernel takes those
+            inputs = TOKEN_INPUTS
         if AnyConvolution.of(match.node):
-            weights = for_convolutions(weights)
             if inputs and inputs.dynamic:
                 per_image = inputs.format.is_integer and not _embeds_patches(match)
                 inputs = replace(inputs, block=(1, ...)) if per_image else None

@@ -75,6 +75,8 @@ def suits_scaled_gemm(
 
 
 def can_pack(format: Format, block: tuple[int, ...], inputs: int) -> bool:
+    if format.table:
+        return False
     return format.bits <= 8 and len(block) == 2 and (not 0 < block[1] < inputs or block[1] % SMALLEST_GROUP == 0)
 
 

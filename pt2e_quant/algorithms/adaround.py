@@ -10,6 +10,7 @@ from pt2e_quant.algorithms.algorithm import Algorithm
 from pt2e_quant.algorithms.fitting import search
 from pt2e_quant.algorithms.fitting.layer import Layer
 from pt2e_quant.algorithms.fitting.least_squares import quadratic_of
+from pt2e_quant.numerics import affine
 from pt2e_quant.numerics.formats import Format
 
 _DAMPING = 0.01
@@ -37,7 +38,7 @@ class AdaRound(Algorithm):
         layer.weight = layer.as_weight(ideal)
         scale, zero_point = (layer.as_matrices(search.per_weight(values, layer)) for values in layer.qparams)
         exact = ideal / scale + zero_point
-        learned, nearest = self._learn(exact, scale, root @ root.mT, format), search.nearest(exact, format)
+        learned, nearest = self._learn(exact, scale, root @ root.mT, format), affine.nearest(exact, format)
         errors = [(((codes - exact) * scale) @ root).square().sum(2, keepdim=True) for codes in (learned, nearest)]
         quadratic.finish(layer, (learned.where(errors[0] < errors[1], nearest) - zero_point) * scale)
 

@@ -6,21 +6,20 @@ import torch
 from torch import Tensor
 
 from pt2e_quant.algorithms.algorithm import Algorithm
-from pt2e_quant.algorithms.fitting import search
-from pt2e_quant.algorithms.fitting.layer import Layer
+from pt2e_quant.algorithms.fitting import feedback, search
+from pt2e_quant.algorithms.fitting.layer import Layer, zero_points_of
 from pt2e_quant.algorithms.fitting.least_squares import quadratic_of
-from pt2e_quant.numerics.formats import Format
-
-_INPUTS_AT_ONCE = 64
+from pt2e_quant.algorithms.statistics.data import Sight
+from pt2e_quant.numerics.affine import QParams
 
 
 @dataclass(frozen=True)
 class GPTQ(Algorithm):
     """With `correct`, it aims at the float model's output, so that a layer also makes up for the errors before it.
 
-    Scales are chosen first, so rounding the strongest inputs first, with `activation_order`, leaves groups in place.
-    `damping` is added to the Hessian's diagonal, as a share of its mean. With `clip`, the scales of low-bit weights
-    are searched again, with each weight's error counted by what it will cost.
+    `activation_order` rounds the strongest inputs first, and leaves groups in place. `damping` is added to the
+    Hessian's diagonal, as a share of its mean. With `clip`, the scales of low-bit weights are searched again, by the
+    error that they leave in the layer's output.
     """
 
     damping: float = 0.01
@@ -32,30 +31,40 @@ class GPTQ(Algorithm):
         self._require("damping", 1e-6, 100)
 
     def fit(self, layer: Layer) -> None:
-        quadratic = quadratic_of(layer, self.damping, ordered=self.activation_order, correct=self.correct)
+        clips = self.clip and layer.encoding.format.bits < 8  # more bits gain little; a rare input may need its weight
+        size = _group_size(layer) if clips else 0
+        quadratic = quadratic_of(layer, self.damping, ordered=self.activation_order, correct=self.correct, runs=size)
         if quadratic is None:
             return
         root, order, ideal, *_ = quadratic
         layer.weight = layer.as_weight(ideal)
-        if self.clip and layer.encoding.format.bits < 8:  # more bits gain little, and a rare input may need its weight
+        if clips and not size:
             costs = root.diagonal(dim1=1, dim2=2).square()[:, None, order.argsort()]
             layer.qparams = search.least_error_scales(layer, layer.as_weight((costs / costs.max()).expand(ideal.shape)))
-        scale, zero_point = (layer.as_matrices(search.per_weight(values, layer)) for values in layer.qparams)
-        by_input = (values.permute(2, 0, 1)[order] for values in (ideal, scale, zero_point))
-        rounded = _round_in_turn(root, *by_input, format=layer.encoding.format)
-        quadratic.finish(layer, rounded[order.argsort()].permute(1, 2, 0))
+        rounder = (
+            feedback.with_searched_scales(layer, quadratic, size)
+            if size
+            else feedback.with_fixed_scales(layer, quadratic)
+        )
+        rounded, scales = self._round(layer, ideal, rounder)
+        if scales is not None:
+            layer.qparams = QParams(scales.flatten(0, 1).contiguous(), zero_points_of(layer))
+        quadratic.finish(layer, rounded)
+
+    def _round(self, layer: Layer, ideal: Tensor, rounder: feedback.Rounder) -> feedback.Rounded:
+        return rounder(ideal, torch.arange(ideal.shape[1], device=ideal.device))
 
 
-def _round_in_turn(root: Tensor, ideal: Tensor, scale: Tensor, zero_point: Tensor, *, format: Format) -> Tensor:
-    """Round [inputs, groups, outputs] from the last input down. The root is triangular, so no inverse is needed."""
-    influence = (root / root.diagonal(dim1=1, dim2=2)[:, None]).permute(1, 2, 0)  # [from, on, groups]
-    wanted, rounded = ideal.clone(), torch.empty_like(ideal)
-    for end in range(len(ideal), 0, -_INPUTS_AT_ONCE):
-        start = max(end - _INPUTS_AT_ONCE, 0)
-        for index in reversed(range(start, end)):
-            codes = search.nearest(torch.addcdiv(zero_point[index], wanted[index], scale[index]), format)
-            rounded[index] = codes.sub_(zero_point[index]).mul_(scale[index])
-            wanted[start:index].addcmul_(influence[index, start:index, :, None], ideal[index] - rounded[index])
-        errors = (ideal[start:end] - rounded[start:end]).transpose(0, 1)
-        wanted[:start] += (influence[start:end, :start].permute(2, 1, 0) @ errors).transpose(0, 1)
-    return rounded
+@dataclass(frozen=True)
+class Fast(GPTQ):
+    """GPTQ on one pass of the float model, without gradients."""
+
+    correct: bool = False
+    sight = Sight.INPUTS
+
+
+def _group_size(layer: Layer) -> int:
+    """Return the size of the groups that a matrix's rows have, if they have any."""
+    is_grouped = len(layer.block) == 2 and layer.block[0] == 1 and layer.block[1] > 1
+    lists_outputs_first = torch.equal(layer.as_matrices(layer.weight).flatten(0, 1), layer.weight)
+    return layer.block[1] if is_grouped and lists_outputs_first else 0

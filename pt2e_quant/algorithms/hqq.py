@@ -60,12 +60,12 @@ class _Fitting:
 
     def error(self, qparams: QParams) -> Tensor:
         steps = self._steps(qparams)
-        return self._mean(search.nearest(steps, self._format).sub_(steps).square_()) * qparams.scale.square()
+        return self._mean(affine.nearest(steps, self._format).sub_(steps).square_()) * qparams.scale.square()
 
     def improved(self, qparams: QParams, stiffness: float) -> QParams:
         """Set the outlying errors aside, and regress the rest of each weight on its code."""
         steps = self._steps(qparams)
-        codes = search.nearest(steps, self._format)
+        codes = affine.nearest(steps, self._format)
         errors = steps - codes
         sizes = errors.abs().clamp_(min=1e-6)
         outliers = (sizes - sizes.pow(_NORM - 1) / stiffness).clamp_(min=0).copysign_(errors)

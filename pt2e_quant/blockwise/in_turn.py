@@ -1,25 +1,28 @@
 """Reads, calibrates and quantizes a model's pieces one after another, so that only one is in float at a time."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from contextlib import closing
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
+from pt2e_quant.algorithms.runs.recovery import sight_for
+from pt2e_quant.algorithms.statistics.data import Sight
 from pt2e_quant.blockwise import joining, memory, repeats
 from pt2e_quant.blockwise.cutting import Piece, Pieces
 from pt2e_quant.blockwise.settings import Settings
+from pt2e_quant.blockwise.surroundings import Surroundings, run_node
 from pt2e_quant.flow.batches import progress
 from pt2e_quant.flow.normalize import IS_NORMAL, inlined, normalize
-from pt2e_quant.graph.nodes import attribute
 
 
 def quantize(
     pieces: Pieces, model: nn.Module, batches: Iterable[Sequence[Tensor]] | None, settings: Settings
 ) -> GraphModule:
     """Return one graph. The pieces were cut from a copy of the model, whose weights are read as they are needed."""
-    shell = pieces.shell
+    shell, settings = pieces.shell, replace(settings, joins_pieces=True)
 
     def read(piece: Piece) -> GraphModule:
         return _with_weights(piece, model, settings.dtype, settings.device)
@@ -31,19 +34,28 @@ def quantize(
             for piece in progress([shell, *pieces.blocks], "Quantizing", "block")
         )
         return joining.joined(Pieces(shell, blocks, pieces.input_count))
-    shell, blocks = shell._replace(graph=inlined(read(shell))), []
-    flows = [joining.Flow(shell, batch, _run) for batch in batches]
-    for index, piece in enumerate(progress(pieces.blocks, "Quantizing", "block")):
-        # Each block sees what the quantized ones before it give, and so can make up for their errors.
-        inputs = [flow.values(piece.inputs) for flow in flows]
-        blocks.append(piece._replace(graph=settings.quantize(read(piece), inputs)))
-        needed = {number for later in (shell, *pieces.blocks[index + 1 :]) for number in later.inputs}
-        for flow, given in zip(flows, inputs, strict=True):
-            with torch.no_grad():
-                flow.known.update(zip(piece.outputs, blocks[-1].graph(*given), strict=True))
-            flow.known = {number: tensor for number, tensor in flow.known.items() if number in needed}
-    shell = shell._replace(graph=settings.quantize(shell.graph, [flow.values(shell.inputs) for flow in flows]))
-    return joining.joined(Pieces(shell, blocks, pieces.input_count))
+    pieces, batches = pieces._replace(shell=shell._replace(graph=inlined(read(shell)))), list(batches)
+    with closing(Surroundings(pieces, read, batches)) as surroundings:
+        if looks_around := sight_for(settings.algorithms) >= Sight.GRADIENTS:
+            surroundings.measure()
+        flows = [joining.Flow(pieces.shell, batch, run_node) for batch in batches]
+
+        def quantized(piece: Piece, graph: GraphModule) -> Piece:
+            # Each block sees what the quantized ones before it give, and so can make up for their errors.
+            inputs = [flow.values(piece.inputs) for flow in flows]
+            return piece._replace(
+                graph=settings.quantize(graph, surroundings.around(piece, inputs) if looks_around else inputs)
+            )
+
+        blocks = []
+        for index, piece in enumerate(progress(pieces.blocks, "Quantizing", "block")):
+            blocks.append(quantized(piece, read(piece)))
+            needed = {number for later in (shell, *pieces.blocks[index + 1 :]) for number in later.inputs}
+            for flow in flows:
+                with torch.no_grad():
+                    flow.known.update(zip(piece.outputs, blocks[-1].graph(*flow.values(piece.inputs)), strict=True))
+                flow.known = {number: tensor for number, tensor in flow.known.items() if number in needed}
+        return joining.joined(Pieces(quantized(pieces.shell, pieces.shell.graph), blocks, pieces.input_count))
 
 
 def in_float(pieces: Pieces, model: nn.Module, dtype: torch.dtype, device: torch.device) -> GraphModule:
@@ -68,8 +80,3 @@ def _with_weights(piece: Piece, model: nn.Module, dtype: torch.dtype | None, dev
         return done[weight]
 
     return repeats.with_weights(piece.graph, weight_named)
-
-
-@torch.no_grad()
-def _run(node: Node, args: Any, kwargs: Any) -> Any:
-    return attribute(node) if node.op == "get_attr" else node.target(*args, **kwargs)  # type: ignore[operator]

@@ -13,9 +13,10 @@ from pt2e_quant.blockwise.cutting import Piece, Pieces
 from pt2e_quant.flow.unlower import remember_pieces
 from pt2e_quant.graph import guard
 from pt2e_quant.graph.modules import editable_copy, finish
-from pt2e_quant.graph.nodes import attribute, note, notes, shape
+from pt2e_quant.graph.nodes import attribute, note, notes, operand, shape
 from pt2e_quant.graph.state import Model
-from pt2e_quant.layers.records import LOWERED, Layer
+from pt2e_quant.layers import Reason
+from pt2e_quant.layers.records import LOWERED, Layer, describe_rotation
 
 
 class Flow:
@@ -55,6 +56,7 @@ def joined(pieces: Pieces) -> GraphModule:
     for node in _computing(shell):
         flow.value_of(node)
     copier.graph.output(flow.values(shell.outputs[:1]))
+    _cancel_rotations(copier.graph)
     structures = pytree.tree_structure(((0,) * len(inputs), {})), pytree.tree_structure((0,))
     set_call_signature(copier.graph, [node.name for node in inputs], *structures)
     model = Model(copier.children, copier.graph).eval()
@@ -63,6 +65,16 @@ def joined(pieces: Pieces) -> GraphModule:
     model.meta[LOWERED] = _records(model, zip(["", *prefixes], [shell, *pieces.blocks], strict=True))
     remember_pieces(model, (piece.graph for piece in (shell, *pieces.blocks)))
     return model
+
+
+def _cancel_rotations(graph: Graph) -> None:
+    """One piece rotates its result back, and the next would rotate it again."""
+    for node in [node for node in graph.nodes if notes(node).get("rotation") == "into"]:
+        if notes(back := operand(node)).get("rotation") == "out of":
+            node.replace_all_uses_with(operand(back))
+            for each in (node, operand(node, 1), back, operand(back, 1)):
+                if not each.users:
+                    graph.erase_node(each)
 
 
 def with_shapes(model: GraphModule) -> GraphModule:
@@ -107,13 +119,14 @@ def _records(model: GraphModule, pieces: Iterable[tuple[str, Piece]]) -> list[La
     positions = {each.get("origin"): position for position, each in enumerate(noted)}
     records, tensors, position = list[Layer](), dict[tuple[str, int], int](), 0
     for prefix, piece in pieces:
-        for layer in piece.graph.meta.get(LOWERED, ()):
+        for layer in (each for each in piece.graph.meta.get(LOWERED, ()) if each.reason != Reason.ROTATION.value):
             origin = _named(prefix, layer.origin)
             position = positions.get(origin or "", position)
             numbers = tuple(tensors.setdefault((prefix, each), len(tensors)) for each in layer.detail.tensors)
             detail = layer.detail._replace(origin=_named(prefix, layer.detail.origin), tensors=numbers)
             records.append(replace(layer, origin=origin, position=position, detail=detail))
-    return records
+    rotations = ((position, node) for position, node in enumerate(model.graph.nodes) if "rotation" in notes(node))
+    return records + [replace(describe_rotation(node), position=position) for position, node in rotations]
 
 
 def _named(prefix: str, origin: str | None) -> str | None:

@@ -20,7 +20,7 @@ from pt2e_quant.flow.prepare import observer_nodes
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph.modules import Program, opened
 from pt2e_quant.graph.nodes import graphs
-from pt2e_quant.graph.state import KEEPS_STRUCTURE
+from pt2e_quant.graph.state import IS_PIECE, KEEPS_STRUCTURE
 from pt2e_quant.layers.records import LOWERED, Layer, describe_layers, require_none_in_float
 from pt2e_quant.quantizers.recipe import Recipe
 from pt2e_quant.quantizers.torchao_adapter import adapt
@@ -34,6 +34,7 @@ class Settings:
     strict: bool
     device: torch.device
     keeps_structure: bool = False  # whether recovery methods must do without new ops and tensors
+    joins_pieces: bool = False
 
     @classmethod
     def of(
@@ -57,6 +58,10 @@ class Settings:
         """What a checkpoint's floats are widened to. The CPU's kernels take float32."""
         return torch.float32 if self.device.type == "cpu" else None
 
+    @property
+    def is_static(self) -> bool:
+        return any(each.selection.everywhere and each.selection.everywhere.is_static for each in self._quantizers())
+
     def require_selectors(self, model: nn.Module) -> None:
         """No piece can tell that a name is misspelled, since it may be another piece's."""
         for each in self._quantizers():
@@ -67,6 +72,8 @@ class Settings:
         prepared = api.prepare_pt2e(program, self.quantizer)
         if self.keeps_structure:
             prepared.meta[KEEPS_STRUCTURE] = True
+        if self.joins_pieces:
+            prepared.meta[IS_PIECE] = True
         memory.garbage.expect(prepared)
         if any(map(observer_nodes, graphs(prepared))):
             prepared = api.complete(prepared, batches, self.backend, self.algorithms, strict=self.strict)

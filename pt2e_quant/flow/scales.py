@@ -9,7 +9,7 @@ from pt2e_quant.graph.constants import evaluate
 from pt2e_quant.graph.nodes import attribute, describe, operand, value
 from pt2e_quant.layers import weights_of
 from pt2e_quant.layers.kind import Affine
-from pt2e_quant.numerics import block_scales, blocks
+from pt2e_quant.numerics import affine, block_scales, blocks
 from pt2e_quant.observers import Observer
 from pt2e_quant.observers.given import DerivedObserver, ForeignObserver, GivenObserver, writes_own_ops
 
@@ -86,7 +86,7 @@ def _require_data(observer: Observer, node: Node) -> None:
 def _settle(observer: Observer, node: Node) -> GivenObserver:
     _require_data(observer, node)
     where, (scale, zero_point) = _place_of(node), observer.qparams()
-    if not (scale.isfinite() & (scale > 0)).all():
+    if not affine.are_valid(scale, observer.encoding.format):
         raise QuantizationError(
             f"The scale for {where} is not a positive number. Check its observer or its derive_qparams_fn."
         )
@@ -114,4 +114,4 @@ def _leave_room_for_bias(layer: Node, settled: dict[str, Observer]) -> None:
     block = blocks.resolve(weights.encoding.block, value(operand(layer, 1)).dim())
     if weights.encoding.block is None or blocks.channel_axis(block) is not None:
         per_scale = least.view(scale.shape) if least.numel() == scale.numel() else least.max()
-        weights.given = weights.given._replace(scale=torch.maximum(scale, per_scale))
+        weights.given = weights.given._replace(scale=torch.maximum(scale.abs(), per_scale).copysign(scale))

@@ -19,6 +19,7 @@ from pt2e_quant.graph.sketch import Sketch, tensors_of
 INITIAL_STATE = "pt2e_quant_initial_state"  # in a prepared module's meta: the buffers as they were before calibration
 # In a prepared module's meta: recovery may change its tensors, but add none, since other code is to run them.
 KEEPS_STRUCTURE = "pt2e_quant_keeps_structure"
+IS_PIECE = "pt2e_quant_is_piece"  # in a prepared module's meta: it will be joined with others to a decoder
 _REMEDY = "Quantize both models in the same way, or move the whole model with pt2e_quant.save and pt2e_quant.load."
 
 Runner = Callable[[GraphModule, tuple[Any, ...], dict[str, Any]], Any]  # stands in for a call of a model's `forward`

@@ -18,12 +18,14 @@ from pt2e_quant.blockwise.settings import Settings
 from pt2e_quant.decoding.cache import KVCache
 from pt2e_quant.flow.lower import Backend
 from pt2e_quant.hf import calibration as data
-from pt2e_quant.hf import generating, in_place, loading, sentences, tracing
+from pt2e_quant.hf import generating, in_place, loading, own_text, sentences, tracing
 from pt2e_quant.hf.compressed import schemes
 from pt2e_quant.hf.compressed.restriction import restricted
 from pt2e_quant.hf.in_place_limit import limit_of
 from pt2e_quant.hf.model import Quantized, extended
 from pt2e_quant.layers.records import LOWERED
+
+_INT8 = "w8a8-dynamic"
 
 
 def quantize(
@@ -40,7 +42,8 @@ def quantize(
     """Return a quantized transformers model that serves where the float one did. A given model stays as it is.
 
     `model` may be a name on the hub, or a folder. `config` is by default "w8a8-dynamic", with "w8" for the layer that
-    gives logits of tokens. `calibration` holds texts, or batches as a tokenizer or a processor returns them. `kv_cache`
+    gives logits of tokens. `calibration` holds texts, or batches as a tokenizer or a processor returns them.
+    For `algorithms`, a decoder can write its own. `kv_cache`
     is torch.float32, float16 or int8, and by default 16 bits wide. With `format="compressed-tensors"`, the model stays
     within what that format holds, or is refused before it is calibrated.
     The rest is as for `pt2e_quant.quantize`.
@@ -49,7 +52,7 @@ def quantize(
     if format not in (None, schemes.NAME):
         raise QuantizationError(f"hf.quantize takes no format {format!r}. Use '{schemes.NAME}', or leave it out.")
     device = None if _is_name(model) else _device_of(model)
-    settings = Settings.of(backend, "w8a8-dynamic" if config is None else config, algorithms, strict, device)
+    settings = Settings.of(backend, _INT8 if config is None else config, algorithms, strict, device)
     given: Any = _float_model(os.fspath(model)) if _is_name(model) else model  # type: ignore[arg-type]
     settings.require_selectors(given)
     if format is not None:
@@ -107,11 +110,26 @@ def _generating(
         calls = batches and data.source_calls(batches, traced.interface, model, result.get_encoder(), like)
     else:
         result = memory.with_tensors(model, lambda tensor: tensor)
+        batches = [*(batches or ()), *_own_batches(model, traced, settings, has_data=batches is not None)] or None
         calls = batches and data.decoder_calls(batches, traced.interface, settings.device)
     graph = in_turn.quantize(traced.pieces, model, calls, settings)
     if not model.config.is_encoder_decoder:
         settings.require_any_quantized(graph.meta[LOWERED])
     return generating.serving(result, graph, traced.interface, kv_cache, like)
+
+
+def _own_batches(
+    model: PreTrainedModel, traced: tracing.Traced, settings: Settings, *, has_data: bool
+) -> list[data.Batch]:
+    """In int8, the model writes several times as fast as in float, and its weights take less memory."""
+    tokens = own_text.tokens_wanted(model, settings.algorithms, has_data=has_data, is_static=settings.is_static)
+    if not tokens:
+        return []
+    writer = model
+    if settings.backend.decoder:
+        plain = Settings.of(settings.backend, _INT8, None, False, settings.device)
+        writer = _generating(model, traced, None, plain, None)
+    return [{"input_ids": each} for each in own_text.write(writer, model, tokens, traced.interface.limit)]
 
 
 def _require_plain(model: nn.Module, kv_cache: torch.dtype | None) -> None:

@@ -31,6 +31,7 @@ class Reason(Enum):
     NOT_CALLED = "no example or batch reaches it"
     ADDED = "it is only added to the input, as a table of positions is"
     BIAS = "it holds the biases of experts"
+    ROTATION = "it is a rotation that a recovery method added"
     SCALE = "it is a norm's scale, a mask or a fixed table that scales each value once"
 
 

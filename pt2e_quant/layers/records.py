@@ -33,7 +33,9 @@ from pt2e_quant.qdq.ops import QUANTIZE
 from pt2e_quant.qdq.read import dequantized, read
 
 LOWERED = "pt2e_quant_lowered"  # in a lowered module's meta: its layers' records
-_ALLOWED_IN_FLOAT = (Reason.ROUTER.value, Reason.SCALE.value, Reason.BIAS.value, Reason.ADDED.value)
+_ALLOWED_IN_FLOAT = tuple(
+    each.value for each in (Reason.ROUTER, Reason.SCALE, Reason.BIAS, Reason.ADDED, Reason.ROTATION)
+)
 _MOST_NAMED = 20
 
 
@@ -45,6 +47,8 @@ class Detail(NamedTuple):
     input_factors: Any = 1.0  # by which recovery methods divided the channels, as lists that broadcast
     output_factors: Any = 1.0
     tensors: tuple[int, ...] = ()  # a number for each stored tensor that it reads as a weight
+    rotated_input: bool = False
+    output_rotation: int = 0  # the width of the runs that were rotated after that division
 
 
 @dataclass(frozen=True)
@@ -144,7 +148,9 @@ def _by_node(module: GraphModule) -> dict[Node, list[Layer]]:
     written = {node for inner in graphs(module) for node in aliasing.written(inner.graph)}
     described = {}
     for node in all_nodes(module):
-        if has_stored_weights(node, written):
+        if "rotation" in notes(node):
+            described[node] = [describe_rotation(node)]
+        elif has_stored_weights(node, written):
             described[node] = [tally.count(_describe_layer(node), layers.weights_of(node))]
         elif uses.get(node):
             described[node] = [tally.count(_describe_use(node, use, uses[node]), [use.stored]) for use in uses[node]]
@@ -195,7 +201,18 @@ def _describe_layer(node: Node) -> Layer:
             notes(node).get("origin"),
             _range_of(inputs[0]) if inputs else None,
             *(notes(node).get(name, 1.0) for name in ("input_factors", "output_factors")),
+            rotated_input=notes(node).get("rotated_input", False),
+            output_rotation=notes(node).get("output_rotation", 0),
         ),
+    )
+
+
+def describe_rotation(node: Node) -> Layer:
+    x, matrix = node.all_input_nodes
+    name, work = f"rotation {notes(node)['rotation']} {layer_name(node)}", elements(x) * len(value(matrix))
+    formats, position = (_format_of(matrix), _format_of(x)), notes(node).get("position", 0)
+    return Layer(
+        name, op_name(node), *formats, _bytes_of(matrix), work, False, reason=Reason.ROTATION.value, position=position
     )
 
 
@@ -239,7 +256,7 @@ def _reason_for(use: Use) -> str | None:
 
 
 def _are_integers(factors: list[Node]) -> bool:
-    return all(quantized is not None and quantized.format.is_integer for quantized in map(dequantized, factors))
+    return all(quantized is not None and quantized.format.has_integer_values for quantized in map(dequantized, factors))
 
 
 def _format_of(node: Node) -> str:

@@ -1,11 +1,12 @@
 """Choosing scales, quantizing and dequantizing: value = (code - zero_point) * scale."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pt2e_quant.numerics import block_scales, blocks, minifloats
+from pt2e_quant.numerics import block_scales, blocks, minifloats, tables
 from pt2e_quant.numerics.blocks import Sizes
 from pt2e_quant.numerics.formats import Format
 
@@ -33,7 +34,8 @@ def choose_qparams(
     """Map each range onto a format so that zero stays exact.
 
     With `short_scale`, scales are rounded up to bfloat16, as kernels and files store those of groups. A block-scaled
-    format has a rule of its own, which needs the ranges of all the tensor's blocks.
+    format has a rule of its own, which needs the ranges of all the tensor's blocks. A table is mirrored, by a negative
+    scale, where its steps are then finer.
     """
     low, high = low.double().clamp(max=0), high.double().clamp(min=0)
     if format.scale_format:
@@ -42,7 +44,11 @@ def choose_qparams(
     symmetric = symmetric or not format.is_integer
     middle = (format.max + 1 + format.min) // 2 if format.min >= 0 else 0
     below, above = middle - format.min, format.max - middle
-    if not symmetric:
+    is_mirrored = None
+    if format.table:
+        upright, mirrored = (torch.maximum(ends[0] / below, ends[1] / above) for ends in ((-low, high), (high, -low)))
+        scale, is_mirrored = torch.minimum(upright, mirrored), mirrored < upright
+    elif not symmetric:
         scale = (high - low) / (format.max - format.min)
     elif format.bits >= 8:
         scale = torch.maximum(-low, high) / min(below, above)
@@ -51,6 +57,8 @@ def choose_qparams(
     scale = torch.where(scale == 0, 1.0, scale.clamp(min=smallest)).float()
     if short_scale:
         scale = ((scale.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
+    if is_mirrored is not None:
+        scale = torch.where(is_mirrored, -scale, scale)
     if symmetric:
         return QParams(scale, torch.full_like(scale, middle, dtype=torch.int32))
     return QParams(scale, (format.min - (low / scale).round()).clamp(format.min, format.max).to(torch.int32))
@@ -73,7 +81,8 @@ def quantize(x: Tensor, qparams: QParams, format: Format, sizes: Sizes) -> Tenso
     exact = torch.float64 if format.bits > 16 else torch.float32  # float32 cannot count to 2^31
     steps = blocks.split(x, sizes).to(exact) * blocks.spread(1.0 / qparams.scale.to(exact))
     if not format.is_integer:
-        return minifloats.encode(blocks.join(steps, x.shape), format)
+        encoded: Tensor = _coding_of(format).encode(blocks.join(steps, x.shape), format)
+        return encoded
     zero_point = blocks.spread(qparams.zero_point)
     codes = (steps + zero_point).round() if zero_point.is_floating_point() else steps.round() + zero_point
     return blocks.join(codes.clamp(format.min, format.max), x.shape).to(format.dtype)
@@ -82,8 +91,27 @@ def quantize(x: Tensor, qparams: QParams, format: Format, sizes: Sizes) -> Tenso
 def dequantize(codes: Tensor, qparams: QParams, format: Format, sizes: Sizes) -> Tensor:
     """Return the float32 values of codes."""
     exact = torch.float64 if format.bits > 16 else torch.float32
-    steps = blocks.split(codes.to(exact) if format.is_integer else minifloats.decode(codes, format), sizes)
+    steps = blocks.split(codes.to(exact) if format.is_integer else _coding_of(format).decode(codes, format), sizes)
     return blocks.join((steps - blocks.spread(qparams.zero_point)) * blocks.spread(qparams.scale), codes.shape).float()
+
+
+def nearest(steps: Tensor, format: Format) -> Tensor:
+    """Round to a format's values."""
+    return rounder(format, steps.device)(steps)
+
+
+def rounder(format: Format, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Return `nearest` for a loop."""
+    if format.is_integer:
+        return lambda steps: steps.round().clamp_(format.min, format.max)
+    if format.has_integer_values:
+        return tables.rounder(format, device)
+    coding = _coding_of(format)
+    return lambda steps: coding.decode(coding.encode(steps, format), format)
+
+
+def are_valid(scale: Tensor, format: Format) -> bool:
+    return bool((scale.isfinite() & (scale != 0 if format.table else scale > 0)).all())
 
 
 def quantize_in_parts(x: Tensor, qparams: QParams, format: Format, sizes: Sizes) -> Tensor:
@@ -98,3 +126,7 @@ def quantize_in_parts(x: Tensor, qparams: QParams, format: Format, sizes: Sizes)
         own = qparams if sizes[0] == -1 else QParams(*(values[first : first + count] for values in qparams))
         codes[rows] = quantize(x[rows], own, format, sizes)
     return codes
+
+
+def _coding_of(format: Format) -> Any:
+    return tables if format.table else minifloats

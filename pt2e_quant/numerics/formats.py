@@ -6,28 +6,50 @@ import torch
 
 from pt2e_quant.base.errors import QuantizationError
 
+# fmt: off
+_TABLES = {
+    # Spaced for bell-shaped weights whose largest magnitude lands on -32. Six bits keep the products within 16.
+    "lut4": (-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 28),
+    # QLoRA's NormalFloat: quantiles of the normal distribution.
+    "nf4": (
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+        -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+        0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ),
+}
+# fmt: on
+
 
 @dataclass(frozen=True)
 class Format:
-    """A set of representable values: integers from `min` to `max`, or a small floating-point type."""
+    """A set of representable values: integers from `min` to `max`, a small floating-point type, or a table."""
 
     name: str
     bits: int
     min: float
     max: float
     dtype: torch.dtype  # holds one code when codes are not packed
-    mantissa_bits: int | None = None  # None for integers
+    mantissa_bits: int | None = None  # None for integers and tables
     # A block-scaled format also says how many values share a scale, and what that is: "e8m0" or "e4m3".
     group_size: int = 0
     scale_format: str | None = None
 
     @property
     def is_integer(self) -> bool:
-        return self.mantissa_bits is None
+        return self.mantissa_bits is None and not self.table
+
+    @property
+    def has_integer_values(self) -> bool:
+        return self.mantissa_bits is None and all(isinstance(value, int) for value in self.table)
+
+    @property
+    def table(self) -> tuple[float, ...]:
+        """The ascending values that the codes index, if they do. The scales of such a format may be negative."""
+        return _TABLES.get(self.name, ())
 
     @property
     def lowest_code(self) -> int:
-        """The lowest integer that the bits can hold, whatever the range. For a float format it is 0."""
+        """The lowest integer that the bits can hold, whatever the range. For any other format it is 0."""
         return int(FORMATS[self.name].min) if self.is_integer else 0
 
     @property
@@ -81,6 +103,7 @@ FORMATS = {
         _E2M1,
         replace(_E2M1, name="mxfp4", group_size=32, scale_format="e8m0"),
         replace(_E2M1, name="nvfp4", group_size=16, scale_format="e4m3"),
+        *(Format(name, 4, table[0], table[-1], torch.uint8) for name, table in _TABLES.items()),
     )
 }
 _TORCH_NAMES = {"float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}

@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
-from pt2e_quant.numerics import affine, blocks
+from pt2e_quant.numerics import affine, blocks, tables
 from pt2e_quant.numerics.affine import QParams
+from pt2e_quant.numerics.formats import Format
 from pt2e_quant.observers.base import Observer
 from pt2e_quant.observers.min_max import MinMaxObserver
 from pt2e_quant.specs import EncodedSpec, Encoding
+
+_TABLE_CANDIDATES = 10
 
 
 class _FittingObserver(MinMaxObserver):
@@ -23,12 +26,12 @@ class _FittingObserver(MinMaxObserver):
         rows = max(1, affine.ELEMENTS_AT_ONCE // x[0].numel()) if sizes[0] == 1 else len(x)
         starts = super().qparams().scale.reshape(blocks.grid(x.shape, sizes)).split(rows)
         fitted = [self.fit(part.float(), sizes, start) for part, start in zip(x.split(rows), starts, strict=True)]
-        self.scale = torch.maximum(self.scale, torch.cat(fitted))
+        self.scale = _wider(self.scale, torch.cat(fitted))
 
     def merge(self, other: Observer) -> None:
         assert isinstance(other, _FittingObserver)
         super().merge(other)
-        self.scale = torch.maximum(self.scale, other.scale)
+        self.scale = _wider(self.scale, other.scale)
 
     def reset(self) -> None:
         super().reset()
@@ -39,16 +42,22 @@ class _FittingObserver(MinMaxObserver):
         raise NotImplementedError
 
 
+def _wider(scale: Tensor, other: Tensor) -> Tensor:
+    return torch.where(scale.abs() > other.abs(), scale, other)
+
+
 class LeastErrorObserver(_FittingObserver):
     """Tries a range of scales for each block of a symmetric weight, and keeps the one with the least squared error."""
 
     def fit(self, x: Tensor, sizes: tuple[int, ...], start: Tensor) -> Tensor:
         format, axes = self.encoding.format, blocks.inner_axes(x.dim())
+        # With a column for each block, every pass runs along long rows, which is twice as fast as along short blocks.
+        values = blocks.split(x, sizes).movedim(axes, list(range(x.dim()))).reshape(-1, start.numel()).contiguous()
+        if format.table:
+            return _fitted_to_table(values, start.flatten(), format).view(start.shape)
         narrowest = {2: 0.4, 3: 0.6, 4: 0.8}.get(format.bits, 0.9)
         factors = torch.tensor([1.0, *torch.linspace(narrowest, 1.08, 14).tolist()], device=x.device)[:, None]
         scales = (factors * start.flatten()).bfloat16().float()
-        # With a column for each block, every pass runs along long rows, which is twice as fast as along short blocks.
-        values = blocks.split(x, sizes).movedim(axes, list(range(x.dim()))).reshape(-1, start.numel()).contiguous()
         steps, codes, errors = torch.empty_like(values), torch.empty_like(values), []
         for reciprocal in 1 / scales:
             torch.round(torch.mul(values, reciprocal, out=steps), out=codes)
@@ -57,9 +66,19 @@ class LeastErrorObserver(_FittingObserver):
         return scales.gather(0, best).view(start.shape)
 
     def qparams(self) -> QParams:
-        if not (self.encoding.symmetric and self.encoding.format.is_integer and self.encoding.format.min < 0):
+        format = self.encoding.format
+        if not (format.table or (self.encoding.symmetric and format.is_integer and format.min < 0)):
             return super().qparams()
         return QParams(self.scale.reshape(self.low.shape), torch.zeros_like(self.low, dtype=torch.int32))
+
+
+def _fitted_to_table(columns: Tensor, start: Tensor, format: Format) -> Tensor:
+    """Round with a few scales, regress the values on each result, and keep the regression that explains most."""
+    nearest, steps = affine.rounder(format, columns.device), columns / start
+    candidates = [nearest(steps / share) for share in tables.shares_to_try(format, _TABLE_CANDIDATES)]
+    products = torch.stack([(codes * steps).sum(0) for codes in candidates])
+    slopes = (products / torch.stack([codes.square_().sum(0) for codes in candidates])).nan_to_num(1)
+    return (start * slopes.gather(0, (products * slopes).max(0, keepdim=True).indices)).bfloat16().float()
 
 
 class MeanMagnitudeObserver(_FittingObserver):

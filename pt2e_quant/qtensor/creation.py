@@ -185,11 +185,13 @@ def _given_qparams(
         return shaped.clone(memory_format=torch.contiguous_format)
 
     scales, zeros = on_grid(scale, "scale").float(), on_grid(0 if zero_point is None else zero_point, "zero_point")
-    if not (scales.isfinite() & (scales > 0)).all():
-        raise QuantizationError("scale must be positive and finite.")
+    if not affine.are_valid(scales, format):
+        raise QuantizationError(f"scale must be {'nonzero' if format.table else 'positive'} and finite.")
     block_scales.require_representable(scales, format, "the tensor")
     if not format.is_integer and zeros.any():
-        raise QuantizationError(f"{format} is a float format, and has no zero point. Leave zero_point out.")
+        raise QuantizationError(
+            f"{format} is {'a table' if format.table else 'a float format'}, and has no zero point. Leave zero_point out."
+        )
     if zeros.is_floating_point() and format.is_integer:
         return QParams(scales, zeros.float())
     if ((zeros.long() < format.min) | (zeros.long() > format.max)).any():

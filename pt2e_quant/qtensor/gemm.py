@@ -14,7 +14,7 @@ from pt2e_quant.kernels.x86 import grouped, packing
 from pt2e_quant.numerics import affine
 from pt2e_quant.qtensor import gpu, layouts, x86
 from pt2e_quant.qtensor.layouts import Description, Parts
-from pt2e_quant.qtensor.rounding import rounded_per_token
+from pt2e_quant.qtensor.rounding import input_encoding, rounded
 from pt2e_quant.qtensor.tensor import QTensor, axes_of, implements, stored
 
 aten = torch.ops.aten
@@ -36,11 +36,11 @@ def for_kernels(codes: Tensor, qparams: affine.QParams, description: Description
     matrix = description.of_matrix if is_stack else description
     format, block = matrix.format, matrix.block
     if not _has_kernel(matrix, codes.device):
-        if format.scale_format and len(block) == 2:
+        if (format.scale_format or format.table) and len(block) == 2:
             return layouts.store(codes, qparams, description._replace(layout=layouts.NO_KERNEL))
         raise QuantizationError(
             f"No kernel takes {format} weights in blocks of {block}. Use a matrix of at most 8 bits, in groups of "
-            f"a multiple of {grouped.BLOCK} inputs."
+            f"{grouped.BLOCK // 2} or a multiple of {grouped.BLOCK} inputs."
         )
     layout_for = gpu.layout_for if gpu.serves(codes.device) else _x86_layout_for
     layout = layout_for(codes.flatten(0, -2), qparams, matrix)
@@ -162,12 +162,11 @@ def apply(x: Tensor, parts: Parts, description: Description) -> Tensor:
         weight = affine.dequantize(codes, qparams, format, description.block)
         if not x.is_floating_point():
             return F.embedding(x, weight)
-        rows = rounded_per_token(x, description.activations) if description.activations else x.float()
-        return F.linear(rows, weight).to(x.dtype)
+        return F.linear(rounded(x, input_encoding(description)).float(), weight).to(x.dtype)
     if not x.is_floating_point():
         return gpu.look_up(x, parts, description)
-    if description.activations and description.layout == layouts.CUDA_LOW_BIT:
-        x = rounded_per_token(x, description.activations).to(x.dtype)
+    if description.layout == layouts.CUDA_LOW_BIT:
+        x = rounded(x, input_encoding(description)).to(x.dtype)
     return gpu.multiply(x, parts, description)
 
 

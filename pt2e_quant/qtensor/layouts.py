@@ -50,7 +50,7 @@ class Description(NamedTuple):
     block: Sizes
     layout: str = FLAT
     zero: float = 0.0  # the zero point of all blocks, if no part holds them
-    activations: str | None = None  # the format that a linear layer's input is quantized to, per token
+    activations: str | None = None  # the format that a linear layer's input is quantized to on each call
 
     @property
     def format(self) -> Format:
@@ -211,7 +211,7 @@ def grouped_arguments(parts: Parts, description: Description) -> GroupedWeights:
         parts["channels"],
         outputs,
         size if 0 < size < inputs else -(-inputs // grouped.BLOCK) * grouped.BLOCK,
-        -1 if format.mantissa_bits is None else format.mantissa_bits,
+        grouped.mantissa_bits_of(format),
         description.zero - format.lowest_code,
     )
 

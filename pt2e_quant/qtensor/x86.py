@@ -11,7 +11,8 @@ from torch import Tensor
 from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
 from pt2e_quant.qtensor import layouts
 from pt2e_quant.qtensor.layouts import Description, Parts
-from pt2e_quant.qtensor.rounding import rounded_per_token
+from pt2e_quant.qtensor.rounding import input_encoding, rounded
+from pt2e_quant.specs import Encoding
 
 
 def multiplies_in_integers(parts: Parts, description: Description) -> bool:
@@ -39,7 +40,7 @@ def experts(parts: Parts, description: Description) -> Callable[[Tensor, Tensor]
     is_padded = matrix[1].shape[0] != count * outputs
 
     def multiply(rows: Tensor, numbers: Tensor) -> Tensor:
-        output = op(rounded_per_token(rows, rounds_to) if rounds_to else rows, *arguments, numbers, count)
+        output = op(rounded(rows, rounds_to), *arguments, numbers, count)
         return output[:, :outputs].contiguous() if is_padded else output
 
     return multiply
@@ -56,14 +57,14 @@ def _int8_arguments(parts: Parts, description: Description) -> tuple[object, ...
     return *parts.values(), torch.zeros_like(parts["scales"]), *reversed(description.shape)
 
 
-def _grouped_arguments(parts: Parts, description: Description) -> tuple[tuple[object, ...], str | None]:
-    """Also name the format of the activations, if the kernel cannot round them itself."""
+def _grouped_arguments(parts: Parts, description: Description) -> tuple[tuple[object, ...], Encoding | None]:
+    """Also give the encoding of the activations, if the kernel cannot round them itself."""
     in_integers = multiplies_in_integers(parts, description)
     arguments = (in_integers, description.shape[1], *layouts.grouped_arguments(parts, description))
-    return arguments, None if in_integers else description.activations
+    return arguments, None if in_integers else input_encoding(description)
 
 
 def _bound(
-    op: Callable[..., Tensor], arguments: tuple[object, ...], rounds_to: str | None = None
+    op: Callable[..., Tensor], arguments: tuple[object, ...], rounds_to: Encoding | None = None
 ) -> Callable[[Tensor], Tensor]:
-    return lambda x: op(rounded_per_token(x, rounds_to) if rounds_to else x, *arguments)
+    return lambda x: op(rounded(x, rounds_to), *arguments)

@@ -16,10 +16,10 @@ from pt2e_quant.flow.batches import Batch, calls
 from pt2e_quant.layers import Reason
 from pt2e_quant.layers.records import Layer
 from pt2e_quant.numerics import blocks
-from pt2e_quant.numerics.formats import as_format
 from pt2e_quant.qtensor import QTensor, gemm
 from pt2e_quant.qtensor.creation import named_weights, writes_to_its_table
 from pt2e_quant.qtensor.finding import copy_sharing_parameters, find_routers
+from pt2e_quant.qtensor.rounding import input_encoding
 from pt2e_quant.qtensor.tensor import stored
 from pt2e_quant.specs import Encoding
 
@@ -72,9 +72,8 @@ def _describe(name: str, module: nn.Module, weight: Tensor) -> Layer:
     if is_table:
         return replace(layer, weights=str(encoding), kernel="a lookup of codes")
     kernel, in_integers = gemm.kernel_for(parts, description)
-    if description.activations:
-        inputs = as_format(description.activations)
-        layer = replace(layer, activations=str(Encoding(inputs, (1, -1), not inputs.is_integer, True)))
+    if inputs := input_encoding(description):
+        layer = replace(layer, activations=str(inputs))
     reason = None if kernel else Reason.NOT_LOWERED.value
     return replace(layer, weights=str(encoding), kernel=kernel, in_integers=in_integers, reason=reason)
 

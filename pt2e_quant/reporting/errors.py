@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from pt2e_quant.algorithms.statistics.noise import Noise, float_pairs
+from pt2e_quant.algorithms.transforms.rotations import rotated, rotation
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.batches import Batch, Call, calls, given_as, peek
 from pt2e_quant.flow.normalize import IS_NORMAL, normalize
@@ -98,6 +99,7 @@ def measure_errors(
 ) -> Measurements:
     """If the model is a part of a larger one, `drifted` has each batch with the errors of the parts before it."""
     origins = {layer.origin: torch.tensor(layer.detail.output_factors) for layer in layers}
+    rotations = {layer.origin: rotation(width) for layer in layers if (width := layer.detail.output_rotation)}
     expected: dict[str, list[Tensor]] = defaultdict(list)
     own: dict[str, Noise] = defaultdict(Noise)
     accumulated: dict[str, Noise] = defaultdict(Noise)
@@ -112,9 +114,15 @@ def measure_errors(
             seen[origin] += 1
             if seen[origin] > len(expected[origin]):
                 return output
-            factors = origins[origin].to(output.device)
-            noises[origin].add(output * factors, wanted := expected[origin][seen[origin] - 1])
-            return wanted / factors if restart else output
+            factors, matrix = origins[origin].to(output.device), rotations.get(origin)
+            upright, wanted = (
+                output if matrix is None else rotated(output, matrix.T),
+                expected[origin][seen[origin] - 1],
+            )
+            noises[origin].add(upright * factors, wanted)
+            if not restart:
+                return output
+            return wanted / factors if matrix is None else rotated(wanted / factors, matrix)
 
         return visit
 
@@ -127,7 +135,7 @@ def measure_errors(
     ops = {notes(node).get("origin"): op_name(node) for node in all_nodes(floats)}
     respelled = {layer.detail.origin for layer in layers if _is_respelled(layer, ops)}
     counted = (layer.detail for layer in layers if layer.activations and layer.detail.origin not in respelled)
-    details = {detail.origin: detail for detail in counted if detail.origin}
+    details = {detail.origin: detail for detail in counted if detail.origin and not detail.rotated_input}
     counts = _counting_inputs(floats, details)
     floats = _probed(floats, origins, keep)
     restarting = _probed(editable_copy(model), origins, comparing(own, restart=True))

@@ -38,6 +38,9 @@ _PER_CHANNEL = (1, -1)
 _PER_TOKEN = (1, -1)
 INT8_WEIGHTS = QuantizationSpec("int8", _PER_CHANNEL, symmetric=True, quant_min=-127)
 TERNARY_WEIGHTS = QuantizationSpec("int2", symmetric=True, quant_min=-1, observer=MeanMagnitudeObserver)
+TOKEN_INPUTS = QuantizationSpec("int8", _PER_TOKEN, dynamic=True)
+GROUPED_INPUTS = QuantizationSpec("int8", (1, 32), symmetric=True, dynamic=True, quant_min=-127)
+_TABLES = {"lut4a8-dynamic": "lut4", "nf4": "nf4"}
 _BLOCK_SCALED = ("mxfp4", "nvfp4")
 PRESETS = (
     "w8a8",
@@ -47,6 +50,7 @@ PRESETS = (
     "fp8",
     "fp6",
     *_BLOCK_SCALED,
+    *_TABLES,
 )
 
 
@@ -73,12 +77,14 @@ def preset(name: str, *, group_size: int = 32, embedding_bits: int = 8) -> Quant
     if name == "fp8":
         inputs = QuantizationSpec("fp8_e4m3", _PER_TOKEN, dynamic=True, symmetric=True)
     elif name.endswith("-dynamic"):
-        inputs = QuantizationSpec("int8", _PER_TOKEN, dynamic=True)
+        inputs = GROUPED_INPUTS if name in _TABLES else TOKEN_INPUTS
     elif "a" in name:
         inputs = QuantizationSpec("int8", observer=HistogramObserver) if name == "w8a8" else QuantizationSpec("int16")
     if name.startswith("fp"):
         format, block = ("fp8_e4m3", _PER_CHANNEL) if name == "fp8" else ("fp6_e3m2", (1, group_size))
         weights = QuantizationSpec(format, block, symmetric=True)
+    elif name in _TABLES:
+        weights = QuantizationSpec(_TABLES[name], (1, group_size), symmetric=True, observer=LeastErrorObserver)
     elif name.startswith("w1.58"):
         weights = TERNARY_WEIGHTS
     else:

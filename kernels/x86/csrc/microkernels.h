@@ -46,6 +46,28 @@ struct Panels {
   int turn, turns;  // so many tiles of rows pass over these panels, and meanwhile fetch those that follow
 };
 
+// What a code stands for, if it is no float with so many bits of mantissa. The last two are tables of 16 values.
+constexpr int kInteger = -1, kLut4 = -2, kNf4 = -3;
+// lut4's values, counted from the lowest, so that they multiply as 6-bit codes do.
+constexpr int kLut4Zero = 32, kLut4Bits = 6;
+constexpr uint8_t kLut4Values[16] = {0, 6, 11, 16, 20, 23, 26, 29, 32, 35, 38, 41, 45, 49, 54, 60};
+constexpr float kNf4Values[16] = {-1.f,
+                                  -0.6961928009986877f,
+                                  -0.5250730514526367f,
+                                  -0.39491748809814453f,
+                                  -0.28444138169288635f,
+                                  -0.18477343022823334f,
+                                  -0.09105003625154495f,
+                                  0.f,
+                                  0.07958029955625534f,
+                                  0.16093020141124725f,
+                                  0.24611230194568634f,
+                                  0.33791524171829224f,
+                                  0.44070982933044434f,
+                                  0.5626170039176941f,
+                                  0.7229568362236023f,
+                                  1.f};
+
 // One panel of weights of 1 to 8 bits, in groups: weight = (number(code) - zero) * scale of its group.
 //
 // Unpacked, a block is [8 steps][16 output channels][4 input channels] bytes. Packed, its codes are cut into
@@ -54,10 +76,11 @@ struct Panels {
 struct GroupedPanel {
   const uint8_t* codes;  // [block][bits * kPlaneBytes]
   int bits;
-  int mantissa_bits;  // negative for integers
-  int64_t blocks, blocks_per_group;
-  const void* scales;  // [group][16], as bfloat16 or float
-  const void* zeros;   // the same, or null if `zero` serves all groups
+  int mantissa_bits;  // or kInteger, kLut4 or kNf4
+  int64_t blocks, groups;
+  int64_t blocks_per_group;  // 0 for groups of half a block, which take only float activations
+  const void* scales;        // [group][16], as bfloat16 or float
+  const void* zeros;         // the same, or null if `zero` serves all groups
   bool bfloat16;
   float zero;
   const float* weight_sums;  // [16]
@@ -69,6 +92,7 @@ constexpr int kBandRows = 12;
 struct alignas(64) RowBlock {
   int8_t bytes[kBandRows][kBlock];
   int32_t offsets[kBandRows];     // -zero * the sum of the bytes
+  float scales[kBandRows];        // for lut4 weights only. With others, a row has one scale and one zero point.
   int8_t zero_points[kBandRows];  // in the first block only
 };
 
@@ -389,9 +413,11 @@ struct Microkernels {
   void (*unpack)(const GroupedPanel& panel, uint8_t* bytes);
   // Makes quantized bytes signed, and stores them as one row of a band.
   void (*center_row)(const uint8_t* bytes, int64_t blocks, int32_t zero, RowBlock* band, int row);
+  // Quantizes floats to one row of a band, symmetrically and with a scale for each block.
+  void (*quantize_blocks)(const float* values, int64_t size, int32_t zero, RowBlock* band, int row);
   // sums[r][n] = sum over k of (rows[r][k] - its zero point) * weight[n][k], for up to kTilePanels panels of integer
-  // codes of up to 7 bits with one `zero`. The `following` panels of the list are fetched meanwhile. `sums` is aligned
-  // as a Tile, is as wide, and has a spare row.
+  // codes of up to 7 bits with one `zero`, or of lut4. The `following` panels of the list are fetched meanwhile. `sums`
+  // is aligned as a Tile, is as wide, and has a spare row.
   void (*multiply_grouped)(const GroupedRows& rows, const GroupedPanel* panels, int count, int following, float* sums);
   // The same as [row][stream][16], for up to kStreamedRows rows. The panels may lie anywhere, and are unpacked in
   // registers.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from pt2e_quant.algorithms.fitting.epilogues import epilogue_of
+from pt2e_quant.algorithms.statistics.influence import Influence
 from pt2e_quant.algorithms.statistics.totals import Totals
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.flow.prepare import observer_nodes
@@ -75,8 +76,10 @@ class Layer:
     The weight of an embedding or a recurrent layer has no bias and no data.
     """
 
-    def __init__(self, weight: Node, rows: Callable[["Layer", bool], Iterator[Sample]] | None) -> None:
-        self._weight, self._node, self._rows = weight, min(weight.users), rows
+    def __init__(
+        self, weight: Node, rows: Callable[["Layer", bool], Iterator[Sample]] | None, influence: Influence | None = None
+    ) -> None:
+        self._weight, self._node, self._rows, self._influence = weight, min(weight.users), rows, influence
         self._gemm = Gemm.of(self._node) or Gemm(self._node)  # any other weight is one matrix
         self._observer: Observer = attribute(weight)
         self.name = layer_name(self._node)
@@ -156,6 +159,19 @@ class Layer:
             return None
         stored: Tensor = attribute(bias).detach().float()
         return stored.expand(math.prod(self.as_matrices(self.float_weight).shape[:2]))
+
+
+def output_hessians(layer: Layer) -> list[Tensor]:
+    """Return how the model's outputs weigh the errors of a layer's, for each band of those, if that was measured."""
+    return layer._influence.of_outputs(layer._node) if layer._influence and len(layer._weight.users) == 1 else []
+
+
+def zero_points_of(layer: Layer) -> Tensor:
+    """Spare the observer's search for scales, where the zero points are known to be zero."""
+    format, _, symmetric, _ = layer.encoding
+    if "qparams" in vars(layer) or format.min >= 0 or (format.is_integer and not symmetric):
+        return layer.qparams.zero_point
+    return layer.weight.new_zeros(blocks.grid(layer.weight.shape, layer.block), dtype=torch.int32)
 
 
 def match_means(layer: Layer, *, only_if_clamped: bool = False) -> None:

@@ -1,5 +1,6 @@
 """A layer's output error as a quadratic in its weights, which the methods that choose a rounding minimize."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -7,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pt2e_quant.algorithms.fitting.layer import Layer, RoutedRows, Rows, match_means, row_weights_of
+from pt2e_quant.algorithms.statistics.gram import lower_gram, mirrored
 
 _SHRINKAGE = 0.25  # of the correlations between inputs, when there are as many inputs as rows
-_BAND = 384
 _NEIGHBOURS = 33  # directions that pool their evidence on whether a correction is real
 
 
@@ -32,56 +33,57 @@ class Quadratic(NamedTuple):
                 match_means(layer, only_if_clamped=True)
 
 
-def quadratic_of(layer: Layer, damping: float, *, ordered: bool = True, correct: bool = True) -> Quadratic | None:
-    """Return None for a layer that has no data."""
-    sums = layer.total(_moments, weighted=True)
+def quadratic_of(
+    layer: Layer, damping: float, *, ordered: bool = True, correct: bool = True, runs: int = 0
+) -> Quadratic | None:
+    """Return None for a layer that has no data. The order keeps the inputs of each run of that length together."""
+    sums = layer.total(partial(_moments, with_errors=correct), weighted=True)
     if not sums or not sums["rows"].any() or not all(each.isfinite().all() for each in sums.values()):
         return None
     # Index 0 is a constant input, whose weight is the bias.
     has_bias = layer.float_bias is not None and layer.takes_bias
     rows = sums["rows"].where(sums["rows"] > 0, 1)[:, None, None]  # an expert may have none, and then only the ridge
-    hessian = sums.pop("hessian").tril_().div_(rows)
-    hessian = hessian + hessian.tril(-1).mT
+    hessian = mirrored(sums.pop("hessian").div_(rows))
     mean = (hessian[:, 1:, :1] / hessian[:, :1, :1]).nan_to_num_(0)
     variance = (hessian.diagonal(dim1=1, dim2=2)[:, 1:] - has_bias * (mean * hessian[:, 1:, :1])[..., 0]).clamp(min=0)
     count = variance.shape[1]
-    order = variance.sum(0).argsort(stable=True) if ordered else torch.arange(count - 1, -1, -1, device=mean.device)
+    order = _by_strength(variance.sum(0), runs or 1) if ordered else torch.arange(count - 1, -1, -1, device=mean.device)
     kept = F.pad(order + 1, (int(has_bias), 0))
     # The ridge makes a singular Hessian regular, and keeps the weights of dead inputs where they are.
     scarcity = count * sums["squared weights"][:, None] / rows[:, 0] ** 2
     typical = variance.mean(1, keepdim=True) + 1e-6 * hessian.diagonal(dim1=1, dim2=2)[:, 1:].mean()
     ridge = damping * typical.where(typical > 0, 1) + _SHRINKAGE * scarcity * variance
-    root = _cholesky(hessian[:, kept[:, None], kept], F.pad(ridge[:, order], (int(has_bias), 0)))
+    root = cholesky(hessian[:, kept[:, None], kept], F.pad(ridge[:, order], (int(has_bias), 0)))
 
-    shift = correct * _correction(root, *(sums[name][:, kept] / rows for name in ("errors", "chance")))
-    ideal = layer.as_matrices(layer.float_weight) + shift[:, int(has_bias) :][:, order.argsort()].mT
+    ideal = layer.as_matrices(layer.float_weight)
+    shift = ideal.new_zeros(len(ideal), 1, ideal.shape[1])
+    if correct:
+        shift = _correction(root, *(sums[name][:, kept] / rows for name in ("errors", "chance")))
+        ideal = ideal + shift[:, int(has_bias) :][:, order.argsort()].mT
     if layer.float_bias is None or not has_bias:
         return Quadratic(root, order, ideal, None, None, correct)
     return Quadratic(root[:, 1:, 1:], order, ideal, mean, layer.float_bias + shift[:, 0].flatten(), correct)
 
 
-def _moments(rows: Rows) -> dict[str, Tensor | float]:
+def _by_strength(strengths: Tensor, length: int) -> Tensor:
+    """Sort runs of inputs by their sums, and the inputs within each run."""
+    of_runs = F.pad(strengths, (0, -len(strengths) % length)).view(-1, length).sum(1)
+    places, order = of_runs.argsort(stable=True).argsort(), strengths.argsort(stable=True)
+    return order[places[order // length].argsort(stable=True)]
+
+
+def _moments(rows: Rows, *, with_errors: bool) -> dict[str, Tensor]:
     weights = rows.shares if isinstance(rows, RoutedRows) else rows.weights[None]
     factors = row_weights_of(rows) * weights.sqrt()[..., None]
     inputs = F.pad(rows.inputs, (1, 0), value=1).mul_(factors)
+    moments = {"rows": weights.sum(1), "squared weights": weights.square().sum(1), "hessian": lower_gram(inputs)}
+    if not with_errors:
+        return moments
     errors = inputs.mT @ (rows.errors * factors)
-    return {
-        "rows": weights.sum(1),
-        "squared weights": weights.square().sum(1),
-        "hessian": _lower_half_of_gram(inputs),
-        "errors": errors,
-        "chance": errors * (1 - 2 * rows.half),
-    }
+    return moments | {"errors": errors, "chance": errors * (1 - 2 * rows.half)}
 
 
-def _lower_half_of_gram(x: Tensor) -> Tensor:
-    gram = x.new_zeros(len(x), x.shape[2], x.shape[2])
-    for start in range(0, x.shape[2], _BAND):
-        gram[:, start : start + _BAND, : start + _BAND] = x[..., start : start + _BAND].mT @ x[..., : start + _BAND]
-    return gram
-
-
-def _cholesky(hessian: Tensor, ridge: Tensor) -> Tensor:
+def cholesky(hessian: Tensor, ridge: Tensor) -> Tensor:
     """Sums in float32 may leave a Hessian slightly indefinite, which more of the ridge cures."""
     while True:
         hessian.diagonal(dim1=1, dim2=2).add_(ridge)

@@ -16,18 +16,22 @@ from pt2e_quant.algorithms.equalize import Equalize
 from pt2e_quant.algorithms.fitting.layer import Layer
 from pt2e_quant.algorithms.gptq import GPTQ
 from pt2e_quant.algorithms.ranges import widen_ranges
+from pt2e_quant.algorithms.rotate import Rotate
 from pt2e_quant.algorithms.runs import stages
 from pt2e_quant.algorithms.runs.checkpoint import Checkpoint
 from pt2e_quant.algorithms.runs.sweep import fittable_weights
 from pt2e_quant.algorithms.smoothquant import SmoothQuant
 from pt2e_quant.algorithms.statistics.data import Data
 from pt2e_quant.algorithms.statistics.influence import Influence
-from pt2e_quant.algorithms.statistics.noise import output_noise
+from pt2e_quant.algorithms.statistics.noise import Weighting, output_noise
 from pt2e_quant.algorithms.transforms.channels import Channels
+from pt2e_quant.algorithms.yaqa import YAQA
 from pt2e_quant.flow.convert import convert_opened
+from pt2e_quant.flow.prepare import needs_calibration
 from pt2e_quant.flow.simulation import Simulation
 from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.graph.nodes import attribute, graphs
+from pt2e_quant.graph.state import IS_PIECE
 from pt2e_quant.specs import Encoding
 
 _HELD_OUT = 8  # one batch in so many
@@ -74,20 +78,24 @@ def best_of(prepared: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphM
         return plain
     fitting, held_out = data.holding_out(_HELD_OUT)
     stages.observe(plain, data)
-    contest = _Contest(plain, held_out, checkpoint)
+    contest = _Contest(plain, held_out, Weighting(data), checkpoint)
 
     model = editable_copy(prepared)
-    if stages.rescale(model, [rescaling_for(prepared)], fitting.at_most(_BATCHES_TO_RESCALE), checkpoint):
+    # Language models have outliers that no static range can hold otherwise. Others would only run more slowly.
+    rotates = IS_PIECE in prepared.meta and needs_calibration(prepared)
+    preparing = [Rotate() if rotates else rescaling_for(prepared)]
+    if stages.rescale(model, preparing, fitting.at_most(_BATCHES_TO_RESCALE), checkpoint) or rotates:
+        stages.transform(model, preparing)
         stages.observe(model, data)
     else:
         model = editable_copy(plain)
-    with closing(Influence(model, fitting, with_exposures=True)) as influence:
+    with closing(Influence(model, fitting, with_exposures=True, sight=YAQA.sight)) as influence:
         widen_ranges(model, influence)
         # Rescaled low-bit weights cannot be judged until they have scales that suit them.
         if is_wide := all(encoding.format.bits >= 8 for encoding in _weight_encodings(model)):
             contest.enter(model, "rescaling and ranges")
         model = editable_copy(model)
-        stages.fit(model, [GPTQ()], fitting, checkpoint, influence)
+        stages.fit(model, [YAQA()], fitting, checkpoint, influence)
         # Where rescaling and regressing on earlier errors gain little, they mostly fit chance.
         if not contest.enter(model, "GPTQ") or (is_wide and not contest.has_clear_gain()):
             model = editable_copy(plain)
@@ -103,8 +111,8 @@ class _Contest:
     that over plain rounding.
     """
 
-    def __init__(self, plain: GraphModule, held_out: Data, checkpoint: Checkpoint) -> None:
-        self._plain, self._held_out, self._checkpoint = plain, held_out, checkpoint
+    def __init__(self, plain: GraphModule, held_out: Data, weighting: Weighting, checkpoint: Checkpoint) -> None:
+        self._plain, self._held_out, self._weighting, self._checkpoint = plain, held_out, weighting, checkpoint
         self.winner = plain
         self._plain_noise = self._least = self._noise(plain, "plain rounding")
 
@@ -120,7 +128,11 @@ class _Contest:
 
     def _noise(self, model: GraphModule, name: str) -> float:
         def measure() -> dict[str, Tensor]:
-            return {"noise": output_noise(Simulation(self._plain), Simulation(convert_opened(model)), self._held_out)}
+            return {
+                "noise": output_noise(
+                    Simulation(self._plain), Simulation(convert_opened(model)), self._held_out, self._weighting
+                )
+            }
 
         noise = float(self._checkpoint.step(measure)["noise"])  # a resumed run has to take the same turns
         _log.info("%s: %.1f dB on %d held-out batches", name, -10 * math.log10(noise or 1e-30), len(self._held_out))

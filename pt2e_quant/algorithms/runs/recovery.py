@@ -9,13 +9,28 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from pt2e_quant.algorithms import AWQ, GPTQ, HQQ, AdaRound, Algorithm, BiasCorrection, Clip, Equalize, SmoothQuant
+from pt2e_quant.algorithms import (
+    AWQ,
+    GPTQ,
+    HQQ,
+    YAQA,
+    AdaRound,
+    Algorithm,
+    AutoRound,
+    BiasCorrection,
+    Clip,
+    Equalize,
+    Rotate,
+    SmoothQuant,
+)
+from pt2e_quant.algorithms.algorithm import having, sight_of
 from pt2e_quant.algorithms.fitting.layer import FittedObserver
+from pt2e_quant.algorithms.gptq import Fast
 from pt2e_quant.algorithms.ranges import widen_ranges
 from pt2e_quant.algorithms.runs import stages
 from pt2e_quant.algorithms.runs.best import best_of
 from pt2e_quant.algorithms.runs.checkpoint import Checkpoint
-from pt2e_quant.algorithms.statistics.data import Data, stored
+from pt2e_quant.algorithms.statistics.data import Data, Sight, stored
 from pt2e_quant.algorithms.statistics.influence import Influence
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.files import PathLike
@@ -27,15 +42,19 @@ from pt2e_quant.layers.kind import Affine, Gemm
 
 Algorithms = str | Algorithm | Sequence[str | Algorithm] | None
 
-BEST = "best"
+BEST, FAST = "best", "fast"
 _BY_NAME: dict[str, type[Algorithm]] = {
+    FAST: Fast,
     "equalize": Equalize,
     "smoothquant": SmoothQuant,
     "awq": AWQ,
+    "rotate": Rotate,
     "clip": Clip,
     "hqq": HQQ,
     "gptq": GPTQ,
+    "yaqa": YAQA,
     "adaround": AdaRound,
+    "autoround": AutoRound,
     "bias_correction": BiasCorrection,
 }
 
@@ -44,6 +63,11 @@ def methods_of(algorithms: Algorithms) -> list[Algorithm] | None:
     """Check a user's choice, and return its methods, or None for "best"."""
     listed = list(algorithms) if isinstance(algorithms, list | tuple) else [algorithms] if algorithms else []
     return None if listed == [BEST] else [_method(each) for each in listed]
+
+
+def sight_for(algorithms: Algorithms) -> Sight:
+    methods = methods_of(algorithms)
+    return Sight.GRADIENTS if methods is None else sight_of(methods)
 
 
 def recover(
@@ -64,7 +88,7 @@ def recover(
 
 def _remark_on_stacks(model: GraphModule, methods: list[Algorithm]) -> None:
     """Only a layer with one axis of channels can have them rescaled."""
-    if skipping := [type(each).__name__ for each in methods if type(each).rescale is not Algorithm.rescale]:
+    if skipping := [type(each).__name__ for each in having("rescale", methods) if not isinstance(each, Rotate)]:
         remark = f"not rescaled by {' and '.join(skipping)}"
         for node in all_nodes(model):
             if Gemm.of(node) and not Affine.of(node):
@@ -73,8 +97,9 @@ def _remark_on_stacks(model: GraphModule, methods: list[Algorithm]) -> None:
 
 def _in_order(methods: list[Algorithm], model: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphModule:
     rescaled = {node for link in stages.rescale(model, methods, data, checkpoint) for node in link.tensors}
+    stages.transform(model, methods)
     stages.observe(model, data)
-    with closing(Influence(model, data, with_exposures=bool(rescaled))) as influence:
+    with closing(Influence(model, data, with_exposures=bool(rescaled), sight=sight_of(methods))) as influence:
         # Once all channels reach the ends of a range, new data leaves it far more often.
         widen_ranges(model, influence, among=rescaled)
         stages.fit(model, methods, data, checkpoint, influence)

@@ -1,17 +1,19 @@
-"""The three stages of a run, each of which edits a prepared model in place: rescale, observe, fit."""
+"""The stages of a run, each of which edits a prepared model in place: rescale, transform, observe, fit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import cache, partial
+from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pt2e_quant.algorithms.algorithm import Algorithm
+from pt2e_quant.algorithms.algorithm import Algorithm, having, sight_of
 from pt2e_quant.algorithms.fitting.layer import Layer, apply_changes, changes
+from pt2e_quant.algorithms.runs.blocks import Blocks
 from pt2e_quant.algorithms.runs.checkpoint import Checkpoint, Tensors
 from pt2e_quant.algorithms.runs.sweep import Reader, fittable_weights, sweep
-from pt2e_quant.algorithms.statistics.data import Data
+from pt2e_quant.algorithms.statistics.data import Data, Sight
 from pt2e_quant.algorithms.statistics.influence import Influence
 from pt2e_quant.algorithms.transforms.channels import Channels, gather_activities
 from pt2e_quant.algorithms.transforms.links import Link, apply_factors, find_links, weight_of
@@ -23,18 +25,31 @@ from pt2e_quant.flow.simulation import Observing, observer_at
 from pt2e_quant.graph.nodes import graphs
 from pt2e_quant.observers import Observer
 from pt2e_quant.observers.gathering import gathering
-from pt2e_quant.observers.given import ForeignObserver
+from pt2e_quant.observers.given import DerivedObserver, ForeignObserver, GivenObserver
 
 
 def rescale(model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint) -> list[Link]:
     """Return the links that changed."""
     changed: list[Link] = []
-    for method in (method for method in methods if type(method).rescale is not Algorithm.rescale):
+    for method in having("rescale", methods):
         for _ in range(method.rounds):
             if not (links := _rescale_once(model, method, data, checkpoint)):
                 break
             changed += links
     return changed
+
+
+def transform(model: GraphModule, methods: Sequence[Algorithm]) -> None:
+    transforming = having("transform", methods)
+    for method in transforming:
+        method.transform(model)
+    for observer in model.modules() if transforming else ():
+        if (
+            isinstance(observer, Observer)
+            and observer.calls
+            and not isinstance(observer, GivenObserver | DerivedObserver)
+        ):
+            _forget(observer)
 
 
 def observe(model: GraphModule, data: Data) -> None:
@@ -48,18 +63,30 @@ def observe(model: GraphModule, data: Data) -> None:
 def fit(
     model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint, influence: Influence
 ) -> None:
-    fitting = [method for method in methods if type(method).fit is not Algorithm.fit]
-    if not fitting:
-        return
+    """Fit each layer, and then each block."""
+    blocks = Blocks(model, data) if having("fit_block", methods) and len(data) else None  # while the weights are float
+    if fitting := having("fit", methods):
+        _fit_layers(model, fitting, data, checkpoint, influence)
+    if blocks:
+        blocks.fit(having("fit_block", methods), checkpoint)
+
+
+def _fit_layers(
+    model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint, influence: Influence
+) -> None:
+    sees_errors = sight_of(methods) >= Sight.ERRORS
+
+    def inputs() -> Iterable[Sequence[list[Any]]]:
+        return zip(data.in_float(), data, strict=True) if sees_errors else zip(data)
 
     def fitted(weight: Node, rows: Reader | None) -> Tensors:
-        layer = Layer(weight, rows)
-        for method in fitting:
+        layer = Layer(weight, rows, influence)
+        for method in methods:
             method.fit(layer)
         return changes(layer)
 
     count = sum(len(fittable_weights(module)) for module in graphs(model))
-    with closing(sweep(model, data.__iter__ if len(data) else None, influence)) as weights:
+    with closing(sweep(model, inputs if len(data) else None, influence)) as weights:
         for weight, rows in progress(weights, "Fitting", "layer", count):
             apply_changes(weight, checkpoint.step(partial(fitted, weight, rows)))
 

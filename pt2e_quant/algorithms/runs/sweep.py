@@ -1,7 +1,7 @@
 """Takes all batches through a graph together, one layer at a time.
 
-Two copies of the activations move along: the float model's, and the quantized model's with the layers fitted so
-far. They move only when a layer asks for its data, so layers from a checkpoint cost a forward pass at most.
+Two copies of the activations move along: the float model's and, if it is wanted, the quantized model's with the layers
+fitted so far. They move only when a layer asks for its data, so layers from a checkpoint cost a forward pass at most.
 """
 
 from collections import Counter, defaultdict
@@ -29,7 +29,7 @@ from pt2e_quant.layers.kind import Gemm
 from pt2e_quant.observers.given import DerivedObserver, GivenObserver
 
 Reader = Callable[[Layer, bool], Iterator[Sample]]
-Inputs = Callable[[], Iterable[list[Any]]]
+Inputs = Callable[[], Iterable[Sequence[list[Any]]]]  # for each batch, the float model's and any quantized one's
 # A layer's float and quantized input, its residual in both models, and its routes.
 Pair = tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None, Tensor | None]
 
@@ -85,7 +85,7 @@ def _is_one_product(weight: Node) -> bool:
     return len(views) == 1 and None not in views
 
 
-class _Float(Simulation):
+class Float(Simulation):
     """Computes with the weights as they are now, whatever fitting then does to them."""
 
     def __init__(self, model: GraphModule) -> None:
@@ -102,7 +102,7 @@ class _Streams:
         self._module, self._inputs, self._influence = module, inputs, influence
         self._next: Node | None = None  # the first node that has not run
         self._values = Store(share=0.625)  # for each batch, the float and the quantized model's live values
-        self._float, self._quantized = _Float(module), Rounding(module)
+        self._float, self._quantized = Float(module), Rounding(module)
 
     def close(self) -> None:
         self._values.close()
@@ -110,15 +110,17 @@ class _Streams:
     def pairs(self, layer: Node) -> Iterator[Pair]:
         self._advance_to(layer)
         residual, routes = epilogue_of(layer).residual, Gemm.at(layer).routes
-        for exact, rounded in self._values:
-            x = self._quantized.read(rounded, operand(layer))
-            if routes:  # the float model may route otherwise, and then its rows are not these
-                yield x, x, None, self._quantized.read(rounded, routes)
+        for both in self._values:
+            exact, rounded = both[0], both[-1]
+            read = partial(self._quantized.read if len(both) > 1 else self._float.read, rounded)
+            x = read(operand(layer))
+            if routes or len(both) == 1:  # the float model may route otherwise, and then its rows are not these
+                yield x, x, None, routes and read(routes)
             else:
                 added = (exact[residual], rounded[residual]) if residual else None
                 yield self._float.read(exact, operand(layer)), x, added, None
 
-    def calls_of(self, body: GraphModule, call: Node) -> Iterator[list[Any]]:
+    def calls_of(self, body: GraphModule, call: Node) -> Iterator[Sequence[list[Any]]]:
         """Yield what the float model passes to a branch or to the body of a loop."""
         self._advance_to(call)
         seen: list[list[Any]] = []
@@ -130,15 +132,15 @@ class _Streams:
         def read(values: Values, node: Node) -> Any:
             return recording if node.op == "get_attr" and attribute(node) is body else self._float.read(values, node)
 
-        for exact, _ in self._values:
-            self._float.compute(call, *map_arg((call.args, call.kwargs), partial(read, exact)))
-            yield from seen
+        for both in self._values:
+            self._float.compute(call, *map_arg((call.args, call.kwargs), partial(read, both[0])))
+            yield from (copied([inputs] * len(both)) for inputs in seen)
             seen.clear()
 
     def rows(self, node: Node, shared_uses: list[tuple[Node, Store]], layer: Layer, weighted: bool) -> Iterator[Sample]:
         self._advance_to(node)
         uses: Sequence[tuple[Node, Iterable[Pair]]] = shared_uses or [(node, self.pairs(node))]
-        influence = self._influence if weighted else None
+        influence = self._influence if weighted and self._influence and self._influence.is_wanted else None
         if influence:
             influence.measure()
         numbers, count = ranks.dealt(len(self._values))
@@ -153,8 +155,8 @@ class _Streams:
     def _advance_to(self, target: Node) -> None:
         if self._next is None:
             placeholders = self._module.graph.find_nodes(op="placeholder")
-            for inputs in self._inputs():
-                self._values.append([dict(zip(placeholders, each, strict=True)) for each in (inputs, copied(inputs))])
+            for both in self._inputs():
+                self._values.append([dict(zip(placeholders, inputs, strict=True)) for inputs in both])
             self._next = next(iter(self._module.graph.nodes))
         while self._next is not target:
             stretch = [self._next]
@@ -165,7 +167,7 @@ class _Streams:
 
     def _run(self, stretch: list[Node]) -> None:
         for index, both in enumerate(self._values):
-            for stream, values in zip((self._float, self._quantized), both, strict=True):
+            for stream, values in zip((self._float, self._quantized), both, strict=False):
                 stream.run(stretch, values)
                 stream.detach(values)
             self._values[index] = both

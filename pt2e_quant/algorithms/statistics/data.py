@@ -5,6 +5,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -17,6 +18,26 @@ from pt2e_quant.flow.batches import Batch, copied, feed, flattener
 from pt2e_quant.graph.guard import GUARD
 
 
+class Sight(IntEnum):
+    """How much a method has to see of the data. Each level takes longer to measure than the one before."""
+
+    INPUTS = 0  # of each layer, in float
+    ERRORS = 1  # also those of the layers before it, and the influence of each row
+    GRADIENTS = 2  # also how the outputs of the whole model depend on each direction
+
+
+@dataclass(frozen=True)
+class Excerpts:
+    """The batches of a graph that is a piece of a larger model, with what the rest of that model says about each."""
+
+    inputs: Sequence[Sequence[Tensor]]  # from the quantized pieces before it
+    float_inputs: Sequence[Sequence[Tensor]]
+    gradients: Sequence[Sequence[Tensor | None] | None]  # of the float model's loss, for each of the graph's outputs
+
+    def __iter__(self) -> Iterator[Sequence[Tensor]]:
+        return iter(self.inputs)
+
+
 @dataclass(frozen=True)
 class Data:
     """Some batches, each as the values of a graph's placeholders. It counts all ranks', and yields this one's."""
@@ -25,13 +46,26 @@ class Data:
     places: dict[int, int]  # in the store, of the batches that this rank has
     checksums: dict[int, int]  # of all batches
     indices: Sequence[int]
+    excerpts: Excerpts | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        own = (self.places[index] for index in self.indices if index in self.places)
-        return (copied(self.store[place]) for place in own)  # a model may write to its inputs
+        return (copied(self.store[place]) for place in self._own)  # a model may write to its inputs
+
+    def in_float(self) -> Iterator[list[Any]]:
+        """Yield each batch as it is where nothing before the graph is quantized."""
+        if (excerpts := self.excerpts) is None:
+            return iter(self)
+        return (copied(list(excerpts.float_inputs[place])) for place in self._own)
+
+    def gradients(self) -> list[Sequence[Tensor | None] | None]:
+        return [self.excerpts and self.excerpts.gradients[place] for place in self._own]
+
+    @property
+    def _own(self) -> list[int]:
+        return [self.places[index] for index in self.indices if index in self.places]
 
     @property
     def numbers(self) -> list[int]:
@@ -62,7 +96,11 @@ def stored(model: GraphModule, batches: Iterable[Batch] | None) -> Iterator[Data
             feed(model, batches, "Reading", lambda call: keep(call.on(flatten)))
         own, total = ranks.dealt(len(store))
         checksums = ranks.gathered({index: _checksum(store[place]) for place, index in enumerate(own)})
-        yield Data(store, {index: place for place, index in enumerate(own)}, dict(ChainMap(*checksums)), range(total))
+        places, excerpts = (
+            {index: place for place, index in enumerate(own)},
+            batches if isinstance(batches, Excerpts) else None,
+        )
+        yield Data(store, places, dict(ChainMap(*checksums)), range(total), excerpts)
 
 
 def _checksum(inputs: list[Any]) -> int:

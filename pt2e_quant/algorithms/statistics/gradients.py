@@ -1,5 +1,6 @@
 """Runs a float graph forward and backward, to learn how its outputs depend on the values within it."""
 
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
@@ -26,18 +27,29 @@ class Differentiating(Simulation):
         stored = (attribute(node) for node in model.graph.find_nodes(op="get_attr"))
         self._weights = {each.untyped_storage().data_ptr() for each in stored if isinstance(each, Tensor)}
 
-    def differentiate(self, inputs: list[Any]) -> list[Tensor]:
-        """Run one batch, with what the backward pass needs in a store. Return the outputs that have a gradient."""
+    def differentiate(self, inputs: list[Any], given: Sequence[Tensor | None] | None = None) -> list[Tensor]:
+        """Run one batch, with what the backward pass needs in a store. Return the outputs that have a gradient.
+
+        The outputs' gradients may be `given`, in place of random ones.
+        """
         self._anchor, outputs = torch.zeros((), requires_grad=True), []
         saving = torch.autograd.graph.saved_tensors_hooks(self.save, self.load)
         # Some ops have no gradient. An error of any other kind also shows when the model runs without one.
         with closing(Store(share=0.625)) as self._saved, saving, torch.enable_grad(), suppress(RuntimeError):
-            outputs = [y for y in pytree.tree_leaves(self(inputs)) if isinstance(y, Tensor) and y.requires_grad]
-            signs = [torch.randn(y.shape, generator=self.generator).sign_().to(y) for y in outputs]
-            torch.autograd.grad(outputs, self._anchor, signs)
+            results = dict(enumerate(pytree.tree_leaves(self(inputs))))
+            results = {place: y for place, y in results.items() if isinstance(y, Tensor) and y.requires_grad}
+            outputs = list(results.values())
+            seeds = [self._signs(y) if given is None else given[place] for place, y in results.items()]
+            seeds = [
+                torch.zeros_like(y) if seed is None else seed.to(y) for y, seed in zip(outputs, seeds, strict=True)
+            ]
+            torch.autograd.grad(outputs, self._anchor, seeds)  # type: ignore[arg-type]
         self.constants.clear()
         self.state = {name: buffer.detach() for name, buffer in self.state.items()}
         return [y.detach() for y in outputs]
+
+    def _signs(self, like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=self.generator).sign_()
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not regions.bodies(node)):

@@ -1,16 +1,17 @@
 """How far outputs are from the float model's. Reports, `tune` and recovery methods all measure with this."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pt2e_quant.algorithms.statistics.data import Data
+from pt2e_quant.algorithms.statistics.totals import Totals
 from pt2e_quant.base import ranks
 from pt2e_quant.base.torch_internals import pytree
-from pt2e_quant.flow.batches import copied
 from pt2e_quant.flow.simulation import Simulation
 from pt2e_quant.numerics.affine import ELEMENTS_AT_ONCE
 from pt2e_quant.observers.base import is_ordinary
@@ -55,11 +56,40 @@ def float_pairs(actual: Any, expected: Any) -> list[tuple[Tensor, Tensor]]:
     return [pair for pair in _pairs(actual, expected) if pair[1].is_floating_point()]
 
 
-def output_noise(reference: Simulation, model: Simulation, batches: Iterable[list[Any]]) -> Tensor:
+class Weighting:
+    """Stretches the outputs of a piece, so that their squared errors count as they do for the whole model's loss."""
+
+    def __init__(self, data: Data) -> None:
+        totals = Totals()
+        for gradients in filter(None, data.gradients()):
+            for place, gradient in enumerate(gradients):
+                if gradient is not None:
+                    rows = gradient.float().flatten(0, -2)
+                    totals.add(place, (rows * rows.norm(dim=1, keepdim=True).reciprocal().nan_to_num(0, 0)).T @ rows)
+        self._roots = {place: _root(each) for place, each in totals.result().items() if each.isfinite().all()}
+
+    def __call__(self, outputs: Any, gradients: Sequence[Tensor | None] | None) -> Any:
+        if gradients is None or not self._roots:
+            return outputs
+        pairs = enumerate(zip(pytree.tree_leaves(outputs), gradients, strict=True))
+        return [
+            y.float() @ self._roots[place] * gradient.float().norm(dim=-1, keepdim=True).sqrt()
+            for place, (y, gradient) in pairs
+            if place in self._roots and gradient is not None
+        ]
+
+
+def _root(hessian: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(hessian)
+    root: Tensor = vectors * (values / values.mean()).nan_to_num(0).clamp(min=0).sqrt()
+    return root
+
+
+def output_noise(reference: Simulation, model: Simulation, data: Data, weighting: Weighting) -> Tensor:
     """Return the outputs' share of noise on all ranks. It has to rank any models, so no difference is left out."""
     noise = Noise()
-    for inputs in batches:
-        wanted, found = reference(copied(inputs)), model(inputs)
+    for float_inputs, inputs, gradients in zip(data.in_float(), data, data.gradients(), strict=True):
+        wanted, found = weighting(reference(float_inputs), gradients), weighting(model(inputs), gradients)
         for actual, expected in float_pairs(found, wanted) or _pairs(found, wanted):
             if actual.shape != expected.shape:
                 noise.add(torch.zeros_like(expected), expected.float())

@@ -30,27 +30,41 @@ class Seen(NamedTuple):
     influence: Tensor | None  # for each position
 
 
+class _Part(NamedTuple):
+    """Some rows of one batch. Those that are known to be zeros have no columns."""
+
+    inputs: Tensor
+    differences: Tensor  # from the float model's inputs
+    residuals: Tensor
+    misses: Tensor  # the same for those
+    weights: Tensor
+    routes: Tensor
+
+
 def sampled_rows(batches: Iterable[Seen], count: int, weight: Tensor) -> Iterator[Sample]:
     """`weight` is the layer's, as matrices, and `count` the number of batches."""
     wanted = max(_FEWEST_ROWS, _ROWS_PER_INPUT * weight.shape[2]) / max(count, 1)
-    waiting: tuple[list[tuple[Tensor, ...]], ...] = [], []
+    waiting: tuple[list[_Part], ...] = [], []
 
     def joined(half: int) -> Sample:
-        inputs, differences, residuals, misses, weights, *routes = map(torch.cat, zip(*waiting[half], strict=True))
+        part = _Part(*map(torch.cat, zip(*waiting[half], strict=True)))
         waiting[half].clear()
-        ordinary = torch.linalg.vector_norm(differences, dim=1) + misses.abs().sum(1) < MASK_MAGNITUDE
-        if routes:
-            x, shares = (_by_expert(each[ordinary], routes[0][ordinary], len(weight)) for each in (inputs, weights))
+        exposed = part.differences if part.differences.shape[1] else part.inputs  # where a mask's constants show
+        ordinary = torch.linalg.vector_norm(exposed, dim=1) + part.misses.abs().sum(1) < MASK_MAGNITUDE
+        part = part if ordinary.all() else _Part(*(each[ordinary] for each in part))
+        if part.routes.shape[1]:
+            x, shares = (_by_expert(each, part.routes[:, 0], len(weight)) for each in (part.inputs, part.weights))
             zeros = x.new_zeros(*shares.shape, weight.shape[1])
             routed = RoutedRows(x, zeros, x.new_ones(x.shape[1]), half)
             routed.shares = shares
             return Sample(routed, zeros)
         x, difference, residual, miss = (
-            (each if ordinary.all() else each[ordinary]).unflatten(1, (len(weight), -1)).transpose(0, 1)
-            for each in (inputs, differences, residuals, misses)
+            each.unflatten(1, (len(weight), each.shape[1] // len(weight))).transpose(0, 1) for each in part[:4]
         )
-        rows = Rows(x, torch.baddbmm(miss, difference, weight.mT), weights[ordinary], half)
-        return Sample(rows, residual)
+        zeros = x.new_zeros(()).expand(*x.shape[:2], weight.shape[1])
+        residual, miss = (each if each.shape[2] else zeros for each in (residual, miss))
+        errors = torch.baddbmm(miss, difference, weight.mT) if difference.shape[2] else miss
+        return Sample(Rows(x, errors, part.weights, half), residual)
 
     for seen in batches:
         waiting[seen.number % 2].append(_sample(seen, wanted, weight, torch.Generator().manual_seed(seen.number)))
@@ -60,10 +74,9 @@ def sampled_rows(batches: Iterable[Seen], count: int, weight: Tensor) -> Iterato
     yield from (joined(half) for half in range(2) if waiting[half])
 
 
-def _sample(seen: Seen, wanted: float, weight: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
-    """Return some rows' inputs, the errors in those, their residuals, the errors in those, weights and routes."""
+def _sample(seen: Seen, wanted: float, weight: Tensor, generator: torch.Generator) -> _Part:
     layer, rounded = Gemm.at(seen.layer), seen.quantized_input.float()
-    inputs, differences = (layer.rows(x) for x in (rounded, seen.float_input.float() - rounded))
+    inputs = layer.rows(rounded)
     positions = inputs.shape[: layer.at_positions(rounded).dim() - 1]
     weights = rounded.new_ones(positions)
     if seen.influence is not None and seen.influence.shape == positions and seen.influence.any():
@@ -75,13 +88,15 @@ def _sample(seen: Seen, wanted: float, weight: Tensor, generator: torch.Generato
         numbers = seen.routes.clamp(0, len(weight) - 1)
         odds = (wanted / numbers.bincount()[numbers]).clamp(max=1) * (numbers == seen.routes)
     index = (torch.rand(positions, generator=generator).to(odds.device) < odds).nonzero(as_tuple=True)
-    if seen.residual is None:
-        outputs = weight.shape[0] * weight.shape[1] if seen.routes is None else 0
-        exact = added = rounded.new_zeros(len(index[0]), outputs)
-    else:
+    rows, differences = inputs[index].flatten(1), rounded.new_zeros(len(index[0]), 0)
+    exact = added = routes = differences
+    if seen.float_input is not seen.quantized_input:
+        differences = layer.rows(seen.float_input.float())[index].flatten(1).sub_(rows)
+    if seen.residual is not None:
         exact, added = (layer.at_positions(each)[index].float() for each in seen.residual)
-    rows = inputs[index].flatten(1), differences[index].flatten(1), added, exact - added, (weights / odds)[index]
-    return rows if seen.routes is None else (*rows, seen.routes[index])
+    if seen.routes is not None:
+        routes = seen.routes[index][:, None]
+    return _Part(rows, differences, added, exact - added, (weights / odds)[index], routes)
 
 
 def _by_expert(rows: Tensor, routes: Tensor, count: int) -> Tensor:

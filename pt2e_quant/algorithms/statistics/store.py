@@ -15,7 +15,7 @@ from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.base.torch_internals import pytree
 
 _LIMIT = "PT2E_QUANT_STORE_MB"
-_DEFAULT_MEGABYTES = 512
+_DEFAULT_MEGABYTES = 2048
 
 
 class _Entry(NamedTuple):

@@ -52,8 +52,10 @@ class Channels:
         self._link, self._activities = link, activities
         self.name = layer_name(link.consumers[0])
         self.is_absorbed = bool(link.producers)
-        is_static = all((encoding := _encoding_at(operand(layer))) and not encoding.dynamic for layer in link.consumers)
-        self._is_own_pass = not self.is_absorbed and (link.follows_kernel or not is_static)
+        self.is_static = all(
+            (encoding := _encoding_at(operand(layer))) and not encoding.dynamic for layer in link.consumers
+        )
+        self._is_own_pass = not self.is_absorbed and (link.follows_kernel or not self.is_static)
         reuse = sum(multiply_adds(layer) / max(elements(operand(layer)), 1) for layer in link.consumers)
         # Low-bit weights are for a few rows at a time, where each further op counts.
         weights = (_encoding_at(operand(layer, 1)) for layer in link.consumers)
@@ -157,7 +159,9 @@ class _ErrorModel:
         rows = (torch.stack([seen.low, seen.high]) if seen.sample is None else seen.sample) / factors
         if not format.is_integer:
             return seen.energy / factors.square() * 4.0 ** -(format.mantissa_bits or 0) / 24
-        ends = blocks.extremes(rows, (1 if _has_row_scales(self._inputs) else -1, -1))
+        ends = blocks.extremes(
+            rows, (1 if _has_row_scales(self._inputs) else -1, blocks.group_size(self._inputs.block) or -1)
+        )
         steps = affine.choose_qparams(*ends, format, symmetric=symmetric).scale * (ends[1] > ends[0])
         return steps.square().mean() / 12 * seen.nonzero
 

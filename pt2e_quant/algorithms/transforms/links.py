@@ -22,7 +22,7 @@ from pt2e_quant.observers.given import GivenObserver
 aten = torch.ops.aten
 
 _NORMS = frozenset({aten.layer_norm, aten.rms_norm, aten.group_norm, aten.batch_norm})
-_SHAPE_READERS = frozenset({aten.sym_size, ASSERT_METADATA.overloadpacket})
+SHAPE_READERS = frozenset({aten.sym_size, ASSERT_METADATA.overloadpacket})
 
 
 @dataclass
@@ -61,7 +61,7 @@ def apply_factors(link: Link, factors: Tensor) -> None:
             _scale_weight(node, 1 / factors.view(Affine.at(node).groups, -1, 1, 1))
         for parameter in _parameters(node)[op_of(node) in Affine.ops :]:
             shaped = _shaped(factors, node, link.tensors[node]) if parameter is node else factors
-            _replace(parameter, attribute(parameter) / shaped)
+            replace_constant(parameter, attribute(parameter) / shaped)
     for layer in link.consumers:
         _scale_weight(layer, factors.view(Affine.at(layer).groups, 1, -1, 1))
         _note_factors(layer, "input_factors", _shaped(factors, operand(layer), (Affine.at(layer).channel_axis,)))
@@ -103,7 +103,7 @@ def _spread(start: Node, written: set[Node]) -> Link | None:
             pending += sources.items()
         else:
             return None
-        for user in (user for user in node.users if op_of(user) not in _SHAPE_READERS):
+        for user in (user for user in node.users if op_of(user) not in SHAPE_READERS):
             if Affine.of(user):
                 if not (_is_free_layer(user, written) and axes == (Affine.at(user).channel_axis,)):
                     return None
@@ -146,7 +146,7 @@ def _multiplied(layers: list[Node], written: set[Node]) -> Link | None:
 
 
 def _is_free_layer(node: Node, written: set[Node]) -> bool:
-    return op_of(node) in Affine.ops and _is_own_constant(operand(node, 1), written)
+    return op_of(node) in Affine.ops and is_own_constant(operand(node, 1), written)
 
 
 def _absorbs(node: Node, axes: Axes, written: set[Node]) -> bool:
@@ -163,12 +163,12 @@ def _absorbs(node: Node, axes: Axes, written: set[Node]) -> bool:
     vectors = [each for each in given[op in Affine.ops :] if each is not None]
     return (
         axes == (axis,)
-        and all(_is_own_constant(each, written) for each in given if each is not None)
+        and all(is_own_constant(each, written) for each in given if each is not None)
         and all(list(value(each).shape) == channel_sizes(node, axes) for each in vectors)
     )
 
 
-def _is_own_constant(node: Node, written: set[Node]) -> bool:
+def is_own_constant(node: Node, written: set[Node]) -> bool:
     while observer_at(node) and len(node.users) == 1 and not isinstance(attribute(node), GivenObserver):
         node = operand(node)
     return node.op == "get_attr" and len(node.users) == 1 and node not in written and is_float(node)
@@ -189,10 +189,12 @@ def weight_of(layer: Node) -> Tensor:
 
 def _scale_weight(layer: Node, factors: Tensor) -> None:
     stored = unobserved(operand(layer, 1))
-    _replace(stored, Affine.at(layer).as_weight((weight_of(layer) * factors).flatten(2), attribute(stored).shape))
+    replace_constant(
+        stored, Affine.at(layer).as_weight((weight_of(layer) * factors).flatten(2), attribute(stored).shape)
+    )
 
 
-def _replace(stored: Node, tensor: Tensor) -> None:
+def replace_constant(stored: Node, tensor: Tensor) -> None:
     set_tensor(module_of(stored), str(stored.target), tensor.to(attribute(stored).dtype))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pt2e_quant.numerics import affine, blocks, minifloats
+from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.blocks import Sizes
 from pt2e_quant.numerics.formats import Format
@@ -76,8 +76,8 @@ class _Round(torch.autograd.Function):
             beyond = (kept < low).logical_or_(kept > high) if clips else None
             kept.clamp_min_(low).clamp_max_(high)
         else:
-            kept = minifloats.decode(minifloats.encode(steps, format), format)
-            beyond = steps.abs() > format.max if clips else None
+            kept = affine.nearest(steps, format)
+            beyond = (steps < format.min).logical_or_(steps > format.max) if clips else None
         # How fast each value falls as the scale grows.
         fall = steps.masked_fill_(beyond, 0).sub_(kept) if learns and beyond is not None else None
         ctx.save_for_backward(beyond, fall)

@@ -60,24 +60,27 @@ bool products_agree(const Microkernels& table, int step_bytes, int step_count, b
 }
 
 // The scales are ones and the totals small, so that floats hold them exactly in any order.
-bool grouped_products_agree(const Microkernels& table, int64_t blocks_per_group) {
-  constexpr int kRows = 2 * kBandRows, kBlocks = 5, kPanels = 3, kBits = 4, kZero = 8;
+bool grouped_products_agree(const Microkernels& table, int64_t blocks_per_group, int mantissa_bits = kInteger) {
+  constexpr int kRows = 2 * kBandRows, kBlocks = 5, kPanels = 3, kBits = 4;
+  const int zero = mantissa_bits == kLut4 ? kLut4Zero : 8;
   const Noise<uint8_t> input(kRows * kBlocks * kBlock), codes(kPanels * kBlocks * kBits * kPlaneBytes);
   const Noise<RowBlock> bands(2 * kBlocks);
   for (int r = 0; r < kRows; ++r)
-    table.center_row(input + r * kBlocks * kBlock, kBlocks, kZero, bands + r / kBandRows * kBlocks, r % kBandRows);
+    table.center_row(input + r * kBlocks * kBlock, kBlocks, zero, bands + r / kBandRows * kBlocks, r % kBandRows);
+  for (int i = 0; i < 2 * kBlocks * kBandRows; ++i) bands[i / kBandRows].scales[i % kBandRows] = 1 + i % 5;
   const std::vector<float> ones(kBlocks * kPanel, 1);
   GroupedPanel panels[kPanels];
   for (int i = 0; i < kPanels; ++i) {
     panels[i] = {codes + i * kBlocks * kBits * kPlaneBytes,
                  kBits,
-                 -1,
+                 mantissa_bits,
                  kBlocks,
+                 ceil_div(kBlocks, blocks_per_group),
                  blocks_per_group,
                  ones.data(),
                  nullptr,
                  false,
-                 kZero,
+                 float(zero),
                  ones.data()};
   }
   Tile expected, actual;
@@ -103,7 +106,7 @@ bool word_products_agree(const Microkernels& table, int64_t depth) {
 bool amx_agrees_with_vnni(const Microkernels& table) {
   if (products_agree(table, 64, 7, false) && products_agree(table, 48, 3, true) &&
       products_agree(table, 12, 1, false) && grouped_products_agree(table, 1) && grouped_products_agree(table, 2) &&
-      word_products_agree(table, 32) && word_products_agree(table, 70))
+      grouped_products_agree(table, 2, kLut4) && word_products_agree(table, 32) && word_products_agree(table, 70))
     return true;
   std::fputs(
       "pt2e_quant warns: its AMX kernels give other results than those for VNNI on this machine, so it is using VNNI. "

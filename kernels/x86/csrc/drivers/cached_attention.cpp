@@ -21,6 +21,25 @@ const float* row_of(const Heads& heads, int64_t batch, int64_t head, int64_t tok
 
 float* values_of(Partial& partial) { return reinterpret_cast<float*>(&partial + 1); }
 
+// An orthogonal transform of a multiple of 16 values. Given to queries and keys alike, it leaves their products as they
+// are, and spreads the few huge channels that keys often have. Rotary embeddings keep it from folding into the weights.
+void hadamard(float* x, int64_t size) {
+  typedef float Four __attribute__((vector_size(16), aligned(4)));
+  Four* const fours = reinterpret_cast<Four*>(x);
+  const int64_t run = size & -size;
+  const float norm = 1 / std::sqrt(float(run));
+  for (int64_t i = 0; i < size / 4; ++i) {
+    const Four a = fours[i] * norm, b = Four{a[1], a[0], a[3], a[2]} + a * Four{1, -1, 1, -1};
+    fours[i] = Four{b[2], b[3], b[0], b[1]} + b * Four{1, 1, -1, -1};
+  }
+  for (int64_t half = 1; half < run / 4; half *= 2) {
+    for (int64_t i = 0; i < size / 4; i = (i + half + 1) & ~half) {
+      const Four a = fours[i], b = fours[i + half];
+      fours[i] = a + b, fours[i + half] = a - b;
+    }
+  }
+}
+
 // `Stored` is the type of the cache's elements.
 template <class Stored>
 class Worker {
@@ -91,16 +110,17 @@ class Worker {
 
   // Rotates a token's head by so many angles, rounds it to at most `limit` steps, and returns its scale.
   float load(const Heads& heads, int64_t head, int64_t token, int64_t features, int64_t angles, float limit,
-             Operand* target) const {
+             Operand* target, bool mixes = false) const {
     const float* __restrict const x = row_of(heads, batch_, head, token);
     float* __restrict const y = kIsFloat ? reinterpret_cast<float*>(target) : floats_;
     const int64_t width = round_up(features, kPanel);
     if constexpr (!kIsFloat) {
-      if (!angles && features == width) return micro_.round_head(x, width, limit, target);
+      if (!angles && !mixes && features == width) return micro_.round_head(x, width, limit, target);
     }
     if (angles)
       micro_.rotate_head(x, row_of(p_.cos, batch_, 0, token), row_of(p_.sin, batch_, 0, token), angles / 2, y);
     std::fill(std::copy(x + angles, x + features, y + angles), y + width, 0.f);
+    if (mixes) hadamard(y, width);
     if constexpr (!kIsFloat) return micro_.round_head(y, width, limit, target);
     return 1;
   }
@@ -118,7 +138,8 @@ class Worker {
       if (at + kAhead < length_)
         fetch(p_.key, key_head_, token + kAhead, p_.features),
             fetch(p_.value, key_head_, token + kAhead, p_.value_features);
-      key_scales_[at] = load(p_.key, key_head_, token, p_.features, p_.angles, kIsBytes ? 127 : INT16_MAX, row_);
+      key_scales_[at] =
+          load(p_.key, key_head_, token, p_.features, p_.angles, kIsBytes ? 127 : INT16_MAX, row_, kIsBytes);
       Stored* __restrict const key = keys_ + at / kPanel * kPanel * key_width_ + at % kPanel * kPair;
       for (int64_t i = 0; i < key_width_; i += kPair) std::copy_n(row_ + i, kPair, key + i * kPanel);
       value_scales_[at] = load(p_.value, key_head_, token, p_.value_features, 0, kIsBytes ? 127 : kLargestValue, row_);
@@ -154,7 +175,8 @@ class Worker {
     for (int r = 0; r < count_; ++r) {
       if (!is_loaded) {
         const int64_t query = query_of(r), head = head_of(r);
-        const float scale = load(p_.query, head, query, p_.features, p_.angles, INT16_MAX, queries_ + r * key_width_);
+        const float scale =
+            load(p_.query, head, query, p_.features, p_.angles, INT16_MAX, queries_ + r * key_width_, kIsBytes);
         own_[r] = {query, head, scale * p_.scale};
         if (first_row_ + r + tile_rows_ < rows_)
           fetch(p_.query, head_of(r + tile_rows_), query_of(r + tile_rows_), p_.features);

@@ -174,7 +174,7 @@ struct GroupedWeights {
   int64_t inputs, outputs;
 
   GroupedPanel panel_at(int64_t index) const {
-    const int64_t scale_bytes = ceil_div(panel.blocks, panel.blocks_per_group) * kPanel * (panel.bfloat16 ? 2 : 4);
+    const int64_t scale_bytes = panel.groups * kPanel * (panel.bfloat16 ? 2 : 4);
     GroupedPanel result = panel;
     result.codes += index * panel.blocks * panel.bits * kPlaneBytes;
     result.scales = static_cast<const char*>(panel.scales) + index * scale_bytes;

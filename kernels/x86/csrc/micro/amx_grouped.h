@@ -13,7 +13,8 @@ namespace {
 constexpr int kPairBlocks = 20;  // of a slab, which then takes 23 kB
 constexpr int kLead = 3;         // groups, so that a sum has reached the cache when it is read
 
-// Some blocks of two panels, as signed bytes. A piece is the part of a group that lies in the slab.
+// Some blocks of two panels, as signed bytes. A piece is the part of a group that lies in the slab, or one block
+// if the activations have a scale for each.
 struct PairSlab {
   using Block = I8[2][kBlockSteps];
   Block codes[kPairBlocks];
@@ -24,18 +25,20 @@ struct PairSlab {
   void unpack(const GroupedPanel& given, int64_t first, int blocks, int side) {
     const GroupedPanel panel = given;
     const I8 zero = I8{} + int8_t(panel.zero);
-    with_constant<7>(panel.bits, [&](auto bits) {
+    with_codes<7>(panel, [&]<class Codes>(Codes unpacked) {
       for (int b = 0; b < blocks; ++b) {
-        const uint8_t* const packed = panel.codes + (first + b) * bits * kPlaneBytes;
+        const uint8_t* const packed = panel.codes + (first + b) * Codes::kStoredBits * kPlaneBytes;
         I8 block[kBlockSteps];
-        PQ_FOR_UNROLLED (int step = 0; step < kBlockSteps; ++step) block[step] = I8(unpack_step<bits>(packed, step, 0));
+        PQ_FOR_UNROLLED (int step = 0; step < kBlockSteps; ++step) block[step] = I8(unpacked(packed, step, 0));
         PQ_FOR_UNROLLED (int step = 0; step < kBlockSteps; ++step) codes[b][side][step] = block[step] - zero;
       }
     });
     pieces = 0;
-    for (int64_t group = first / panel.blocks_per_group, end = 0; end < blocks; ++group, ++pieces) {
-      end = min<int64_t>((group + 1) * panel.blocks_per_group - first, blocks), ends[pieces] = codes + end;
+    for (int64_t group = first / panel.blocks_per_group, end = 0; end < blocks; ++pieces) {
+      const int64_t end_of_group = (group + 1) * panel.blocks_per_group - first;
+      end = panel.mantissa_bits == kLut4 ? end + 1 : min<int64_t>(end_of_group, blocks), ends[pieces] = codes + end;
       scales[pieces][side] = per_group(panel, panel.scales, group, 0);
+      group += end == end_of_group;
     }
   }
 };
@@ -64,6 +67,7 @@ struct FetchList {
 };
 
 // Adds the products of all bands with a slab to their totals, which lie as in a Tile, or starts those.
+template <bool ScalesBlocks>
 __attribute__((noinline)) void multiply_bands(const RowBlock* rows, int bands, int64_t band_stride,
                                               const PairSlab& slab, const FetchList& list, bool starts, F32* totals) {
   I32 ring[kLead + 1][2][kBandRows];
@@ -71,6 +75,7 @@ __attribute__((noinline)) void multiply_bands(const RowBlock* rows, int bands, i
   const PairSlab::Block *codes = slab.codes, *const *end = slab.ends, *const *const last_end = end + pieces;
   const int64_t to_next_band = band_stride - (last_end[-1] - codes);
   std::uint64_t item = 0;
+  const RowBlock* summed = rows;  // the block whose sums are the next to be scaled
   // Multiplies one piece into two tiles, and stores the other two.
   const auto advance_into = [&]<int kSums>(Constant<kSums>) PQ_INLINED {
     if (item < items) {
@@ -93,15 +98,20 @@ __attribute__((noinline)) void multiply_bands(const RowBlock* rows, int bands, i
   const auto advance = [&]()
                            PQ_INLINED { item % 2 ? advance_into(Constant<2>()) : advance_into(Constant<0>()), ++item; };
   while (item < kLead) advance();
-  for (int64_t fetched = 0; bands > 0; --bands, totals += kBandRows * kRowVectors) {
+  for (int64_t fetched = 0; bands > 0;
+       --bands, totals += kBandRows * kRowVectors, summed += ScalesBlocks * to_next_band) {
     F32 sums[2 * kBandRows];
     PQ_FOR_UNROLLED (int i = 0; i < 2 * kBandRows; ++i) sums[i] = starts ? F32{} : totals[i / 2 * kRowVectors + i % 2];
-    for (const auto *scales = slab.scales, *const last = scales + pieces; scales != last; ++scales) {
+    for (const auto *scales = slab.scales, *const last = scales + pieces; scales != last;
+         ++scales, summed += ScalesBlocks) {
       advance();
       for (const int64_t until = min<int64_t>(fetched + at_once, list.count); fetched < until; ++fetched)
         __builtin_prefetch(list.lines[fetched], 0, 2);
       const auto* const stored = afresh(ring[item % (kLead + 1)]);  // the oldest
-      PQ_FOR_UNROLLED (int i = 0; i < 2 * kBandRows; ++i) sums[i] += to_float(stored[i % 2][i / 2]) * (*scales)[i % 2];
+      PQ_FOR_UNROLLED (int i = 0; i < 2 * kBandRows; ++i) {
+        const F32 product = to_float(stored[i % 2][i / 2]) * (*scales)[i % 2];
+        sums[i] += ScalesBlocks ? product * summed->scales[i / 2] : product;
+      }
     }
     PQ_FOR_UNROLLED (int i = 0; i < 2 * kBandRows; ++i) totals[i / 2 * kRowVectors + i % 2] = sums[i];
   }
@@ -127,7 +137,8 @@ void multiply_grouped_on_tiles(const GroupedRows& rows, const GroupedPanel* pane
     }
     const int from = rows.count * turn / turns, to = rows.count * (turn + 1) / turns;
     list.add_rows(rows.output, from, to), list.add_rows(rows.residual, from, to);
-    multiply_bands(rows.bands + first, bands, depth, slab, list, index == 0, totals + panel);
+    const auto multiply = panels->mantissa_bits == kLut4 ? multiply_bands<true> : multiply_bands<false>;
+    multiply(rows.bands + first, bands, depth, slab, list, index == 0, totals + panel);
   }
   for (int r = 0; r < rows.count; ++r) {
     const float zero_point = rows.bands[r / kBandRows * depth].zero_points[r % kBandRows];

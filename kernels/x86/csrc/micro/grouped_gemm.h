@@ -20,13 +20,13 @@ struct SlabBlock {
 };
 
 void unpack_slab(const GroupedPanel& panel, int64_t first, int blocks, int column, SlabBlock* slab) {
-  with_constant<7>(panel.bits, [&](auto bits) {
+  with_codes<7>(panel, [&]<class Codes>(Codes unpacked) {
     int64_t group = first / panel.blocks_per_group, left = (group + 1) * panel.blocks_per_group - first;
     for (int b = 0; b < blocks; ++b) {
-      const uint8_t* const packed = panel.codes + (first + b) * bits * kPlaneBytes;
+      const uint8_t* const packed = panel.codes + (first + b) * Codes::kStoredBits * kPlaneBytes;
       for (int v = 0; v < kPerPanel; ++v) {
         I32 codes[kBlockSteps];
-        PQ_FOR_UNROLLED (int step = 0; step < kBlockSteps; ++step) codes[step] = unpack_step<bits>(packed, step, v);
+        PQ_FOR_UNROLLED (int step = 0; step < kBlockSteps; ++step) codes[step] = unpacked(packed, step, v);
         PQ_FOR_UNROLLED (int step = 0; step < kBlockSteps; ++step) slab[b].codes[step][column + v] = codes[step];
         slab[b].scales[column + v] = per_group(panel, panel.scales, group, v);
       }
@@ -58,7 +58,7 @@ struct Wanted {
   }
 };
 
-template <int Steps, int Count>
+template <int Steps, bool ScalesBlocks, int Count>
 __attribute__((noinline)) void multiply_run(const RowBlock* band, int row, const SlabBlock* slab, int blocks,
                                             Wanted& wanted, F32* totals) {
   const int at_once = wanted.at_once, count = wanted.count;
@@ -67,7 +67,7 @@ __attribute__((noinline)) void multiply_run(const RowBlock* band, int row, const
     for (int i = 0; i < at_once && taken < count; ++i) __builtin_prefetch(wanted.lines[taken++], 0, 2);
     const auto codes = [&](int step, int v) PQ_INLINED { return pinned(slab->codes[step][v]); };
     const auto scales = [&](int v) PQ_INLINED { return slab->scales[v]; };
-    add_block<Steps, Count, kPassVectors>(*band, row, codes, scales, const_cast<F32*>(afresh(totals)));
+    add_block<Steps, ScalesBlocks, Count, kPassVectors>(*band, row, codes, scales, const_cast<F32*>(afresh(totals)));
   }
   wanted.taken = taken;
 }
@@ -76,11 +76,12 @@ __attribute__((noinline)) void multiply_run(const RowBlock* band, int row, const
 void multiply_slab(const GroupedRows& rows, const GroupedPanel& panel, int64_t first, int blocks, const SlabBlock* slab,
                    Wanted& wanted, F32* totals) {
   wanted.at_once = wanted.count / ((rows.count + kSlabRun - 1) / kSlabRun * blocks) + 1;
-  with_constant<7>(panel.bits, [&](auto bits) {
+  with_codes<7>(panel, [&]<class Codes>(Codes) {
     for (int row = 0; row < rows.count;) {
       const auto take = [&](auto height) {
         const RowBlock* const band = rows.bands + row / kBandRows * panel.blocks + first;
-        multiply_run<safe_steps(bits), height>(band, row % kBandRows, slab, blocks, wanted, totals + row * kRowVectors);
+        multiply_run<safe_steps(Codes::kBits), Codes::kScalesBlocks, height>(band, row % kBandRows, slab, blocks,
+                                                                             wanted, totals + row * kRowVectors);
         row += height;
       };
       rows.count - row >= kSlabRun - 1 ? take(Constant<kSlabRun>()) : take(Constant<2>());

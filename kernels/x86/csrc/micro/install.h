@@ -9,6 +9,7 @@
 #include "depthwise_lines.h"
 #include "epilogue.h"
 #include "grouped.h"
+#include "grouped_floats.h"
 #include "grouped_gemm.h"
 #include "per_channel.h"
 #include "prologue.h"
@@ -45,6 +46,7 @@ void install_all(Table& table) {
   table.finish_rows = finish_rows;
   table.unpack = unpack;
   table.center_row = center_row;
+  table.quantize_blocks = quantize_blocks;
   table.decode = decode;
   table.decode_and_multiply = decode_and_multiply;
   table.multiply_floats = multiply_dwords<F32>;

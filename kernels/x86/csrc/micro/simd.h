@@ -153,6 +153,30 @@ PQ_INLINE I32 interleave_high(I32 a, I32 b) { return I32{a[2], b[2], a[3], b[3]}
 
 #endif
 
+// Each byte, which is below 16, picks one from its own 128-bit lane of the table.
+PQ_INLINE U8 look_up(U8 table, U8 indices) {
+#if PQ_BITS > 128
+  return U8(PQ_OP(shuffle_epi8)(Register(table), Register(indices)));
+#else
+  for (int i = 0; i < kBytes; ++i) indices[i] = table[indices[i]];
+  return indices;
+#endif
+}
+
+// The lowest four bits of each lane pick a float.
+PQ_INLINE F32 look_up(const F32 (&table)[kPerPanel], U32 indices) {
+#if PQ_BITS == 512 && !defined(PQ_EMULATE)
+  return _mm512_permutexvar_ps(Register(indices), table[0]);
+#elif PQ_BITS == 256
+  const auto from = [&](int half) { return _mm256_permutevar8x32_ps(FloatRegister(table[half]), Register(indices)); };
+  return F32(_mm256_blendv_ps(from(0), from(1), FloatRegister(indices << 28)));
+#else
+  F32 values;
+  for (int i = 0; i < kLanes; ++i) values[i] = table[indices[i] % kPanel / kLanes][indices[i] % kLanes];
+  return values;
+#endif
+}
+
 // Transposes the 4x4 dwords that four vectors have in each 128-bit lane.
 PQ_INLINE void transpose_lanes(I32 (&v)[4]) {
   const I32 a = interleave_low(v[0], v[2]), b = interleave_low(v[1], v[3]), c = interleave_high(v[0], v[2]),
