@@ -9,7 +9,6 @@ from pt2e_quant.algorithms.algorithm import Algorithm
 from pt2e_quant.algorithms.fitting import feedback, search
 from pt2e_quant.algorithms.fitting.layer import Layer, zero_points_of
 from pt2e_quant.algorithms.fitting.least_squares import quadratic_of
-from pt2e_quant.algorithms.statistics.data import Sight
 from pt2e_quant.numerics.affine import QParams
 
 
@@ -53,14 +52,6 @@ class GPTQ(Algorithm):
 
     def _round(self, layer: Layer, ideal: Tensor, rounder: feedback.Rounder) -> feedback.Rounded:
         return rounder(ideal, torch.arange(ideal.shape[1], device=ideal.device))
-
-
-@dataclass(frozen=True)
-class Fast(GPTQ):
-    """GPTQ on one pass of the float model, without gradients."""
-
-    correct: bool = False
-    sight = Sight.INPUTS
 
 
 def _group_size(layer: Layer) -> int:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,26 +111,22 @@ def _generating(
         calls = batches and data.source_calls(batches, traced.interface, model, result.get_encoder(), like)
     else:
         result = memory.with_tensors(model, lambda tensor: tensor)
-        batches = [*(batches or ()), *_own_batches(model, traced, settings, has_data=batches is not None)] or None
-        calls = batches and data.decoder_calls(batches, traced.interface, settings.device)
+        texts = list(data.texts_in(batches or [], traced.interface.limit))
+        texts = own_text.calibration_texts(texts, model, settings, partial(_own_texts, model, traced, settings))
+        calls = [traced.interface.inputs(each.to(settings.device)) for each in texts] if batches or texts else None
     graph = in_turn.quantize(traced.pieces, model, calls, settings)
     if not model.config.is_encoder_decoder:
         settings.require_any_quantized(graph.meta[LOWERED])
     return generating.serving(result, graph, traced.interface, kv_cache, like)
 
 
-def _own_batches(
-    model: PreTrainedModel, traced: tracing.Traced, settings: Settings, *, has_data: bool
-) -> list[data.Batch]:
+def _own_texts(model: PreTrainedModel, traced: tracing.Traced, settings: Settings, tokens: int) -> list[torch.Tensor]:
     """In int8, the model writes several times as fast as in float, and its weights take less memory."""
-    tokens = own_text.tokens_wanted(model, settings.algorithms, has_data=has_data, is_static=settings.is_static)
-    if not tokens:
-        return []
     writer = model
     if settings.backend.decoder:
         plain = Settings.of(settings.backend, _INT8, None, False, settings.device)
         writer = _generating(model, traced, None, plain, None)
-    return [{"input_ids": each} for each in own_text.write(writer, model, tokens, traced.interface.limit)]
+    return own_text.write(writer, model, tokens, traced.interface.limit)
 
 
 def _require_plain(model: nn.Module, kv_cache: torch.dtype | None) -> None:

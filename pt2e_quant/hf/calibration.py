@@ -51,10 +51,15 @@ def of_encoder(batch: Batch) -> Batch:
 
 
 def decoder_calls(batches: list[Batch], interface: Interface, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
-    """Yield the graph's arguments. Padding is left out, and what is longer than the context is cut into pieces."""
+    """Yield the graph's arguments."""
+    return (interface.inputs(tokens.to(device)) for tokens in texts_in(batches, interface.limit))
+
+
+def texts_in(batches: list[Batch], limit: int | None) -> Iterator[Tensor]:
+    """Yield [rows, tokens]. Padding is left out, and what is longer than the context is cut into pieces."""
     for batch in batches:
         for tokens in _unpadded(batch.get("input_ids"), batch.get("attention_mask")):
-            yield from map(interface.inputs, tokens.to(device).split(interface.limit or tokens.shape[1], 1))
+            yield from tokens.split(limit or tokens.shape[1], 1)
 
 
 @torch.no_grad()

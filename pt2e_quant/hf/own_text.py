@@ -1,30 +1,46 @@
 """Calibration text that a model writes itself. It ranges over all that the model has learned, as no one corpus does."""
 
+import math
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from pt2e_quant.algorithms.gptq import Fast
-from pt2e_quant.algorithms.runs.recovery import Algorithms, methods_of
+from pt2e_quant.algorithms.fast import Fast
+from pt2e_quant.algorithms.runs.recovery import methods_of
 from pt2e_quant.base import ranks
+from pt2e_quant.blockwise.settings import Settings
 from pt2e_quant.blockwise.surroundings import draw
 from pt2e_quant.flow.batches import progress
 from pt2e_quant.hf import loading
 from pt2e_quant.hf.tracing import CACHE
 
-_LENGTH, _TEXTS_AT_ONCE, _TEXTS_IN_A_BATCH = 128, 64, 4
-_FEW_TOKENS, _TOKENS_FOR_EACH_CHANNEL = 8192, 16
+_LENGTH, _TEXTS_AT_ONCE, _TOKENS_IN_A_BATCH = 128, 64, 512
+_TEMPERATURE = 1.2  # rarer tokens serve other kinds of text better
+_TOKENS_FOR_EACH_CHANNEL, _MOST_TOKENS = 12, 16384  # of "fast", from each source
 
 
-def tokens_wanted(model: PreTrainedModel, algorithms: Algorithms, *, has_data: bool, is_static: bool) -> int:
-    """Return how many tokens to write. "fast" and "best" add some even to the user's, so as not to overfit those."""
-    methods = methods_of(algorithms)
-    is_automatic = methods is None or any(isinstance(method, Fast) for method in methods)
-    is_lacking = not has_data and any(method.needs_data or is_static for method in methods or ())
-    if not (is_automatic or is_lacking):
-        return 0
-    few = min(_FEW_TOKENS, _TOKENS_FOR_EACH_CHANNEL * model.get_input_embeddings().weight.shape[-1])  # type: ignore[index]
-    return int(few * (1 + (methods is None) + (not has_data)))
+def calibration_texts(
+    given: list[Tensor], model: PreTrainedModel, settings: Settings, write: Callable[[int], list[Tensor]]
+) -> list[Tensor]:
+    """Add the model's texts to the user's where there are none, and always for "fast" and "best"."""
+    methods = methods_of(settings.algorithms)
+    tokens = min(_TOKENS_FOR_EACH_CHANNEL * model.get_input_embeddings().weight.shape[-1], _MOST_TOKENS)  # type: ignore[index]
+    if methods is None:
+        return given + write(tokens * (2 if given else 4))
+    if not given:
+        return write(2 * tokens) if any(method.needs_data or settings.is_static for method in methods) else []
+    if any(isinstance(method, Fast) for method in methods):
+        return _spread_over(given, tokens) + write(tokens)
+    return given
+
+
+def _spread_over(texts: list[Tensor], tokens: int) -> list[Tensor]:
+    """Return evenly spaced pieces of texts, with about so many tokens in all."""
+    pieces = [piece for rows in texts for row in rows.split(1) for piece in row.split(_TOKENS_IN_A_BATCH, 1)]
+    count = math.ceil(len(pieces) * tokens / sum(piece.numel() for piece in pieces))
+    return texts if count >= len(pieces) else [pieces[index * len(pieces) // count] for index in range(count)]
 
 
 @torch.no_grad()
@@ -37,7 +53,9 @@ def write(writer: PreTrainedModel, model: PreTrainedModel, tokens: int, limit: i
     length, generator = min(_LENGTH, limit or _LENGTH), torch.Generator().manual_seed(ranks.dealt(1)[0][0])
 
     def drawn(logits: Tensor) -> Tensor:
-        return draw(logits[:, :size].float().masked_fill(is_special, -torch.inf).softmax(1), generator)
+        return draw(
+            (logits[:, :size].float() / _TEMPERATURE).masked_fill_(is_special, -torch.inf).softmax(1), generator
+        )
 
     texts = []
     for rows in progress(torch.arange(-(-tokens // length)).split(_TEXTS_AT_ONCE), "Writing", "batch"):
@@ -48,5 +66,5 @@ def write(writer: PreTrainedModel, model: PreTrainedModel, tokens: int, limit: i
             output = writer(input_ids=new, use_cache=True, **{CACHE: cache})
             cache, new = output[CACHE], drawn(output.logits[:, -1])
             text = torch.cat([text, new], 1)
-        texts += text.split(_TEXTS_IN_A_BATCH)
+        texts += text.split(_TOKENS_IN_A_BATCH // length)
     return texts

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pt2e_quant.base import torch_internals  # noqa: F401 - defines the standard ops
-from pt2e_quant.numerics import affine
+from pt2e_quant.numerics import affine, blocks
 from pt2e_quant.numerics.affine import QParams
 from pt2e_quant.numerics.formats import as_format
 
@@ -41,8 +41,14 @@ def dequantize(
     return affine.dequantize(codes, QParams(scale, zero_point), as_format(format), tuple(block)).to(dtype)
 
 
-for _function in (choose_qparams, quantize, dequantize):
-    torch.library.custom_op(f"pt2e_quant::{_function.__name__}", _function, mutates_args=()).register_fake(_function)
+def _like_qparams(x: Tensor, format: str, low: float, high: float, block: list[int], _: bool) -> tuple[Tensor, Tensor]:
+    """Tracing the arithmetic on symbolic sizes would take long."""
+    grid = blocks.grid(x.shape, tuple(block))
+    return x.new_empty(grid, dtype=torch.float32), x.new_empty(grid, dtype=torch.int32)
+
+
+for _function, _fake in ((choose_qparams, _like_qparams), (quantize, quantize), (dequantize, dequantize)):
+    torch.library.custom_op(f"pt2e_quant::{_function.__name__}", _function, mutates_args=()).register_fake(_fake)
 
 
 class _Ops(frozenset[Any]):

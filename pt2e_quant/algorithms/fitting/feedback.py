@@ -16,7 +16,7 @@ from pt2e_quant.algorithms.fitting.least_squares import Quadratic
 from pt2e_quant.numerics import affine
 
 _INPUTS_AT_ONCE = 32
-_CANDIDATES = 8
+_CANDIDATES = 6
 
 
 class Rounded(NamedTuple):

@@ -11,6 +11,7 @@ from pt2e_quant.algorithms.fitting.layer import Layer, RoutedRows, Rows, match_m
 from pt2e_quant.algorithms.statistics.gram import lower_gram, mirrored
 
 _SHRINKAGE = 0.25  # of the correlations between inputs, when there are as many inputs as rows
+_SHRINKAGE_OF_RUNS = 0.2  # on top of that, where a search of each run's scale would also fit chance
 _NEIGHBOURS = 33  # directions that pool their evidence on whether a correction is real
 
 
@@ -52,7 +53,9 @@ def quadratic_of(
     # The ridge makes a singular Hessian regular, and keeps the weights of dead inputs where they are.
     scarcity = count * sums["squared weights"][:, None] / rows[:, 0] ** 2
     typical = variance.mean(1, keepdim=True) + 1e-6 * hessian.diagonal(dim1=1, dim2=2)[:, 1:].mean()
-    ridge = damping * typical.where(typical > 0, 1) + _SHRINKAGE * scarcity * variance
+    ridge = (
+        damping * typical.where(typical > 0, 1) + (_SHRINKAGE * scarcity + _SHRINKAGE_OF_RUNS * bool(runs)) * variance
+    )
     root = cholesky(hessian[:, kept[:, None], kept], F.pad(ridge[:, order], (int(has_bias), 0)))
 
     ideal = layer.as_matrices(layer.float_weight)

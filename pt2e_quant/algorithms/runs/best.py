@@ -13,6 +13,7 @@ from pt2e_quant.algorithms.awq import AWQ
 from pt2e_quant.algorithms.bias_correction import BiasCorrection
 from pt2e_quant.algorithms.clipping import Clip
 from pt2e_quant.algorithms.equalize import Equalize
+from pt2e_quant.algorithms.fast import Fast
 from pt2e_quant.algorithms.fitting.layer import Layer
 from pt2e_quant.algorithms.gptq import GPTQ
 from pt2e_quant.algorithms.ranges import widen_ranges
@@ -49,6 +50,8 @@ class _Balance(Algorithm):
     def rescale(self, channels: Channels) -> Tensor | None:
         if not channels.is_cheap:
             return None
+        if channels.is_low_bit and not channels.shares_scales:
+            return Fast().rescale(channels)
         candidates = SmoothQuant().candidates(channels) + AWQ(steps=4).candidates(channels)
         return channels.least_error(candidates, weight_share=_LEFT_BY_GPTQ)
 

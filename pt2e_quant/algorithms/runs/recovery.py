@@ -24,8 +24,8 @@ from pt2e_quant.algorithms import (
     SmoothQuant,
 )
 from pt2e_quant.algorithms.algorithm import having, sight_of
+from pt2e_quant.algorithms.fast import Fast
 from pt2e_quant.algorithms.fitting.layer import FittedObserver
-from pt2e_quant.algorithms.gptq import Fast
 from pt2e_quant.algorithms.ranges import widen_ranges
 from pt2e_quant.algorithms.runs import stages
 from pt2e_quant.algorithms.runs.best import best_of
@@ -88,7 +88,7 @@ def recover(
 
 def _remark_on_stacks(model: GraphModule, methods: list[Algorithm]) -> None:
     """Only a layer with one axis of channels can have them rescaled."""
-    if skipping := [type(each).__name__ for each in having("rescale", methods) if not isinstance(each, Rotate)]:
+    if skipping := [type(each).__name__ for each in having("rescale", methods) if not isinstance(each, Rotate | Fast)]:
         remark = f"not rescaled by {' and '.join(skipping)}"
         for node in all_nodes(model):
             if Gemm.of(node) and not Affine.of(node):

@@ -27,13 +27,16 @@ from pt2e_quant.observers import Observer
 from pt2e_quant.observers.gathering import gathering
 from pt2e_quant.observers.given import DerivedObserver, ForeignObserver, GivenObserver
 
+_FEW_BATCHES = 4
+
 
 def rescale(model: GraphModule, methods: Sequence[Algorithm], data: Data, checkpoint: Checkpoint) -> list[Link]:
     """Return the links that changed."""
     changed: list[Link] = []
     for method in having("rescale", methods):
+        seen = data if method.sight > Sight.INPUTS else data.at_most(_FEW_BATCHES)
         for _ in range(method.rounds):
-            if not (links := _rescale_once(model, method, data, checkpoint)):
+            if not (links := _rescale_once(model, method, seen, checkpoint)):
                 break
             changed += links
     return changed

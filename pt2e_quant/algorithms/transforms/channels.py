@@ -45,7 +45,8 @@ class Channels:
 
     Dividing them by factors multiplies those layers' weights by the same. The ops that produce them absorb the
     division if `is_absorbed`. Otherwise the graph gets a multiplication. That `is_cheap` if it joins the pass
-    that quantizes a norm's result, or if the layers do far more work on each value.
+    that quantizes a norm's result, or if the layers do far more work on each value. `shares_scales` says
+    that all channels are rounded with one scale, and `is_static` that calibration fixes it.
     """
 
     def __init__(self, link: Link, activities: Callable[[], dict[Node, Activity]]) -> None:
@@ -55,12 +56,14 @@ class Channels:
         self.is_static = all(
             (encoding := _encoding_at(operand(layer))) and not encoding.dynamic for layer in link.consumers
         )
+        inputs = (_encoding_at(operand(layer)) for layer in link.consumers)
+        self.shares_scales = any(encoding and not blocks.group_size(encoding.block) for encoding in inputs)
         self._is_own_pass = not self.is_absorbed and (link.follows_kernel or not self.is_static)
         reuse = sum(multiply_adds(layer) / max(elements(operand(layer)), 1) for layer in link.consumers)
         # Low-bit weights are for a few rows at a time, where each further op counts.
         weights = (_encoding_at(operand(layer, 1)) for layer in link.consumers)
-        is_low_bit = any(encoding and encoding.format.bits < 8 for encoding in weights)
-        self.is_cheap = not self._is_own_pass or (reuse >= _REUSE_THAT_HIDES_A_PASS and not is_low_bit)
+        self.is_low_bit = any(encoding and encoding.format.bits < 8 for encoding in weights)
+        self.is_cheap = not self._is_own_pass or (reuse >= _REUSE_THAT_HIDES_A_PASS and not self.is_low_bit)
 
     @cached_property
     def weight_peaks(self) -> Tensor:
