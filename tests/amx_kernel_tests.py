@@ -3,6 +3,8 @@
 import ctypes
 import math
 import mmap
+import os
+import subprocess
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import test_kv_cache
+from pt2e_quant.base.compilers import compiler
 from pt2e_quant.kernels.x86 import grouped, packing
 from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
 from pt2e_quant.lowering.x86.cache import CachedAttention
@@ -74,6 +77,7 @@ def test_convolutions(batch, shape, groups, inputs, outputs, zero_point, thread_
         (1, [14, 14], 1, 2, 0, 1, 1024, 256),  # rows that would collide in the cache
         (2, [1100], 3, 2, 1, 1, 80, 70),  # blocks that start within a line
         (1, [700], 1, 1, 0, 1, 200, 520),
+        (1, [75], 1, 1, 0, 1, 320, 1190),  # sweeps of several spans, of which the last is narrow
     ],
 )
 @pytest.mark.parametrize("thread_count", [2, 5])
@@ -98,6 +102,14 @@ def test_each_image_is_padded_with_its_own_zero_point(shape, inputs, outputs, se
     layer = (0, *packing.pack(weight), *unit_channels(outputs), inputs, outputs, *window, None, *NO_EPILOGUE)
     expected = convolve(per_token(x).view(3, *sizes, inputs), weight, window, 1)
     close(x86.int8_conv(x.view(3, *sizes, inputs), *layer), expected)
+
+
+@pytest.mark.parametrize("inputs", [32_752, 32_768])
+@pytest.mark.parametrize("code", [-128, 127])
+def test_the_largest_sums_of_weights(inputs, code):
+    x, weight = values("uniform", (16, inputs), 250, 255), torch.full((16, inputs), code, dtype=torch.int8)
+    result = x86.int8_linear(x, 255, *packing.pack(weight), *unit_channels(16), inputs, 16, *NO_EPILOGUE)
+    assert torch.equal(result, ((x.double() - 255) @ weight.double().T).float())
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -135,7 +147,22 @@ def test_low_bit_weights(bits, rows, inputs, outputs, group, seed):
     assert error.abs().max() <= 1e-6 * x.abs().max() * weight.abs().sum(1).max()
 
 
-@pytest.mark.parametrize(("widths", "window"), [((64, 64), 0), ((80, 24), 100)])
+@pytest.mark.parametrize(("widths", "window"), [((64, 64), 0), ((80, 24), 100), ((48, 48), 20)])
 def test_long_prompts_in_a_16_bit_cache(widths, window):
     check = test_kv_cache.test_causal_attention.hypothesis.inner_test
-    check((CachedAttention, torch.float16), (2, 3), widths, [47, 255], 1, window, {"padding"}, None, 2)
+    check((CachedAttention, torch.float16), (2, 3), widths, [90, 255, 50], 1, window, {"padding"}, None, 2)
+
+
+@pytest.mark.skipif("PQ_EMULATE" in os.environ.get("PT2E_QUANT_CXXFLAGS", ""), reason="it needs real tiles")
+def test_another_library_keeps_its_shapes_of_tiles(tmp_path):
+    source = """extern "C" void shape(char* bytes) { asm volatile("ldtilecfg (%0)" : : "r"(bytes) : "memory"); }
+    extern "C" void shapes(char* bytes) { asm volatile("sttilecfg (%0)" : : "r"(bytes) : "memory"); }"""
+    command = [*compiler(), "-shared", "-xc++", "-", "-o", tmp_path / "other.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    other, found = ctypes.CDLL(tmp_path / "other.so"), ctypes.create_string_buffer(64)
+    shapes = bytes({0: 1, 16: 32, 48: 5}.get(place, 0) for place in range(64))  # one tile, of 5 rows of 32 bytes
+    torch.set_num_threads(1), other.shape(shapes)
+    layer = (*packing.pack(torch.ones(64, 256, dtype=torch.int8)), *unit_channels(64), 256, 64)
+    x86.int8_linear(torch.ones(64, 256, dtype=torch.uint8), 0, *layer, *NO_EPILOGUE)
+    other.shapes(found), other.shape(bytes(64))
+    assert found.raw == shapes

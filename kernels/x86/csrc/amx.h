@@ -7,6 +7,8 @@ namespace pq {
 
 constexpr int kAmxRows = 16;   // of a tile register
 constexpr int kAmxBytes = 64;  // of one of its rows
+constexpr int kMostSweepSpans = 4;
+constexpr int kMostAmxDepth = 32'767;  // so that a 128th of a sum of weights fits in 16 bits
 
 // The part of the summed axis that one tile instruction takes.
 struct AmxStep {
@@ -38,16 +40,24 @@ struct AmxProduct {
   int step_bytes;  // a multiple of 4, up to kAmxBytes
   const int32_t* weight_sums;
   const float *scales, *bias;
+  int sweep_spans = 1;  // that each strip of rows meets before the next strip begins
 };
 
-// Each configures the calling thread's tiles, and releases them.
+constexpr int kStepPairs = kAmxBytes / 2;  // of words, whose low or high bytes fill a row of a tile
+constexpr int kMostWordSteps = 4;
+constexpr int kSplitDwords = kStepPairs * kPanel;  // of one step of a panel of words
+
+// Each configures the calling thread's tiles, and leaves them as it found them.
 struct AmxKernels {
   bool is_emulated;  // then it takes even the layers that it would slow down, so that small tests reach it
   void (*multiply)(const AmxProduct& product, const AmxSpan* spans, int64_t count, const Epilogue& epilogue);
   // As in Microkernels, but `sums` has room for whole bands.
   void (*multiply_grouped)(const GroupedRows& rows, const GroupedPanel* panels, int count, int following, float* sums);
-  // As in Microkernels, for up to kTileRows rows of up to 128 pairs.
-  void (*multiply_pairs)(Dwords a, Dwords b, GemmSize size, void* output, int64_t output_stride);
+  // Together they do multiply_pairs, for up to kMostWordSteps steps. The first splits `b` into bytes, as [panel][step].
+  void (*split_panels)(Dwords b, GemmSize size, int32_t* output);
+  void (*multiply_split)(Dwords a, Dwords b, GemmSize size, int32_t* output, int64_t output_stride);
+  // Runs `body` with the tiles configured for products of words, which saves each of those 200 cycles.
+  void (*keep_tiles)(void (*body)(void*), void* argument);
 };
 
 // Runs each on a few shapes, and warns unless the other microkernels of the table give the same results.

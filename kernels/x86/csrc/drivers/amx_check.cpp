@@ -97,7 +97,11 @@ bool word_products_agree(const Microkernels& table, int64_t depth) {
   const Noise<int32_t> a(kRows * depth), b(depth * kColumns);
   Tile expected{}, actual{};
   table.multiply_pairs({a, depth}, {b, kColumns}, {kRows, depth, kColumns}, {}, &expected, kTileColumns);
-  table.amx->multiply_pairs({a, depth}, {b, kColumns}, {kRows, depth, kColumns}, &actual, kTileColumns);
+  const int64_t panel_dwords = ceil_div(depth, kStepPairs) * kSplitDwords;
+  const Noise<int32_t> split(kColumns / kPanel * panel_dwords);
+  table.amx->split_panels({b, kColumns}, {0, depth, kColumns}, split);
+  table.amx->multiply_split({a, depth}, {split, 0, panel_dwords}, {kRows, depth, kColumns}, actual.sums[0],
+                            kTileColumns);
   return std::memcmp(&actual, &expected, sizeof actual) == 0;
 }
 

@@ -121,15 +121,21 @@ struct Plan {
     }
     // Short blocks keep their rows in the cache, but each copies the lines that it shares with the next.
     const double row_bytes = input_bytes / rows, halo_rows = band.reach / band.stride;
-    const double wanted = weight_bytes / parts > kKeptWeightBytes
-                              ? kMostBlockRows
-                              : std::max({double(kBlockRows), (64 << 10) / row_bytes, 4 * halo_rows});
+    const bool keeps_weights = weight_bytes / parts <= kKeptWeightBytes;
+    const double wanted =
+        keeps_weights ? std::max({double(kBlockRows), (64 << 10) / row_bytes, 4 * halo_rows}) : kMostBlockRows;
     const double fitting = std::max(kBandBytes / row_bytes, halo_rows);
     const int64_t block_rows = std::clamp<double>(std::min(wanted, fitting), 2 * kAmxRows, kMostBlockRows);
     blocks = std::min(round_up(ceil_div(rows, block_rows), row_parts), units);
     // A thread that is done can help only if the others' work comes in several tasks.
     const int64_t tasks = threads > 1 ? std::min<double>(4 * threads, tile_cycles / kTaskCycles) : 1;
     pieces = std::clamp<int64_t>(tasks / (parts * blocks), 1, spans / parts);
+  }
+
+  // Short sums keep a span's weights in the L1 cache instead, and long ones can keep nothing there.
+  int sweep_spans() const {
+    const int64_t bytes = depth.steps() * depth.step_bytes;
+    return bytes >= 256 && bytes <= 1280 ? kMostSweepSpans : 1;
   }
 
   int64_t first_row(int64_t block) const {
@@ -199,10 +205,11 @@ struct Worker {
       AmxSpan& span = spans[index - first] = {group * (g.channels / w.groups), plan.first_panel(index),
                                               group * w.outputs_per_group + column,
                                               int(std::min<int64_t>(kTileColumns, w.outputs_per_group - column))};
-      if (index + 1 < end_of_part) {
-        const int64_t panel_bytes = w.chunks * kChunkBytes, next = plan.first_panel(index + 1);
-        span.next = w.data + next * panel_bytes, span.next_bytes = (plan.first_panel(index + 2) - next) * panel_bytes;
-      } else if ((block + 1) % ceil_div(plan.blocks, plan.row_parts)) {  // or the next block is another thread's
+      if (const int64_t later = index + product.sweep_spans; later < end_of_part) {
+        const int64_t panel_bytes = w.chunks * kChunkBytes, next = plan.first_panel(later);
+        span.next = w.data + next * panel_bytes, span.next_bytes = (plan.first_panel(later + 1) - next) * panel_bytes;
+      } else if (index + 1 == end_of_part &&
+                 (block + 1) % ceil_div(plan.blocks, plan.row_parts)) {  // or the next block is another thread's
         const double share = double(row_start(g, g.batch, 0, 0)) / plan.rows;
         const int64_t begin = plan.first_row(block + 1) * share, end = plan.first_row(block + 2) * share;
         span.next = input.data + begin, span.next_bytes = end - begin;
@@ -270,7 +277,7 @@ struct Worker {
 
 bool amx_convolution(const Activations& input, const Geometry& g, const PackedWeights& w, const Epilogue& epilogue) {
   const AmxKernels* const amx = microkernels().amx;
-  if (!amx || g.batch * volume(g.output) < kFewestRows) return false;
+  if (!amx || g.batch * volume(g.output) < kFewestRows || w.chunks * kChunk > kMostAmxDepth) return false;
   Plan plan(input, g, w);
   if (plan.tile_cycles > plan.vnni_cycles && !amx->is_emulated) return false;
   plan.share(w);
@@ -282,7 +289,8 @@ bool amx_convolution(const Activations& input, const Geometry& g, const PackedWe
                            .step_bytes = plan.depth.step_bytes,
                            .weight_sums = w.channels.weight_sums,
                            .scales = w.channels.scales,
-                           .bias = w.channels.bias};
+                           .bias = w.channels.bias,
+                           .sweep_spans = plan.sweep_spans()};
   run_tasks(plan.parts * plan.blocks * plan.pieces, std::min<int64_t>(plan.threads, plan.parts * plan.row_parts),
             Worker{input, w, epilogue, plan, plane_bytes, product});
   return true;

@@ -4,6 +4,7 @@
 // time, so its scores stay in the cache.
 #include <cfloat>
 
+#include "amx_head.h"
 #include "drivers.h"
 
 namespace pq {
@@ -27,10 +28,15 @@ bool hides_keys_from_some(const Attention& p) {
 // A task is some of a head's tiles of queries.
 struct Tiling {
   const AttentionKernel& kernel = microkernels().attention;
+  bool on_amx;
   int threads;
-  int64_t queries, tiles, parts;
+  int64_t queries, row_unit, tiles, parts;
 
-  explicit Tiling(const Attention& p) : queries(p.queries), tiles(ceil_div(p.queries, kernel.tile_rows)) {
+  explicit Tiling(const Attention& p)
+      : on_amx(p.queries >= kAmxRows && AmxHead::suits(p.features)),
+        queries(p.queries),
+        row_unit(on_amx ? kAmxRows : kernel.row_unit),
+        tiles(ceil_div(p.queries, on_amx ? AmxHead::tile_rows(p.keys) : kernel.tile_rows)) {
     constexpr int64_t kTaskCycles = 30'000;
     const int64_t heads = p.batch * p.query_heads, cycles = p.queries * p.keys * (p.features + p.value_features) / 32;
     threads = threads_for(heads * cycles);
@@ -38,7 +44,7 @@ struct Tiling {
   }
 
   int64_t first_row(int64_t tile) const {
-    return std::min(queries, ceil_div(queries, kernel.row_unit) * tile / tiles * kernel.row_unit);
+    return std::min(queries, ceil_div(queries, row_unit) * tile / tiles * row_unit);
   }
 };
 
@@ -50,6 +56,11 @@ class Worker {
   }
 
   void operator()(int64_t task) {
+    on_amx_ ? AmxHead::keeping_tiles([&] { run(task); }) : run(task);
+  }
+
+ private:
+  void run(int64_t task) {
     const int64_t index = task / tiling_.parts, part = task % tiling_.parts;
     sequence_ = index / p_.query_heads, head_ = index % p_.query_heads;
     if (packed_ < 0) reserve();
@@ -62,7 +73,6 @@ class Worker {
     }
   }
 
- private:
   void reserve() {
     thread_local Scratch<int32_t> words;
     thread_local Scratch<float> floats;
@@ -122,6 +132,22 @@ class Worker {
     kernel_.pack_values(
         without_hidden(rows_of(p_.value, head_ / group_, 0, p_.keys, p_.value_features, kWordUnit), true),
         kernel_.block_keys, values_, value_steps_);
+    if (on_amx_) amx_.take(keys_from(0), values_from(0), p_.keys, p_.features, p_.value_features);
+  }
+
+  Dwords keys_from(int64_t key) const { return {keys_ + key * depth_ / 2, kPanel, kPanel * depth_ / 2}; }
+  Dwords values_from(int64_t key) const { return {values_ + key * width_ / 2, width_}; }
+
+  void score(int rows, int64_t key, int keys) const {
+    const Dwords queries{queries_, depth_ / 2};
+    if (on_amx_) return amx_.score(queries, rows, key, keys, products_, stride_);
+    kernel_.score(queries, keys_from(key), {rows, ceil_div(p_.features, 2), keys}, {}, products_, stride_);
+  }
+
+  void mix(int rows, int64_t key, int keys) const {
+    const Dwords weights{products_, stride_};
+    if (on_amx_) return amx_.mix(weights, rows, key, keys, sums_, width_);
+    kernel_.mix(weights, values_from(key), {rows, ceil_div(keys, 2), p_.value_features}, {}, sums_, width_);
   }
 
   // Rows of a head lie too far apart for the CPU to guess the next.
@@ -154,8 +180,7 @@ class Worker {
     for (int64_t key = 0; key < end; key += kernel_.block_keys) {
       const int keys = std::min<int64_t>(kernel_.block_keys, end - key);
       if (key == 0) fetch_ahead(first, rows, 0);
-      kernel_.score({queries_, depth_ / 2}, {keys_ + key * depth_ / 2, kPanel, kPanel * depth_ / 2},
-                    {rows, ceil_div(p_.features, 2), keys}, {}, products_, stride_);
+      score(rows, key, keys);
       if (key == 0) fetch_ahead(first, rows, 1);
       kernel_.weigh({products_,
                      stride_,
@@ -167,8 +192,7 @@ class Worker {
                      p_.causal ? first + 1 - key : keys},
                     softmax);
       if (key == 0) fetch_ahead(first, rows, 2);
-      kernel_.mix({products_, stride_}, {values_ + key * width_ / 2, width_},
-                  {rows, ceil_div(keys, 2), p_.value_features}, {}, sums_, width_);
+      mix(rows, key, keys);
       if (joins) kernel_.join(sums_, softmax, key == 0, rows, width_, results_);
     }
     // A row that is all masked has no weights, and gets zeros.
@@ -183,6 +207,8 @@ class Worker {
   Epilogue epilogue_;
   const Microkernels& micro_ = microkernels();
   const AttentionKernel& kernel_ = micro_.attention;
+  const bool on_amx_ = tiling_.on_amx;
+  AmxHead amx_;
   const bool quantized_ = p_.query.values.quantized;
   const int64_t element_bytes_ = element_bytes(p_.query.values), group_ = p_.query_heads / p_.key_heads;
   const int64_t depth_ = round_up(p_.features, kWordUnit), width_ = round_up(p_.value_features, kWordUnit);

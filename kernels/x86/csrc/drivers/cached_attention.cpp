@@ -5,13 +5,14 @@
 #include <cmath>
 #include <utility>
 
+#include "amx_head.h"
 #include "drivers.h"
 
 namespace pq {
 namespace {
 
-constexpr int kFewRows = 12;   // a whole number of the microkernel's register tiles, at every width
-constexpr int kMostRows = 48;  // over which AMX spreads the cost of splitting words into bytes
+constexpr int kFewRows = 12;         // a whole number of the microkernel's register tiles, at every width
+constexpr int kFewestAmxRows = 128;  // over which a thread spreads the cost of splitting a head's words into bytes
 constexpr int kScoreStride = kKeyBlock + kPanel;
 
 const float* row_of(const Heads& heads, int64_t batch, int64_t head, int64_t token) {
@@ -159,9 +160,18 @@ class Worker {
     });
   }
 
+  Dwords keys_from(int64_t key) const { return {keys_ + key * key_width_, kPanel, kPanel * key_width_ / kPair}; }
+  Dwords values_from(int64_t key) const { return {values_ + key * value_width_, value_width_}; }
+
   void attend_whole(int64_t tile) {
     locate(tile);
-    attend(tile, 0, length_, partials_);
+    if (on_amx_) {
+      if (std::exchange(split_, tile / tiles_) != tile / tiles_)
+        amx_.take(keys_from(first_split_), values_from(first_split_), length_ - first_split_, key_width_, value_width_);
+      AmxHead::keeping_tiles([&] { attend(tile, 0, length_, partials_); });
+    } else {
+      attend(tile, 0, length_, partials_);
+    }
     for (int r = 0; r < count_; ++r) write(r, partial(partials_, r));
   }
 
@@ -169,7 +179,7 @@ class Worker {
   void attend(int64_t tile, int64_t begin, int64_t end, float* partials) {
     const bool is_loaded = std::exchange(loaded_, tile) == tile;
     if (!is_loaded) locate(tile);
-    begin = std::max(begin, first_seen(query_of(0)) / kPanel * kPanel);
+    begin = std::max(begin, first_seen(query_of(0)) / key_unit_ * key_unit_);
     end = std::min(end, end_seen(query_of(count_ - 1)));
     if (tiles_ == 1) append(begin, end);  // nobody else reads these keys
     for (int r = 0; r < count_; ++r) {
@@ -199,12 +209,13 @@ class Worker {
     };
     const bool is_last = begin + keys == length_;
     const int64_t depth = key_width_ / kPair;
-    multiply_({queries_, depth}, {key, kPanel, kPanel * depth}, {count_, depth, keys}, ahead(value), scores_,
-              kScoreStride);
+    on_amx_
+        ? amx_.score({queries_, depth}, count_, begin - first_split_, keys, scores_, kScoreStride)
+        : multiply_({queries_, depth}, keys_from(begin), {count_, depth, keys}, ahead(value), scores_, kScoreStride);
 
     const uint8_t* unpadded = cache_.unpadded ? cache_.unpadded + batch_ * cache_.unpadded_stride + begin : nullptr;
     if (unpadded && !std::memchr(unpadded, 0, keys)) unpadded = nullptr;
-    ScoreRow rows[kMostRows];
+    ScoreRow rows[kTileRows];
     for (int r = 0; r < count_; ++r) {
       const auto [query, head, scale] = own_[r];
       const int64_t first = std::clamp<int64_t>(first_seen(query) - begin, 0, keys);
@@ -213,11 +224,14 @@ class Worker {
       rows[r] = {keys, first,   seen, !kIsFloat, scale, p_.softcap, key_scales_ + begin, value_scales_ + begin,
                  bias, unpadded};
     }
-    Softmax softmaxes[kMostRows];
+    Softmax softmaxes[kTileRows];
     micro_.weigh_scores(scores_, kScoreStride, rows, count_, softmaxes);
 
-    multiply_({scores_, kScoreStride}, {value, value_width_}, {count_, ceil_div(keys, kPair), value_width_},
-              ahead(is_last ? keys_ + cache_.capacity * key_width_ : key + keys * key_width_), sums_, value_width_);
+    const Dwords weights{scores_, kScoreStride};
+    on_amx_ ? amx_.mix(weights, count_, begin - first_split_, keys, sums_, value_width_)
+            : multiply_(weights, values_from(begin), {count_, ceil_div(keys, kPair), value_width_},
+                        ahead(is_last ? keys_ + cache_.capacity * key_width_ : key + keys * key_width_), sums_,
+                        value_width_);
     micro_.join_partials(&partial(partials, 0), softmaxes, sums_, !kIsFloat, count_, value_width_);
   }
 
@@ -233,20 +247,23 @@ class Worker {
   const CacheLayer& cache_;
   const Microkernels& micro_ = microkernels();
   const int64_t group_ = p_.query_heads / p_.key_heads, rows_ = group_ * p_.queries;
-  const bool on_amx_ = micro_.amx && sizeof(Stored) == 2 && rows_ >= 2 * kMostRows;
-  const int64_t tile_rows_ = on_amx_ ? kMostRows : kFewRows, tiles_ = ceil_div(rows_, tile_rows_);
-  const decltype(micro_.multiply_floats) multiply_ =
-      on_amx_ ? micro_.attention.score : micro_.multiply_cached[sizeof(Stored) / 2];
+  const bool on_amx_ = sizeof(Stored) == 2 && rows_ >= kFewestAmxRows && AmxHead::suits(p_.features) &&
+                       cache_.past + p_.keys > kKeyBlock;
+  const int64_t tile_rows_ = on_amx_ ? AmxHead::tile_rows(cache_.past + p_.keys) : kFewRows,
+                tiles_ = ceil_div(rows_, tile_rows_);
+  const decltype(micro_.multiply_floats) multiply_ = micro_.multiply_cached[sizeof(Stored) / 2];
   const int64_t length_ = cache_.past + p_.keys;
   const int64_t key_width_ = round_up(p_.features, kPanel), value_width_ = round_up(p_.value_features, kPanel);
   const int64_t partial_size_ = sizeof(Partial) / sizeof(float) + value_width_;
+  const int64_t key_unit_ = on_amx_ ? AmxHead::kStepKeys : kPanel, first_split_ = first_seen(0) / key_unit_ * key_unit_;
 
-  int64_t loaded_ = -1, batch_, key_head_, first_row_;
+  AmxHead amx_;
+  int64_t split_ = -1, loaded_ = -1, batch_, key_head_, first_row_;
   int count_;
   struct {
     int64_t query, head;
     float scale;
-  } own_[kMostRows];
+  } own_[kTileRows];
   Stored *keys_, *values_;
   float *key_scales_, *value_scales_;
   float *floats_, *scores_, *partials_;

@@ -14,13 +14,12 @@ constexpr AmxKernels kAmx{
     .is_emulated = kEmulatesTiles,
     .multiply = multiply_on_tiles,
     .multiply_grouped = multiply_grouped_on_tiles,
-    .multiply_pairs = multiply_pairs_on_tiles,
+    .split_panels = split_panels,
+    .multiply_split = multiply_split,
+    .keep_tiles = keep_tiles,
 };
 
-void install(Microkernels& table) {
-  table.amx = &kAmx;
-  table.attention.score = table.attention.mix = multiply_pairs_where_faster;
-}
+void install(Microkernels& table) { table.amx = &kAmx; }
 
 }  // namespace
 

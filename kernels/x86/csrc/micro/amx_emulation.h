@@ -29,10 +29,10 @@ inline bool request_tiles() {
   return tiles_are_granted = std::strcmp(emulated_fault, "permission") != 0;
 }
 
+inline void read_tile_shapes(TileShapes& shapes) { shapes = emulated.shapes; }
 inline void release_tiles() { emulated.shapes = {.palette = 0}; }
 
 inline void configure_tiles(const TileShapes& shapes) {
-  fault_unless(emulated.shapes.palette == 0, "another kernel still holds the tiles, and would lose them");
   fault_unless(shapes.palette == 1, "there is no such palette");
   for (const uint8_t byte : shapes.reserved) fault_unless(byte == 0, "a reserved byte is set");
   for (int tile = 0; tile < 16; ++tile) {

@@ -1,8 +1,6 @@
 // The epilogue of a span of columns, set up once, so that it can run a few rows at a time between tile instructions.
 #pragma once
 
-#include <new>
-
 #include "amx_tiles.h"
 #include "epilogue.h"
 
@@ -19,32 +17,22 @@ struct Strip {
   int64_t column;
 };
 
-class Finisher {
+// Where a strip's rows lie in the output and in the residual. The sizes are those of their elements, or 0.
+template <int kOutputSize, int kResidualSize>
+class StripRows {
  public:
-  // Writes rows [first, end) of a strip, and fetches the lines that the same rows of the next one will touch. Stores
-  // commit in order, so one that missed the cache would hold up those of the tiles.
-  virtual void finish(const Strip& strip, int first, int end, const Strip& next) const = 0;
-  // Those rows come in multiples of this.
-  int row_unit() const { return columns_ <= kPanel ? 4 : 2; }
-
- protected:
-  PQ_INLINE Finisher(const AmxProduct& p, const AmxSpan& span, const Epilogue& e)
-      : columns_(span.columns), output_(e.output), residual_(e.residual), first_row_(p.first_output) {
-    for (int v = 0; v * kPanel < span.columns; ++v) {
-      weight_sums_[v] = load<U32>(p.weight_sums + (span.panel + v) * kPanel);
-      offsets_[v] = weight_sums_[v] * U32(splat(p.zero_point));
-    }
-  }
+  PQ_INLINE StripRows(const AmxProduct& p, const Epilogue& e)
+      : output_(e.output.data), residual_(e.residual.data), stride_(e.output.stride), first_row_(p.first_output) {}
 
   // Calls `body(rows of the strip, the index of each in the output)` for kCount rows at a time. One that has no output
-  // is replaced by one that has. The sizes are those of elements, or 0.
-  template <int kCount, int kOutputSize, int kResidualSize, class Body>
-  PQ_INLINE void for_each_run(const Strip strip, int first, int end, const Strip next, Body body) const {
-    const int64_t stride = output_.stride, first_row = first_row_;
+  // is replaced by one that has. It fetches the lines that the same rows of the next strip will touch: stores commit in
+  // order, so one that missed the cache would hold up those of the tiles.
+  template <int kCount, class Body>
+  PQ_INLINE void for_each_run(const Strip& strip, int first, int end, const Strip& next, Body body) const {
     for (int64_t r = first; r < end; r += kCount) {
       if (r < next.rows) {
-        const int64_t ahead = (first_row + next.outputs[r]) * stride + next.column;
-        fetch<kOutputSize, true>(output_, ahead), fetch<kResidualSize, false>(residual_, ahead);
+        const int64_t ahead = (first_row_ + next.outputs[r]) * stride_ + next.column;
+        fetch<kOutputSize>(output_, ahead), fetch<kResidualSize>(residual_, ahead);
       }
       int64_t rows[kCount], starts[kCount];
       int32_t signs = 0;
@@ -55,123 +43,132 @@ class Finisher {
         if (present < 0) continue;
         PQ_FOR_UNROLLED (int i = 0; i < kCount; ++i) rows[i] = strip.outputs[r + i] < 0 ? present : r + i;
       }
-      PQ_FOR_UNROLLED (int i = 0; i < kCount; ++i) starts[i] = (first_row + strip.outputs[rows[i]]) * stride;
+      PQ_FOR_UNROLLED (int i = 0; i < kCount; ++i) starts[i] = (first_row_ + strip.outputs[rows[i]]) * stride_;
       body(rows, starts);
     }
   }
 
-  U32 weight_sums_[kTilePanels], offsets_[kTilePanels];
-  const int columns_;
-
  private:
-  template <int kSize, bool kWrites>
-  static PQ_INLINE void fetch(const Matrix& matrix, int64_t index) {
-    if constexpr (kSize > 0) {
-      const char* const first = static_cast<const char*>(matrix.data) + index * kSize;
-      PQ_FOR_UNROLLED (int line = 0; line < kSize; ++line) __builtin_prefetch(first + 64 * line, kWrites);
-      __builtin_prefetch(first + 64 * kSize - 1, kWrites);
-    }
+  template <int kSize>
+  static PQ_INLINE void fetch(const void* matrix, int64_t index) {
+    PQ_FOR_UNROLLED (int line = 0; line < kSize; ++line)
+      __builtin_prefetch(static_cast<const char*>(matrix) + index * kSize + 64 * line, 0, 2);
   }
 
-  const Matrix output_, residual_;
-  const int64_t first_row_;
+  const void *output_, *residual_;
+  int64_t stride_, first_row_;
 };
 
-template <bool kAdds, bool kActivates, int kPanels>
-class Requantizing final : public Finisher {
+// A finisher writes rows [first, end) of a strip, which come in multiples of its `row_unit`.
+template <bool kAdds, bool kActivates>
+class Requantizing {
  public:
-  Requantizing(const AmxProduct& p, const AmxSpan& span, const Epilogue& e)
-      : Finisher(p, span, e),
-        to_({p.scales + span.panel * kPanel, p.bias + span.panel * kPanel}, e, span.column, span.columns) {}
+  PQ_INLINE Requantizing(const AmxProduct& p, const AmxSpan& span, const Epilogue& e)
+      : rows_(p, e),
+        columns_(span.columns),
+        to_({p.scales + span.panel * kPanel, p.bias + span.panel * kPanel}, e, span.column, span.columns) {
+    PQ_FOR_UNROLLED (int v = 0; v < kTilePanels; ++v)
+      offsets_[v] = v * kPanel < columns_ ? load<U32>(p.weight_sums + (span.panel + v) * kPanel) * p.zero_point : U32{};
+  }
 
-  void finish(const Strip& strip, int first, int end, const Strip& next) const override {
-    // Copies stay in registers, whereas any store might change a member.
-    const Requantizer<kAdds, kActivates> to = to_;
-    const int columns = columns_;
-    U32 offsets[kPanels];
-    PQ_FOR_UNROLLED (int v = 0; v < kPanels; ++v) offsets[v] = offsets_[v];
-    constexpr int kCount = Requantizer<kAdds, kActivates>::rows_at_once(kPanels);
-    const auto write = [&, sums = strip.sums](const int64_t* rows, const int64_t* starts) PQ_INLINED {
-      const auto exact = [&](int r, int v)
-                             PQ_INLINED { return I32(load<U32>(sums[rows[r]] + v * kPanel) - offsets[v]); };
-      to.template store<kPanels, kCount>(to.template pack<kPanels, kCount>(exact, starts, 0, columns), starts, 0,
-                                         columns);
+  PQ_INLINE int row_unit() const { return to_.rows_at_once((columns_ + kPanel - 1) / kPanel); }
+
+  PQ_INLINE void finish(const Strip& strip, int first, int end, const Strip& next) const {
+    const auto finish_panels = [&]<int kPanels>(Constant<kPanels>, int columns) PQ_INLINED {
+      constexpr int kCount = Requantizer<kAdds, kActivates>::rows_at_once(kPanels);
+      const auto write = [&](const int64_t* rows, const int64_t* starts) PQ_INLINED {
+        const auto exact = [&](int r, int v)
+                               PQ_INLINED { return I32(load<U32>(strip.sums[rows[r]] + v * kPanel) - offsets_[v]); };
+        const U8 bytes = to_.template pack<kPanels, kCount>(exact, starts, 0, columns);
+        to_.template store<kPanels, kCount>(bytes, starts, 0, columns);
+      };
+      rows_.template for_each_run<kCount>(strip, first, end, next, write);
     };
-    for_each_run<kCount, 1, kAdds>(strip, first, end, next, write);
+    if (columns_ == kTileColumns) return finish_panels(Constant<kTilePanels>(), kTileColumns);
+    with_constant<kTilePanels>((columns_ + kPanel - 1) / kPanel,
+                               [&](auto panels) PQ_INLINED { finish_panels(panels, columns_); });
   }
 
  private:
-  const Requantizer<kAdds, kActivates> to_;
+  StripRows<1, kAdds> rows_;
+  int columns_;
+  Requantizer<kAdds, kActivates> to_;
+  U32 offsets_[kTilePanels];
 };
 
 // Any other epilogue, and rows that have their own scales.
 template <Storage kResidual, bool kActivates, bool kQuantizes>
-class Writing final : public Finisher {
+class Writing {
  public:
-  Writing(const AmxProduct& p, const AmxSpan& span, const Epilogue& e,
-          const Writer<kResidual, kActivates, kQuantizes>& writer)
-      : Finisher(p, span, e),
-        writer_(writer),
+  PQ_INLINE Writing(const AmxProduct& p, const AmxSpan& span, const Epilogue& e)
+      : rows_(p, e),
+        writer_(e),
+        columns_(span.columns),
+        weight_sums_(p.weight_sums + span.panel * kPanel),
         scales_(p.scales + span.panel * kPanel),
         bias_(p.bias + span.panel * kPanel),
-        qparams_(p.qparams) {}
+        qparams_(p.qparams),
+        zero_point_(p.zero_point) {
+    PQ_FOR_UNROLLED (int v = 0; v < kTilePanels; ++v) panels_[v] = v * kPanel < columns_ ? panel(v) : Panel{};
+  }
 
-  void finish(const Strip& strip, int first, int end, const Strip& next) const override {
-    constexpr int kResidualSize = kResidual == Storage::kFloats ? 4 : kResidual == Storage::kBytes;
-    const auto write_row = [&, strip](const int64_t* rows, const int64_t* starts) PQ_INLINED {
-      const int32_t *const sums = strip.sums[*rows], row = strip.outputs[*rows];
-      const auto write = [&]<int N>(Constant<N>, int panel, int columns) PQ_INLINED {
-        Values<N> values;
-        const auto scale = [&](auto offset, float row_scale) PQ_INLINED {
-          PQ_FOR_UNROLLED (int v = 0; v < N; ++v) {
-            const int at = (panel + v) * kPanel;
-            const F32 sum = to_float(I32(load<U32>(sums + at) - offset(panel + v)));
-            values.vectors[v] = sum * load<F32>(scales_ + at) * row_scale + load<F32>(bias_ + at);
-          }
-        };
-        if (qparams_)
-          scale([&](int v) { return weight_sums_[v] * U32(splat(qparams_[row].zero_point)); }, qparams_[row].scale);
-        else
-          scale([&](int v) { return offsets_[v]; }, 1);
-        writer_.write(values, *starts + strip.column + panel * kPanel, columns);
+  PQ_INLINE int row_unit() const { return 1; }
+
+  PQ_INLINE void finish(const Strip& strip, int first, int end, const Strip& next) const {
+    const auto write_row = [&](const int64_t* rows, const int64_t* starts) PQ_INLINED {
+      const RowQParams row = qparams_ ? qparams_[strip.outputs[*rows]] : RowQParams{1, zero_point_};
+      const I32 zero_points = splat(row.zero_point * (1 + (128 << 16)));
+      const auto scaled = [&](int v, const Panel& own) PQ_INLINED {
+        const I32 sums = add_word_products(load<I32>(strip.sums[*rows] + v * kPanel), own.offsets, zero_points);
+        return to_float(sums) * own.scales * row.scale + own.bias;
       };
-      if (columns_ == kTileColumns) return write(Constant<kTilePanels>(), 0, kTileColumns);
-      for (int panel = 0; panel * kPanel < columns_; ++panel)
-        write(Constant<1>(), panel, min(kPanel, columns_ - panel * kPanel));
+      if (__builtin_expect(columns_ == kTileColumns, true)) {
+        Values<kTilePanels> values;
+        PQ_FOR_UNROLLED (int v = 0; v < kTilePanels; ++v) values.vectors[v] = scaled(v, panels_[v]);
+        return writer_.write(values, *starts + strip.column, kTileColumns);
+      }
+      for (int v = 0; v * kPanel < columns_; ++v) {
+        writer_.write(Values<1>{scaled(v, panel(v))}, *starts + strip.column + v * kPanel,
+                      min(kPanel, columns_ - v * kPanel));
+      }
     };
-    for_each_run<1, kQuantizes ? 1 : 4, kResidualSize>(strip, first, end, next, write_row);
+    rows_.template for_each_run<1>(strip, first, end, next, write_row);
   }
 
  private:
-  const Writer<kResidual, kActivates, kQuantizes> writer_;
-  const float *const scales_, *const bias_;
-  const RowQParams* const qparams_;
-};
+  struct Panel {
+    I32 offsets;  // minus the weight sums, as two words that count ones and 128s: their product takes one instruction
+    F32 scales, bias;
+  };
 
-// Holds one finisher of any kind.
-class FinisherSlot {
- public:
-  const Finisher* set(const AmxProduct& p, const AmxSpan& span, const Epilogue& e) {
-    const Finisher* result = nullptr;
-    const auto keep = [&]<class Kind>(Kind*, const auto&... more) {
-      static_assert(sizeof(Kind) <= sizeof bytes_);
-      result = new (bytes_) Kind(p, span, e, more...);
-    };
-    const bool adds = e.residual.data, activates = e.activation != Activation::kNone;
-    if (e.has_only_bytes() && !(adds && activates) && !p.qparams) {
-      with_constant<kTilePanels>((span.columns + kPanel - 1) / kPanel, [&](auto panels) {
-        if (activates) return keep((Requantizing<false, true, panels>*)nullptr);
-        adds ? keep((Requantizing<true, false, panels>*)nullptr) : keep((Requantizing<false, false, panels>*)nullptr);
-      });
-    } else {
-      with_writer(e, [&](const auto& writer) { keep((decltype(Writing(p, span, e, writer))*)nullptr, writer); });
-    }
-    return result;
+  PQ_INLINE Panel panel(int v) const {
+    const I32 sums = -load<I32>(weight_sums_ + v * kPanel);
+    return {(sums & 127) | I32(U32(sums >> 7) << 16), load<F32>(scales_ + v * kPanel), load<F32>(bias_ + v * kPanel)};
   }
 
- private:
-  alignas(64) char bytes_[2048];
+  StripRows<kQuantizes ? 1 : 4, kResidual == Storage::kFloats ? 4 : kResidual == Storage::kBytes> rows_;
+  Writer<kResidual, kActivates, kQuantizes> writer_;
+  int columns_;
+  const int32_t* weight_sums_;
+  const float *scales_, *bias_;
+  const RowQParams* qparams_;
+  int32_t zero_point_;
+  Panel panels_[kTilePanels];
 };
+
+// Calls `body` with the type of the finisher that suits a product.
+template <class Body>
+PQ_INLINE void with_finisher(const AmxProduct& p, const Epilogue& e, Body body) {
+  using std::type_identity;
+  const bool adds = e.residual.data, activates = e.activation != Activation::kNone;
+  if (e.has_only_bytes() && !(adds && activates) && !p.qparams) {
+    if (activates) return body(type_identity<Requantizing<false, true>>());
+    return adds ? body(type_identity<Requantizing<true, false>>()) : body(type_identity<Requantizing<false, false>>());
+  }
+  with_writer(e, [&]<Storage kResidual, bool kActivates, bool kQuantizes>(Writer<kResidual, kActivates, kQuantizes>) {
+    body(type_identity<Writing<kResidual, kActivates, kQuantizes>>());
+  });
+}
 
 }  // namespace
 }  // namespace pq

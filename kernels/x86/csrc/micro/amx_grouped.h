@@ -33,13 +33,14 @@ struct PairSlab {
         PQ_FOR_UNROLLED (int step = 0; step < kBlockSteps; ++step) codes[b][side][step] = block[step] - zero;
       }
     });
-    pieces = 0;
-    for (int64_t group = first / panel.blocks_per_group, end = 0; end < blocks; ++pieces) {
-      const int64_t end_of_group = (group + 1) * panel.blocks_per_group - first;
-      end = panel.mantissa_bits == kLut4 ? end + 1 : min<int64_t>(end_of_group, blocks), ends[pieces] = codes + end;
-      scales[pieces][side] = per_group(panel, panel.scales, group, 0);
-      group += end == end_of_group;
+    int count = 0;
+    int64_t group = first / panel.blocks_per_group, left = (group + 1) * panel.blocks_per_group - first;
+    for (int end = 1; end <= blocks; ++end) {
+      if (--left == 0 || end == blocks || panel.mantissa_bits == kLut4)
+        ends[count] = codes + end, scales[count++][side] = per_group(panel, panel.scales, group, 0);
+      if (left == 0) ++group, left = panel.blocks_per_group;
     }
+    pieces = count;
   }
 };
 
@@ -76,24 +77,29 @@ __attribute__((noinline)) void multiply_bands(const RowBlock* rows, int bands, i
   const int64_t to_next_band = band_stride - (last_end[-1] - codes);
   std::uint64_t item = 0;
   const RowBlock* summed = rows;  // the block whose sums are the next to be scaled
+  // Operands are loaded a block ahead, while the vector units work.
+  const auto load_operands = [&]() PQ_INLINED {
+    load_tile<6>((*codes)[0], kSliceBytes), load_tile<4>(rows->bytes, kBlock), load_tile<7>((*codes)[1], kSliceBytes);
+  };
+  load_operands();
   // Multiplies one piece into two tiles, and stores the other two.
   const auto advance_into = [&]<int kSums>(Constant<kSums>) PQ_INLINED {
     if (item < items) {
       zero_tile<kSums>(), zero_tile<kSums + 1>();
       const PairSlab::Block* const end_of_piece = *end;
-      do {
-        load_tile<4 + kSums / 2>(rows++->bytes, kBlock);
-        load_tile<6>((*codes)[0], kSliceBytes), multiply_tiles<kSums, 4 + kSums / 2, 6, int8_t>();
-        load_tile<7>((*codes)[1], kSliceBytes), multiply_tiles<kSums + 1, 4 + kSums / 2, 7, int8_t>();
-        ++codes;
+      for (;; load_operands()) {
+        multiply_tiles<kSums, 4, 6, int8_t>(), multiply_tiles<kSums + 1, 4, 7, int8_t>();
+        ++rows, ++codes;
         asm("" : "+r"(rows), "+r"(codes));  // or the compiler works out their last values for every piece
-      } while (codes != end_of_piece);
+        if (codes == end_of_piece) break;
+      }
       if (++end == last_end) end = slab.ends, codes = slab.codes, rows += to_next_band;
     }
     if (item - 1 < items) {
       auto& stored = ring[(item - 1) % (kLead + 1)];
       store_tile<2 - kSums>(stored[0], kAmxBytes), store_tile<3 - kSums>(stored[1], kAmxBytes);
     }
+    if (item + 1 < items) load_operands();
   };
   const auto advance = [&]()
                            PQ_INLINED { item % 2 ? advance_into(Constant<2>()) : advance_into(Constant<0>()), ++item; };
@@ -140,11 +146,13 @@ void multiply_grouped_on_tiles(const GroupedRows& rows, const GroupedPanel* pane
     const auto multiply = panels->mantissa_bits == kLut4 ? multiply_bands<true> : multiply_bands<false>;
     multiply(rows.bands + first, bands, depth, slab, list, index == 0, totals + panel);
   }
+  F32 weight_sums[kTilePanels];
+  PQ_FOR_UNROLLED (int i = 0; i < kTilePanels; ++i)
+    weight_sums[i] = i < count ? load<F32>(panels[i].weight_sums) : F32{};
   for (int r = 0; r < rows.count; ++r) {
     const float zero_point = rows.bands[r / kBandRows * depth].zero_points[r % kBandRows];
-    for (int i = 0; i < count; ++i)
-      store_totals(totals + r * kRowVectors + i, zero_point, panels[i].weight_sums,
-                   sums + r * kTileColumns + i * kPanel);
+    if (zero_point == 0) continue;
+    PQ_FOR_UNROLLED (int i = 0; i < kTilePanels; ++i) totals[r * kRowVectors + i] -= zero_point * weight_sums[i];
   }
 }
 

@@ -38,6 +38,7 @@ inline bool request_tiles() {
 }
 
 PQ_INLINE void configure_tiles(const TileShapes& shapes) { asm volatile("ldtilecfg %0" : : "m"(shapes) : "memory"); }
+PQ_INLINE void read_tile_shapes(TileShapes& shapes) { asm volatile("sttilecfg %0" : "=m"(shapes)); }
 PQ_INLINE void release_tiles() { asm volatile("tilerelease" : : : "memory"); }
 
 template <int T>
@@ -77,18 +78,26 @@ PQ_INLINE void multiply_tiles() {
 namespace pq {
 namespace {
 
-// Shapes the tiles while it lives. torch's own kernels share the thread, so no shape can be kept between calls.
-// Tiles 0 to 3 hold sums of one panel, 4 and 5 hold rows, and 6 and 7 hold weights.
+// Shapes the tiles while it lives. Other libraries share the thread, so no shape can be kept between calls. Some, such
+// as llama.cpp, shape theirs only once, and would die of an illegal instruction unless those came back. Tiles 0 to 3
+// hold sums of one panel, 4 and 5 hold rows, and 6 and 7 hold weights.
 struct ConfiguredTiles {
   PQ_INLINE ConfiguredTiles(int rows, int depth) {
+    read_tile_shapes(found);
     TileShapes shapes;
     for (int tile = 0; tile < kTileRegisters; ++tile) {
       shapes.rows[tile] = tile < 6 ? rows : depth / 4;
       shapes.bytes[tile] = tile == 4 || tile == 5 ? depth : kAmxBytes;
     }
-    configure_tiles(shapes);
+    changes = __builtin_memcmp(&found, &shapes, sizeof shapes) != 0;
+    if (changes) configure_tiles(shapes);
   }
-  PQ_INLINE ~ConfiguredTiles() { release_tiles(); }
+  PQ_INLINE ~ConfiguredTiles() {
+    if (changes) found.palette ? configure_tiles(found) : release_tiles();
+  }
+
+  TileShapes found;
+  bool changes;
 };
 
 }  // namespace

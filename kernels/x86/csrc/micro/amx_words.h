@@ -8,9 +8,6 @@
 namespace pq {
 namespace {
 
-constexpr int kStepPairs = kAmxBytes / 2;  // of words, whose low or high bytes fill a row of a tile
-constexpr int kMostWordSteps = 4;
-
 // One step of a tile of rows, or of a panel.
 struct SplitTile {
   U16 low[kAmxRows], high[kAmxRows];
@@ -42,77 +39,101 @@ struct SplitTile {
     }
   }
 };
+static_assert(sizeof(SplitTile) == kSplitDwords * 4);
 
-// The sums of a tile of rows and a panel, by their power of 256.
-struct SplitSums {
-  U32 parts[3][kAmxRows];
-  int32_t* output;
-  int rows = 0;
+// Multiplies a tile of rows by a panel, again and again. The sums of each product are stored between the instructions
+// of the next, and joined during the one after that, when they have reached the cache.
+class WordProducts {
+ public:
+  explicit WordProducts(int64_t output_stride) : stride_(output_stride) {}
 
-  PQ_INLINE void join(int64_t stride) const {
-    int32_t* row = output;
-    for (int r = 0, count = rows; r < count; ++r, row += stride)
-      store(row, (parts[2][r] << 16) + (parts[1][r] << 8) + parts[0][r]);
+  // Rows that are null are still in their tiles.
+  PQ_INLINE void multiply(const SplitTile* rows, const SplitTile* panel, bool starts) {
+    Sums& before = sums_[turn_ ^ 1];
+    const auto restart = [&]<int kPart>(Constant<kPart>) PQ_INLINED {
+      if (starts) store_tile<kPart>(before.parts[kPart], kAmxBytes), zero_tile<kPart>();
+    };
+    load_tile<6, true>(panel->low, kAmxBytes);
+    if (rows) load_tile<4>(rows->low, kAmxBytes);
+    restart(Constant<0>()), multiply_tiles<0, 4, 6, uint8_t, uint8_t>();
+    load_tile<7, true>(panel->high, kAmxBytes);
+    restart(Constant<1>()), multiply_tiles<1, 4, 7, uint8_t, int8_t>();
+    if (rows) load_tile<5>(rows->high, kAmxBytes);
+    multiply_tiles<1, 5, 6, int8_t, uint8_t>();
+    restart(Constant<2>()), multiply_tiles<2, 5, 7, int8_t, int8_t>();
   }
+
+  // Says where the product belongs, after its last step.
+  PQ_INLINE void send_to(int32_t* output, int rows) {
+    Sums& own = sums_[turn_];
+    join(own), own.output = output, own.rows = rows, turn_ ^= 1;
+  }
+
+  PQ_INLINE ~WordProducts() {
+    auto& last = sums_[turn_ ^ 1].parts;
+    store_tile<0>(last[0], kAmxBytes), store_tile<1>(last[1], kAmxBytes), store_tile<2>(last[2], kAmxBytes);
+    join(sums_[turn_]), join(sums_[turn_ ^ 1]);
+  }
+
+ private:
+  struct Sums {
+    U32 parts[3][kAmxRows];  // by their power of 256
+    int32_t* output;
+    int rows = 0;
+  };
+
+  PQ_INLINE void join(const Sums& sums) const {
+    int32_t* row = sums.output;
+    const int64_t stride = stride_;
+    const auto join_row = [&](int r) PQ_INLINED {
+      store(row, (sums.parts[2][r] << 16) + (sums.parts[1][r] << 8) + sums.parts[0][r]), row += stride;
+    };
+    if (sums.rows == kAmxRows) {
+      PQ_FOR_UNROLLED (int r = 0; r < kAmxRows; ++r) join_row(r);
+    } else {
+      for (int r = 0, count = sums.rows; r < count; ++r) join_row(r);
+    }
+  }
+
+  const ConfiguredTiles configured_{kAmxRows, kAmxBytes};
+  const int64_t stride_;
+  int turn_ = 0;
+  Sums sums_[2];
 };
 
-// While the tiles multiply, the vector units split the next panel and join the sums before.
-void multiply_pairs_on_tiles(Dwords a, Dwords b, GemmSize size, void* output, int64_t output_stride) {
-  const int tiles = (size.rows + kAmxRows - 1) / kAmxRows, steps = (size.depth + kStepPairs - 1) / kStepPairs;
-  const int64_t panels = (size.columns + kPanel - 1) / kPanel;
-  SplitTile all_rows[kTileRows / kAmxRows * kMostWordSteps], two_panels[2][kMostWordSteps];
-  SplitSums sums[2];
-  const auto rows_of = [&](int tile) { return min(kAmxRows, size.rows - tile * kAmxRows); };
-  const auto split_panel = [&](int64_t panel, int step) PQ_INLINED {
-    two_panels[panel % 2][step].take_panel(
-        static_cast<const int32_t*>(b.data) + panel * b.panel_stride + step * kStepPairs * b.stride, b.stride,
-        size.depth - step * kStepPairs);
-  };
-  const ConfiguredTiles configured(kAmxRows, kAmxBytes);
-  for (int step = 0; step < steps; ++step) split_panel(0, step);
-  for (int tile = 0; tile < tiles; ++tile) {
-    for (int step = 0; step < steps; ++step) {
-      all_rows[tile * steps + step].take_rows(
-          static_cast<const int32_t*>(a.data) + tile * kAmxRows * a.stride + step * kStepPairs, a.stride, rows_of(tile),
-          size.depth - step * kStepPairs);
-    }
-  }
-  int turn = 0;
-  for (int64_t panel = 0; panel < panels; ++panel) {
-    const SplitTile *left = all_rows, *const right = two_panels[panel & 1];
-    for (int tile = 0; tile < tiles; ++tile, turn ^= 1) {
-      zero_tile<1>(), zero_tile<0>(), zero_tile<2>();
-      for (int step = 0; step < steps; ++step, ++left) {
-        const bool is_new = tile == 0 || steps > 1;
-        if (is_new) load_tile<7>(right[step].high, kAmxBytes);
-        load_tile<4>(left->low, kAmxBytes), multiply_tiles<1, 4, 7, uint8_t, int8_t>();
-        if (is_new) load_tile<6>(right[step].low, kAmxBytes);
-        multiply_tiles<0, 4, 6, uint8_t, uint8_t>();
-        load_tile<5>(left->high, kAmxBytes), multiply_tiles<2, 5, 7, int8_t, int8_t>();
-        multiply_tiles<1, 5, 6, int8_t, uint8_t>();
-        if (tile == 0 && panel + 1 < panels) split_panel(panel + 1, step);
-      }
-      SplitSums& own = sums[turn];
-      own.join(output_stride);  // of two turns ago, whose stores have reached the cache
-      store_tile<0>(own.parts[0], kAmxBytes), store_tile<2>(own.parts[2], kAmxBytes);
-      store_tile<1>(own.parts[1], kAmxBytes);
-      own.output = static_cast<int32_t*>(output) + tile * kAmxRows * output_stride + panel * kPanel;
-      own.rows = rows_of(tile);
-    }
-  }
-  sums[turn].join(output_stride), sums[turn ^ 1].join(output_stride);
+PQ_INLINE void split_rows(Dwords a, GemmSize size, int row, SplitTile* split) {
+  const int32_t* const first = static_cast<const int32_t*>(a.data) + row * a.stride;
+  for (int at = 0; at < size.depth; at += kStepPairs)
+    split++->take_rows(first + at, a.stride, min(kAmxRows, size.rows - row), size.depth - at);
 }
 
-// Short sums and few rows do not pay for the splitting.
-void multiply_pairs_where_faster(Dwords a, Dwords b, GemmSize size, Prefetch next, void* output,
-                                 int64_t output_stride) {
-  const int64_t tiles = (size.rows + kAmxRows - 1) / kAmxRows, steps = (size.depth + kStepPairs - 1) / kStepPairs;
-  const int64_t panels = (size.columns + kPanel - 1) / kPanel;
-  const int64_t tile_cycles = 400 + 45 * steps * (tiles + panels) + tiles * panels * (50 + 70 * steps);
-  const bool pays = kEmulatesTiles || tile_cycles < size.rows * panels * size.depth * 5 / 9;
-  if (pays && size.rows <= kTileRows && steps <= kMostWordSteps)
-    return multiply_pairs_on_tiles(a, b, size, output, output_stride);
-  microkernels().multiply_pairs(a, b, size, next, output, output_stride);
+void split_panels(Dwords b, GemmSize size, int32_t* output) {
+  SplitTile* split = reinterpret_cast<SplitTile*>(output);
+  for (int64_t panel = 0; panel * kPanel < size.columns; ++panel) {
+    const int32_t* const first = static_cast<const int32_t*>(b.data) + panel * b.panel_stride;
+    for (int64_t at = 0; at < size.depth; at += kStepPairs)
+      split++->take_panel(first + at * b.stride, b.stride, size.depth - at);
+  }
+}
+
+void multiply_split(Dwords a, Dwords b, GemmSize size, int32_t* output, int64_t output_stride) {
+  const int steps = (size.depth + kStepPairs - 1) / kStepPairs;
+  SplitTile rows[kMostWordSteps];
+  WordProducts products(output_stride);
+  for (int row = 0; row < size.rows; row += kAmxRows, output += kAmxRows * output_stride) {
+    split_rows(a, size, row, rows);
+    const SplitTile* panel = static_cast<const SplitTile*>(b.data);
+    for (int64_t column = 0; column < size.columns; column += kPanel, panel += b.panel_stride / kSplitDwords) {
+      products.multiply(column == 0 || steps > 1 ? rows : nullptr, panel, true);
+      for (int step = 1; step < steps; ++step) products.multiply(rows + step, panel + step, false);
+      products.send_to(output + column, min(kAmxRows, size.rows - row));
+    }
+  }
+}
+
+void keep_tiles(void (*body)(void*), void* argument) {
+  const ConfiguredTiles configured(kAmxRows, kAmxBytes);
+  body(argument);
 }
 
 }  // namespace

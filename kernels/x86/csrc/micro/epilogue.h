@@ -13,6 +13,7 @@ struct Writer {
   void* output;
   Activation activation;
   float slope;
+  bool has_bounds;
   F32 inverse_scale, low, high;  // the bounds are in output steps if the output is quantized
   I32 zero_point;
 
@@ -21,6 +22,7 @@ struct Writer {
         output(e.output.data),
         activation(e.activation),
         slope(e.slope),
+        has_bounds(e.low > -__builtin_inff() || e.high < __builtin_inff()),
         inverse_scale(splat(1.f / e.output.scale)),
         low(splat(e.low)),
         high(splat(e.high)),
@@ -43,7 +45,8 @@ struct Writer {
         codes[v] = round_to_int(min(max(values.vectors[v] * inverse_scale, low), high)) + zero_point;
       return store_codes(static_cast<uint8_t*>(output) + index, codes, columns);
     }
-    values = each([&](F32 value) { return min(high, max(low, value)); }, values);  // in this order a NaN stays
+    if (has_bounds)
+      values = each([&](F32 value) { return min(high, max(low, value)); }, values);  // in this order a NaN stays
     float* const target = static_cast<float*>(output) + index;
     if constexpr (N == 1) {
       store_first(target, values.vectors[0], columns * sizeof(float));
