@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from pt2e_quant.base.errors import QuantizationError
 from pt2e_quant.decoding.attention import CAUSAL_ATTENTION, CROSS_ATTENTION, attend, causal_mask, rotated
 from pt2e_quant.graph import aliasing
+from pt2e_quant.graph.direct import direct
 from pt2e_quant.graph.nodes import all_nodes, arguments
 
 RUN = 16  # tokens, which a backend may interleave in memory
@@ -181,6 +182,7 @@ class Cached:
         self._attention = next((each for name, each in ATTENTION_KERNELS.items() if name in namespaces), PlainAttention)
         self._model, self._layers = model, max(len(causal), len(cross))
         self.step = _step(model, causal, cross)
+        self._run_step = direct(self.step)
         self._keep_source = _keep_source(model, cross) if cross else None
 
     def new_attention(self) -> Any:
@@ -192,7 +194,7 @@ class Cached:
         if self._keep_source and cache.length == 0:
             cache.note_sources(inputs[_FIRST_SOURCE:])
             self._keep_source.forward(attention, *inputs)
-        return self.step.forward(attention, *inputs)
+        return self._run_step(attention, *inputs)
 
     __call__ = forward
 

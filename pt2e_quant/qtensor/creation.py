@@ -189,9 +189,8 @@ def _given_qparams(
         raise QuantizationError(f"scale must be {'nonzero' if format.table else 'positive'} and finite.")
     block_scales.require_representable(scales, format, "the tensor")
     if not format.is_integer and zeros.any():
-        raise QuantizationError(
-            f"{format} is {'a table' if format.table else 'a float format'}, and has no zero point. Leave zero_point out."
-        )
+        kind = "a table" if format.table else "a float format"
+        raise QuantizationError(f"{format} is {kind}, and has no zero point. Leave zero_point out.")
     if zeros.is_floating_point() and format.is_integer:
         return QParams(scales, zeros.float())
     if ((zeros.long() < format.min) | (zeros.long() > format.max)).any():
