@@ -38,6 +38,7 @@ from pt2e_quant.training.fp8 import prepare_fp8_training
 from pt2e_quant.training.qat.inference_graph import freeze
 from pt2e_quant.training.sparsity import prepare_sparse_training, prune_2_4
 from pt2e_quant.tuning import tune
+from pt2e_quant.tuning.allocation import allocate_bits
 
 __all__ = [
     "Backend",
@@ -59,6 +60,7 @@ __all__ = [
     "Rule",
     "SharedQuantizationSpec",
     "algorithms",
+    "allocate_bits",
     "calibrate",
     "check_quantizer",
     "convert_pt2e",

@@ -15,6 +15,7 @@ from pt2e_quant.layers.kind import Kind
 from pt2e_quant.layers.kinds.convolution import AnyConvolution
 from pt2e_quant.layers.kinds.matmul import MatMul
 from pt2e_quant.patterns import Match
+from pt2e_quant.quantizers.convolutions import has_uneven_input
 from pt2e_quant.quantizers.fusions import LAYER, RECURRENT
 from pt2e_quant.quantizers.weights import annotate_stacks, annotate_tables, in_runnable_groups
 from pt2e_quant.specs import QuantizationSpec
@@ -51,9 +52,9 @@ class CUDAQuantizer(Quantizer):
             if inputs and not inputs.format.is_integer:
                 inputs = None
             elif inputs and inputs.dynamic:
-                inputs = replace(inputs, block=(1, ...))  # per image
+                inputs = None if has_uneven_input(match) else replace(inputs, block=(1, ...))  # per image
             if inputs is None and match.arguments["groups"] > 1:
-                return self.decline(match, "a grouped convolution needs int8 activations")
+                return self.decline(match, "a grouped convolution needs static int8 activations")
         return match.annotate(input=inputs, weight=in_runnable_groups(weights, match), bias=config.bias)
 
 

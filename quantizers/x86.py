@@ -4,7 +4,6 @@ It annotates inputs only. A kernel writes bytes where all its consumers want the
 no tensor is rounded without a gain.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import permutations
 
@@ -15,12 +14,13 @@ from pt2e_quant import patterns
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.nodes import arguments, is_float, is_written, op_of, operand, same_shape, value
-from pt2e_quant.layers.kinds.convolution import AnyConvolution, Convolution
+from pt2e_quant.layers.kinds.convolution import AnyConvolution
 from pt2e_quant.patterns import Match, Pattern, Step
 from pt2e_quant.patterns.match import annotate_node, is_free
 from pt2e_quant.patterns.steps import look_through
 from pt2e_quant.quantizers import flow
 from pt2e_quant.quantizers.attention import respell_attention
+from pt2e_quant.quantizers.convolutions import has_uneven_input, is_patch_embedding
 from pt2e_quant.quantizers.fusions import ACTIVATION, EPILOGUE, LAYER, RECURRENT, RESIDUAL
 from pt2e_quant.quantizers.weights import annotate_stacks, annotate_tables, in_runnable_groups
 from pt2e_quant.specs import QuantizationSpec
@@ -87,7 +87,7 @@ PAD = Step({aten.pad, aten.constant_pad_nd}, _pads_with_own_values)
 MOVEMENT = Pattern(Step(ops.MOVEMENT | {aten.pixel_shuffle, aten.pixel_unshuffle}) | PAD)
 
 _SHORTEST_SUM = 8  # shorter products are mostly geometry, where rounding costs much and gains nothing
-_PICTURE_CHANNELS = 4  # at most
+_WIDE_IMAGES = QuantizationSpec("int16", (1, ...), symmetric=True, dynamic=True, quant_min=-32767)
 _REQUANTIZING = (SUM, LONE_ACTIVATION, AVERAGE_POOL, GATE, BILINEAR)
 _MOVING = (MAX_POOL, CAT, MOVEMENT, NEAREST)
 
@@ -129,8 +129,9 @@ class X86Quantizer(Quantizer):
             inputs = TOKEN_INPUTS
         if AnyConvolution.of(match.node):
             if inputs and inputs.dynamic:
-                per_image = inputs.format.is_integer and not _embeds_patches(match)
-                inputs = replace(inputs, block=(1, ...)) if per_image else None
+                per_image = inputs.format.is_integer and not is_patch_embedding(match)
+                inputs = _WIDE_IMAGES if has_uneven_input(match) else replace(inputs, block=(1, ...))
+                inputs = inputs if per_image else None
             if inputs is None and match.arguments["groups"] > 1:
                 return self.decline(match, "a grouped convolution needs int8 activations")
         return match.annotate(input=inputs, weight=in_runnable_groups(weights, match), bias=config.bias)
@@ -198,17 +199,6 @@ class X86Quantizer(Quantizer):
 
 def _first_match(candidates: tuple[Pattern, ...], node: Node) -> Match | None:
     return next((match for pattern in candidates if (match := pattern.match(node))), None) if is_free(node) else None
-
-
-def _embeds_patches(layer: Match) -> bool:
-    """Rounding a picture costs a transformer up to half of its error, in a layer that does next to none of its work."""
-    shape, given = value(layer.weight).shape, layer.arguments
-    return op_of(layer.node) in Convolution.ops and embeds_patches(shape, given["stride"], given["groups"])
-
-
-def embeds_patches(weight_shape: Sequence[int], stride: Sequence[int], groups: int) -> bool:
-    _, channels, *kernel = weight_shape
-    return groups == 1 and channels <= _PICTURE_CHANNELS and min(kernel) > 1 and kernel == list(stride)
 
 
 def _splits_features(node: Node) -> bool:

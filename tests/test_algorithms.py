@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import pt2e_quant as pq
-from pt2e_quant.algorithms import AWQ, GPTQ, HQQ, Algorithm, SmoothQuant
+from pt2e_quant.algorithms import AWQ, GPTQ, HQQ, Algorithm, AutoRound, SmoothQuant
 from pt2e_quant.quantizers import CUDAQuantizer, XNNPACKQuantizer
 from support import Net, batches, calls, mlp, name_of, op_counts, prepared, small_resnet, sqnr
 
@@ -362,3 +362,10 @@ def test_best_adds_a_pass_only_where_the_layer_hides_it(outputs, config, product
     linear.weight[:, ::16] /= 40
     data = [(norm(x),) for (x,) in batches(32, 64, count=4)]
     assert op_counts(recovered(linear, data, config, "best"))["mul"] == products
+
+
+@pytest.mark.parametrize("method", ["fast", "yaqa", AutoRound(steps=60)], ids=str)
+@pytest.mark.parametrize("config", ["w3", "lut4a8-dynamic"])
+def test_methods_for_few_bits_gain_on_any_graph(method, config):
+    model = Net(lambda m, x: m.c(x + m.b(F.gelu(m.a(x)))), a=nn.Linear(64, 96), b=nn.Linear(96, 64), c=nn.Linear(64, 8))
+    assert gain(model, correlated(256, 64), config, [method]) > 2

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import pt2e_quant as pq
-from pt2e_quant.quantizers import CUDAQuantizer, X86Quantizer
+from pt2e_quant.quantizers import CUDAQuantizer
 from support import batches, converted, mlp, prepared, sqnr, tensor_bytes
 
 GROUPS = {"mxfp4": 32, "nvfp4": 16}
@@ -195,11 +195,13 @@ def test_scales_and_blocks_that_the_format_lacks_are_refused(format):
             refused()
 
 
-def test_x86_says_that_it_has_no_kernel_for_nvfp4():
-    with pytest.raises(pq.QuantizationError, match="cannot run 'nvfp4'.*mxfp4"):
-        X86Quantizer("nvfp4")
-    with pytest.raises(pq.QuantizationError, match="groups of a multiple of 32"):
-        pq.lower(converted(mlp(), batches(2, 32), CUDAQuantizer("nvfp4")), "x86", strict=True)
+@both
+@pytest.mark.parametrize("rows", [1, 20])
+def test_x86_multiplies_them_from_their_four_bits(format, rows):
+    layer, x = nn.Linear(256, 48).eval(), torch.randn(rows, 256)
+    lowered = pq.quantize(layer, (x,), config=format, strict=True)
+    assert sqnr(lowered(x), F.linear(x, pq.quantize_tensor(layer.weight, format).dequantize(), layer.bias)) > 100
+    assert tensor_bytes(lowered) < 0.8 * layer.weight.numel()
 
 
 def test_a_recipe_holds_them(tmp_path):

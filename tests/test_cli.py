@@ -274,3 +274,21 @@ def test_a_chat_answers_each_line_given_all_before_it(cli, monkeypatch):
     assert (result.code, "context holds 20" in result.err) == (1, True)
     assert len(cli("generate tiny why --config w4").out.split()) == 20 - 2
     assert "Leave --config out" in cli("generate saved why --config w4").err
+
+
+def test_a_language_model_is_scored_on_the_users_text(cli):
+    save_tiny_language_model(Path("tiny"))
+    Path("mine.txt").write_text("Why is the sky blue?\nAn example.\n")
+    pq.Recipe("lut4a8-dynamic", {"*.down_proj": "w8a8-dynamic"}).save("recipe.json")
+    reported = cli("report hf:tiny --recipe recipe.json --calibration mine.txt --json").data
+    saved = cli("save tiny --recipe recipe.json --evaluation mine.txt -o out --json").data
+    texts = [torch.tensor([ids]) for ids in ([5, 6, 7, 8, 9, 10], [2, 3, 4])]
+    for name, model in (
+        ("float_perplexity", transformers.LlamaForCausalLM.from_pretrained("tiny")),
+        ("perplexity", hf.load("out")),
+    ):
+        expected = float((sum(model(x, labels=x).loss * (x.numel() - 1) for x in texts) / 7).exp())
+        assert saved[name] == pytest.approx(expected, rel=1e-3)
+        assert reported[name] == pytest.approx(expected, rel=1e-2)
+    assert 0 < saved["kl_divergence"] < 0.01
+    assert 0 < reported["kl_divergence"] < 0.01

@@ -68,7 +68,7 @@ def test_amx():
     """Its other kernels are those of avx512_vnni."""
     environment = os.environ | {"PT2E_QUANT_ISA": "amx"} | ({} if instruction_set() == "amx" else emulating())
     files = [Path(__file__).with_name(name) for name in ("amx_kernel_tests.py", "test_kernels.py")]
-    run_python(RUN, "amx", *files, "-k", "amx_kernel_tests or attention or 16_bit_codes", env=environment)
+    run_python(RUN, "amx", *files, "-k", "amx_kernel_tests or attention or 16_bit_codes or lut4", env=environment)
 
 
 def test_tiles_that_are_refused_or_wrong_give_way_to_vnni():

@@ -648,3 +648,20 @@ def test_arguments_are_checked_before_memory_is_touched(position, change, messag
     arguments[position] = change(arguments[position])
     with pytest.raises(RuntimeError, match=message):
         x86.int8_linear(*arguments)
+
+
+@given(st.integers(1, 40), st.integers(2, 800), st.integers(1, 80), st.sampled_from([32, 96]), seeds)
+def test_lut4_takes_a_scale_for_each_block_of_its_input(rows, inputs, outputs, group, seed):
+    torch.manual_seed(seed)
+    table = torch.tensor([-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 28])
+    codes, padded = values("uniform", (outputs, inputs), 0, 15), -(-inputs // 32) * 32
+    steps = 2.0 ** torch.randint(-6, 6, (rows, padded // 32, 1))
+    x = torch.randint(-127, 128, (rows, padded // 32, 32)).index_fill(2, torch.tensor(0), 127) * steps
+    x = x.flatten(1)[:, :inputs].contiguous()
+    scale = torch.randn(outputs, math.ceil(inputs / group)).bfloat16().float()  # of either sign
+    qparams = QParams(scale, torch.zeros_like(scale, dtype=torch.int32))
+    packed = grouped.pack(codes, qparams, as_format("lut4"), (1, group))
+    weight = table[codes.long()] * scale.repeat_interleave(group, 1)[:, :inputs]
+    for in_integers in (True, False):
+        error = x86.grouped_linear(x, in_integers, inputs, *packed, *NO_EPILOGUE) - x.double() @ weight.double().T
+        assert error.abs().max() <= 1e-6 * x.abs().max() * weight.abs().sum(1).max()

@@ -131,3 +131,15 @@ def test_plain_torch_refuses_what_it_cannot_keep():
     for dtype, message in ((torch.float16, "too large"), (torch.int8, "needs .* x86"), (torch.int32, "cannot be")):
         with pytest.raises(pq.QuantizationError, match=message):
             attended(PlainAttention, dtype, ones, ones * 1e5, ones)
+
+
+def test_a_huge_channel_of_the_keys_spares_the_others_in_int8():
+    query, key, value = torch.randn(3, 1, 1, 200, 64)
+    key[..., 3] += 60
+    query[..., 3] = 0
+    expected = reference(query, key, value, torch.ones(200, 200).tril())
+    step = key.abs().amax(3, keepdim=True) / 127
+    plainly_rounded = reference(query, (key / step).round() * step, value, torch.ones(200, 200).tril())
+    assert (
+        sqnr(attended(CachedAttention, torch.int8, query, key, value), expected) > sqnr(plainly_rounded, expected) + 10
+    )

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -214,3 +215,23 @@ def test_a_new_kind_needs_only_its_class():
     assert gain_of_gptq(model, data) > 8
     (layer,) = pq.report(converted(model, data, "w8")).layers
     assert (layer.bytes, layer.multiply_adds, layer.reason) == (20 * (32 + 4), 64 * 20 * 32, None)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "quiet"),
+    [
+        (nn.Conv1d(1, 16, 10, 5), (2, 1, 800), np.s_[..., 400:]),
+        (nn.ConvTranspose1d(8, 4, 4, 2), (2, 8, 100), np.s_[..., 52:]),
+        (nn.Conv2d(8, 8, 3, groups=8), (2, 8, 9, 9), np.s_[:, 4:]),
+        (nn.Conv2d(32, 32, 3, groups=2), (2, 32, 9, 9), np.s_[:, 16:]),
+    ],
+)
+def test_dynamic_convolutions_keep_the_quiet_parts_of_their_input(layer, shape, quiet):
+    layer.bias, x = None, torch.randn(shape)
+    x[quiet] /= 200
+    graph = converted(layer, [(x,)], "w8a8-dynamic")
+    lowered, expected = pq.lower(graph, "x86", strict=True), layer(x)
+    part = quiet if x.dim() == 4 else np.s_[..., -expected.shape[2] // 3 :]
+    assert sqnr(lowered(x)[part], expected[part]) > 30
+    assert sqnr(lowered(x), graph(x)) > 80
+    assert pq.report(lowered).integer_share == 1

@@ -41,7 +41,7 @@ def test_a_convolutional_model_stays_in_bytes_from_its_input_to_its_head():
     assert sqnr(lowered(*data[0]), model(*data[0])) > 30
 
 
-@pytest.mark.parametrize("config", [name for name in PRESETS if name != "nvfp4"])
+@pytest.mark.parametrize("config", PRESETS)
 def test_every_preset_lowers_packed_and_to_what_was_converted(config):
     model, data = mlp(256, 256, 48), batches(2, 5, 256)
     reference = converted(model, data, config)

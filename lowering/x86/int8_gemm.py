@@ -16,10 +16,11 @@ from pt2e_quant.lowering.windows import Window
 from pt2e_quant.lowering.x86.epilogue import Epilogue
 from pt2e_quant.lowering.x86.operands import as_bytes, is_dynamic_int8, operand_for, to_kernel
 from pt2e_quant.qdq.read import dequantized
-from pt2e_quant.quantizers.x86 import embeds_patches
+from pt2e_quant.quantizers.convolutions import embeds_patches
 
 # Adds a kernel call for (input, its zero point, its scale, epilogue, the parameters of 16-bit codes).
 _Kernel = Callable[[Node, int, float, Epilogue, list[float]], Node]
+_WORDS_BY_IMAGE = [0.0, 32768.0, 1.0, 65535.0]  # with a scale of zero, the kernel chooses one for each image
 
 
 def takes(x: Node, weights: Weights, window: Window | None) -> bool:
@@ -28,7 +29,9 @@ def takes(x: Node, weights: Weights, window: Window | None) -> bool:
         is_int8 = packing.suits_int8_gemm(weights.format, weights.block, weights.qparams)
         return is_int8 and window is not None and embeds_patches(weights.codes.shape, window.stride, weights.groups)
     if quantized.dynamic:
-        in_integers = is_dynamic_int8(x, (1, *[-1] * (rank - 1)) if window else None)
+        in_integers = is_dynamic_int8(x, (1, *[-1] * (rank - 1)) if window else None) or (
+            bool(window) and _has_wide_images(x)
+        )
     else:
         in_integers = quantized.per_tensor and quantized.format.is_integer and quantized.format.bits <= 16
     low_bit_too = bool(window) or not quantized.dynamic  # grouped_linear would multiply those in float
@@ -37,12 +40,19 @@ def takes(x: Node, weights: Weights, window: Window | None) -> bool:
     )
 
 
+def _has_wide_images(x: Node) -> bool:
+    quantized = dequantized(x)
+    assert quantized is not None
+    per_image = quantized.block == (1, *[-1] * (value(x).dim() - 1))
+    return per_image and quantized.symmetric and (quantized.format.min, quantized.format.max) == (-32767, 32767)
+
+
 def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, epilogue: Epilogue) -> Node:
     """Add a convolution if there is a window, and a linear layer otherwise."""
     quantized, channels_last = dequantized(x), window is not None
     kernel = _kernel(build, weights, window)
     if quantized is None:  # 16 bits hold all that a picture has, and multiply three times as fast as floats
-        return kernel(to_kernel(build, x, channels_last=True), 0, 1.0, epilogue, [0.0, 32768.0, 1.0, 65535.0])
+        return kernel(to_kernel(build, x, channels_last=True), 0, 1.0, epilogue, _WORDS_BY_IMAGE)
     if as_bytes(x):
         codes, (scale, zero_point) = operand_for(build, x, channels_last=channels_last)
         return kernel(codes, int(zero_point), scale, epilogue, [])
@@ -50,7 +60,7 @@ def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, e
     source = quantized.source or build.call(x.target, *x.args, **x.kwargs)  # type: ignore[arg-type]
     floats = to_kernel(build, source, channels_last=channels_last)
     if quantized.dynamic:
-        return kernel(floats, 0, 1.0, epilogue, [])
+        return kernel(floats, 0, 1.0, epilogue, _WORDS_BY_IMAGE if quantized.format.bits == 16 else [])
     format = quantized.format
     codes_from_zero = [float(code - min(format.min, 0)) for code in (quantized.zero_point, format.min, format.max)]
     return kernel(floats, 0, quantized.scale, epilogue, [quantized.scale, *codes_from_zero])

@@ -25,7 +25,7 @@ def quantize(
     shell, settings = pieces.shell, replace(settings, joins_pieces=True)
 
     def read(piece: Piece) -> GraphModule:
-        return _with_weights(piece, model, settings.dtype, settings.device)
+        return with_weights(piece, model, settings.dtype, settings.device)
 
     if batches is None:
         # The shell has the largest matrices, so it goes while nothing else takes memory.
@@ -61,7 +61,7 @@ def quantize(
 def in_float(pieces: Pieces, model: nn.Module, dtype: torch.dtype, device: torch.device) -> GraphModule:
     """Return the float graph whose nodes the layers of the quantized one name as their origins."""
     shell, *blocks = (
-        piece._replace(graph=normalize(_with_weights(piece, model, dtype, device)))
+        piece._replace(graph=normalize(with_weights(piece, model, dtype, device)))
         for piece in (pieces.shell, *pieces.blocks)
     )
     model = joining.joined(Pieces(shell, blocks, pieces.input_count))
@@ -69,7 +69,7 @@ def in_float(pieces: Pieces, model: nn.Module, dtype: torch.dtype, device: torch
     return model
 
 
-def _with_weights(piece: Piece, model: nn.Module, dtype: torch.dtype | None, device: torch.device) -> GraphModule:
+def with_weights(piece: Piece, model: nn.Module, dtype: torch.dtype | None, device: torch.device) -> GraphModule:
     weights, done = dict(model.named_parameters(remove_duplicate=False)), dict[Tensor, Tensor]()
 
     def weight_named(path: str) -> Tensor | None:

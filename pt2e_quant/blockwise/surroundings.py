@@ -78,7 +78,7 @@ class Surroundings:
         if not (pairs and leaves):
             return
         ends, seeds = zip(*pairs, strict=True)
-        found = torch.autograd.grad(ends, list(leaves.values()), seeds, allow_unused=True)  # type: ignore[arg-type]
+        found = torch.autograd.grad(ends, list(leaves.values()), seeds, allow_unused=True)
         for number, gradient in zip(leaves, found, strict=True):
             if gradient is not None:
                 key = self._key(number, batch)

@@ -25,11 +25,12 @@ from pt2e_quant.cli.job import Job, names_in, recipe_of
 from pt2e_quant.cli.sampling import draw
 from pt2e_quant.export.table import EXPORTERS
 from pt2e_quant.graph.modules import editable_copy
-from pt2e_quant.reporting import stopwatch
+from pt2e_quant.reporting import Report, language, stopwatch
 from pt2e_quant.reporting.errors import output_sqnr
 from pt2e_quant.reporting.table import render_columns, summary
 
 _EXISTING = click.Path(exists=True, path_type=Path)
+_TEXTS = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -45,7 +46,7 @@ _JOB_OPTIONS = (
         help="Or your own, as module:NAME or file.py:NAME.  [default: the first that suits the output and the config]",
     ),
     click.option("--config", metavar="PRESET", help="Such as w8a8-dynamic or w4a8-dynamic.  [default: w8a8]"),
-    click.option("--algorithms", metavar="NAMES", help="Recovery methods, such as best, or smoothquant,gptq."),
+    click.option("--algorithms", metavar="NAMES", help="Recovery methods, such as fast, best, or smoothquant,gptq."),
     click.option("--recipe", type=_EXISTING, help="A saved recipe, in the place of --config."),
     click.option(
         "--calibration",
@@ -107,7 +108,7 @@ def quantize(output: Path, no_check: bool, backend: str | None, **options: Any) 
         untried = Result("The file was not tried.", {"quantized": {"bytes": size}})
         comparison = untried if no_check else _compare(job, _runner(job, exporter.load(temporary, job.device)), size)
     layers = pq.report(converted)
-    text = f"Wrote {output}. {summary(layers.layers, layers.integer_share, None)}\n\n{comparison.text}"
+    text = f"Wrote {output}. {summary(layers)}\n\n{comparison.text}"
     in_float = {layer.name: layer.reason for layer in layers.layers if layer.reason}
     return Result(text, {"output": str(output), **comparison.data, "layers_in_float": in_float})
 
@@ -125,6 +126,8 @@ def quantize(output: Path, no_check: bool, backend: str | None, **options: Any) 
 def report(html: Path | None, backend: str | None, **options: Any) -> Result:
     """Quantize MODEL, and list each layer's format, kernel and error.
 
+    A language model also gets its perplexity, KL divergence and top-token agreement on the --calibration text.
+
     MODEL may also be a .safetensors file that quantize wrote. It has no float model, so no errors are shown.
     """
     if html:
@@ -133,11 +136,20 @@ def report(html: Path | None, backend: str | None, **options: Any) -> Result:
         found = pq.report(pq.load(options["model"]))
     else:
         job = Job.of(backend=open_backend(backend), **options)
-        found = pq.report(job.lowered(job.converted()), job.model.program, job.samples)
+        found = pq.report(lowered := job.lowered(job.converted()), job.model.program, job.samples)
+        if job.model.is_decoder and job.batches:
+            found = language.scored(found, lowered, editable_copy(job.model.program), job.batches)
     if html:
         found.to_html(html)
     layers = [{name: getattr(layer, name) for name in _LAYER_FIELDS} for layer in found.layers]
-    return Result(str(found), {"layers": layers, "integer_share": found.integer_share, "sqnr": found.sqnr})
+    return Result(
+        str(found), {"layers": layers, "integer_share": found.integer_share, "sqnr": found.sqnr, **_scores(found)}
+    )
+
+
+def _scores(found: Report) -> dict[str, float]:
+    names = ("perplexity", "float_perplexity", "kl_divergence", "top_token_agreement")
+    return {} if found.perplexity is None else {name: getattr(found, name) for name in names}
 
 
 _LAYER_FIELDS = (
@@ -211,6 +223,7 @@ def generate(
     epilog=_examples(
         "save Qwen/Qwen3-0.6B --config w4 --format compressed-tensors -o served/",
         "save HuggingFaceTB/SmolLM2-135M-Instruct --config w4a8-dynamic --format executorch -o phone/",
+        "save Qwen/Qwen3-0.6B --config lut4a8-dynamic --algorithms fast --evaluation mine.txt -o small/",
     )
 )
 @click.argument("model")
@@ -218,11 +231,11 @@ def generate(
 @click.option("--format", type=click.Choice(["compressed-tensors", "executorch"]), help="[default: our own]")
 @click.option("--backend", type=BackendChoice(list(BACKENDS)), help="[default: the first that suits the format]")
 @click.option("--config", metavar="PRESET", help="Such as w4 or fp8.  [default: int8]")
-@click.option("--algorithms", metavar="NAMES", help="Recovery methods, such as best, or awq,gptq.")
-@click.option(
-    "--calibration", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="A text on each line."
-)
-@click.option("--samples", type=click.IntRange(1), default=128, show_default=True, help="How many of those to draw.")
+@click.option("--algorithms", metavar="NAMES", help="Recovery methods, such as fast, best, or awq,gptq.")
+@click.option("--recipe", type=_EXISTING, help="A saved recipe, in the place of --config.")
+@click.option("--calibration", type=_TEXTS, help="A text on each line.")
+@click.option("--evaluation", type=_TEXTS, help="Other texts, on which to compare the result with the float model.")
+@click.option("--samples", type=click.IntRange(1), default=128, show_default=True, help="How many of each to draw.")
 @click.option("--max-length", type=int, help="The tokens that ExecuTorch's KV cache holds.  [default: 2048]")
 @prints_result
 def save(
@@ -232,7 +245,9 @@ def save(
     backend: str | None,
     config: str | None,
     algorithms: str | None,
+    recipe: Path | None,
     calibration: Path | None,
+    evaluation: Path | None,
     samples: int,
     max_length: int | None,
 ) -> Result:
@@ -240,20 +255,22 @@ def save(
     from pt2e_quant import hf  # which needs transformers
 
     hf.storage.require_destination(output, format, max_length)
-    program = (
-        exporter_for(Path(hf.executorch.FILE), backend, recipe_of(config, None)) if format == "executorch" else None
+    name, choices = model.removeprefix("hf:"), recipe_of(config, recipe)
+    program = exporter_for(Path(hf.executorch.FILE), backend, choices) if format == "executorch" else None
+    texts, held_out = (
+        draw(Data(path, samples).lines(), samples) if path else None for path in (calibration, evaluation)
     )
     quantized = hf.quantize(
-        model.removeprefix("hf:"),
-        config=config,
-        calibration=draw(Data(calibration, samples).lines(), samples) if calibration else None,
+        name,
+        config=choices if recipe else config,
+        calibration=texts,
         algorithms=names_in(algorithms) if algorithms else None,
         backend=program[1] if program else open_backend(backend),
         format=None if program else format,
     )
+    found = pq.report(quantized, hf.loading.float_model(name), held_out) if held_out else pq.report(quantized)
     quantized.save_pretrained(output, format=format, max_length=max_length)
-    layers = pq.report(quantized)
-    return Result(f"Wrote {output}. {summary(layers.layers, layers.integer_share, None)}", {"output": str(output)})
+    return Result(f"Wrote {output}. {summary(found)}", {"output": str(output), **_scores(found)})
 
 
 def _typed_lines() -> Iterator[str]:

@@ -16,6 +16,7 @@ from pt2e_quant.base.torch_internals import pytree
 from pt2e_quant.flow.batches import Call
 from pt2e_quant.flow.tracing import require, trace
 from pt2e_quant.graph.guard import DynamicSize, Input, InputGuard
+from pt2e_quant.reporting.language import is_decoder
 
 _EXAMPLE_TOKENS, _MOST_TOKENS = 128, 512
 
@@ -29,6 +30,7 @@ class Model:
     module: nn.Module | None = None  # what was exported
     from_picture: Callable[[Image.Image], Tensor] | None = None  # gives one sample of the only input
     from_text: Callable[[str], tuple[Tensor, ...]] | None = None  # gives a batch
+    is_decoder: bool = False  # whether it predicts each next token
 
     @property
     def inputs(self) -> list[tuple[Input, Tensor]]:
@@ -157,7 +159,7 @@ def _on_text(module: Any, tokenizer: Any, for_serving: bool) -> Model:
     example = from_text("An example. " * _EXAMPLE_TOKENS, min(most, _EXAMPLE_TOKENS))
     module = _OnText(module, named=for_serving).eval()
     program = _traced(module, example, {1: Dim.AUTO(max=most)}, for_serving)
-    return Model(program, Call.of(example), module, from_text=from_text)
+    return Model(program, Call.of(example), module, from_text=from_text, is_decoder=is_decoder(module.model))
 
 
 def _unsupported(name: str) -> QuantizationError:

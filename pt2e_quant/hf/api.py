@@ -44,15 +44,14 @@ def quantize(
 
     `model` may be a name on the hub, or a folder. `config` is by default "w8a8-dynamic", with "w8" for the layer that
     gives logits of tokens. `calibration` holds texts, or batches as a tokenizer or a processor returns them.
-    For `algorithms`, a decoder can write its own. `kv_cache`
-    is torch.float32, float16 or int8, and by default 16 bits wide. With `format="compressed-tensors"`, the model stays
-    within what that format holds, or is refused before it is calibrated.
-    The rest is as for `pt2e_quant.quantize`.
+    For `algorithms`, a decoder can write its own. `kv_cache` is torch.float32, float16 or int8, and by default 16 bits
+    wide. With `format="compressed-tensors"`, the model stays within what that format holds, or is refused before it is
+    calibrated. The rest is as for `pt2e_quant.quantize`.
     """
     KVCache(kv_cache)  # wrong arguments fail before the model is loaded
     if format not in (None, schemes.NAME):
         raise QuantizationError(f"hf.quantize takes no format {format!r}. Use '{schemes.NAME}', or leave it out.")
-    device = None if _is_name(model) else _device_of(model)
+    device = None if _is_name(model) else device_of(model)
     settings = Settings.of(backend, _INT8 if config is None else config, algorithms, strict, device)
     given: Any = _float_model(os.fspath(model)) if _is_name(model) else model  # type: ignore[arg-type]
     settings.require_selectors(given)
@@ -112,7 +111,7 @@ def _generating(
     else:
         result = memory.with_tensors(model, lambda tensor: tensor)
         texts = list(data.texts_in(batches or [], traced.interface.limit))
-        texts = own_text.calibration_texts(texts, model, settings, partial(_own_texts, model, traced, settings))
+        texts = own_text.calibration_texts(texts, model, settings, partial(own_texts, model, traced, settings))
         calls = [traced.interface.inputs(each.to(settings.device)) for each in texts] if batches or texts else None
     graph = in_turn.quantize(traced.pieces, model, calls, settings)
     if not model.config.is_encoder_decoder:
@@ -120,7 +119,7 @@ def _generating(
     return generating.serving(result, graph, traced.interface, kv_cache, like)
 
 
-def _own_texts(model: PreTrainedModel, traced: tracing.Traced, settings: Settings, tokens: int) -> list[torch.Tensor]:
+def own_texts(model: PreTrainedModel, traced: tracing.Traced, settings: Settings, tokens: int) -> list[torch.Tensor]:
     """In int8, the model writes several times as fast as in float, and its weights take less memory."""
     writer = model
     if settings.backend.decoder:
@@ -152,7 +151,7 @@ def _is_name(model: Any) -> bool:
     return isinstance(model, str | os.PathLike)
 
 
-def _device_of(model: Any) -> torch.device:
+def device_of(model: Any) -> torch.device:
     if not (isinstance(model, nn.Module) and (found := next(in_place.outermost_models(model), None))):
         raise QuantizationError(
             f"Expected a name, a folder or a transformers model, but got a {type(model).__name__}. Other models go "

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,22 +19,25 @@ from pt2e_quant.hf.tracing import CACHE
 
 _LENGTH, _TEXTS_AT_ONCE, _TOKENS_IN_A_BATCH = 128, 64, 512
 _TEMPERATURE = 1.2  # rarer tokens serve other kinds of text better
-_TOKENS_FOR_EACH_CHANNEL, _MOST_TOKENS = 12, 16384  # of "fast", from each source
+_TOKENS_FOR_EACH_CHANNEL, _MOST_TOKENS = 8, 12288  # of "fast", from each source
 
 
 def calibration_texts(
     given: list[Tensor], model: PreTrainedModel, settings: Settings, write: Callable[[int], list[Tensor]]
 ) -> list[Tensor]:
     """Add the model's texts to the user's where there are none, and always for "fast" and "best"."""
-    methods = methods_of(settings.algorithms)
-    tokens = min(_TOKENS_FOR_EACH_CHANNEL * model.get_input_embeddings().weight.shape[-1], _MOST_TOKENS)  # type: ignore[index]
+    methods, tokens = methods_of(settings.algorithms), enough_tokens(model)
     if methods is None:
-        return given + write(tokens * (2 if given else 4))
+        return given + write(tokens * (3 if given else 6))
     if not given:
         return write(2 * tokens) if any(method.needs_data or settings.is_static for method in methods) else []
     if any(isinstance(method, Fast) for method in methods):
         return _spread_over(given, tokens) + write(tokens)
     return given
+
+
+def enough_tokens(model: Any) -> int:
+    return min(_TOKENS_FOR_EACH_CHANNEL * int(model.get_input_embeddings().weight.shape[-1]), _MOST_TOKENS)
 
 
 def _spread_over(texts: list[Tensor], tokens: int) -> list[Tensor]:

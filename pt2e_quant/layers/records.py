@@ -200,7 +200,8 @@ def _describe_layer(node: Node) -> Layer:
         detail=Detail(
             notes(node).get("origin"),
             _range_of(inputs[0]) if inputs else None,
-            *(notes(node).get(name, 1.0) for name in ("input_factors", "output_factors")),
+            input_factors=notes(node).get("input_factors", 1.0),
+            output_factors=notes(node).get("output_factors", 1.0),
             rotated_input=notes(node).get("rotated_input", False),
             output_rotation=notes(node).get("output_rotation", 0),
         ),

@@ -22,7 +22,7 @@ from pt2e_quant.parts.entry import Member, SideBySide
 from pt2e_quant.parts.serving import Forward, parts_of
 from pt2e_quant.parts.structure import flatten
 from pt2e_quant.qtensor import QTensor
-from pt2e_quant.reporting import eager, graph
+from pt2e_quant.reporting import eager, graph, language
 from pt2e_quant.reporting.result import Report
 
 
@@ -35,10 +35,13 @@ def describe(model: nn.Module, reference: Any, batches: Iterable[Batch] | None) 
     if not (graphs_to_report := getattr(model, "graphs_to_report", None)):
         return _in_order(model, reference, batches)
     batches = list(batches) if isinstance(batches, Iterator) else batches
-    decoder, *arguments = graphs_to_report(reference, batches)
-    described = graph.describe(decoder, *arguments)
+    decoder, floats, decoder_calls = graphs_to_report(reference, batches)
+    is_scored = decoder_calls is not None and language.is_decoder(reference)
+    decoder_calls = list(decoder_calls) if is_scored else decoder_calls
+    described = graph.describe(decoder, floats, decoder_calls)
     others = _in_order(model, reference, batches if parts_of(model) else None, without=model.graph)
-    return _joined([others, described], described.sqnr)
+    report = _joined([others, described], described.sqnr)
+    return language.scored(report, decoder, floats, decoder_calls) if is_scored else report
 
 
 def _in_order(model: nn.Module, reference: Any, batches: Iterable[Batch] | None, without: Any = None) -> Report:

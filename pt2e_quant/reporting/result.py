@@ -17,6 +17,11 @@ class Report:
     sqnr: float | None = None  # of the model's outputs
     _seconds: Mapping[str, float] = field(default_factory=dict, compare=False)
     _inputs: Mapping[str | None, Histogram | None] = field(default_factory=dict, compare=False)
+    # Those of a language model, over each token that follows another.
+    perplexity: float | None = None
+    float_perplexity: float | None = None
+    kl_divergence: float | None = None  # from the float model's predictions, in nats
+    top_token_agreement: float | None = None  # the share of tokens where both models find the same one likeliest
 
     @property
     def integer_share(self) -> float:
@@ -26,10 +31,9 @@ class Report:
 
     def to_html(self, path: files.PathLike) -> None:
         """Write one self-contained page: errors, histograms, time and size by layer, and what to try."""
-        summary = table.summary(self.layers, self.integer_share, self.sqnr)
         with files.writing(path) as temporary:
-            text = page.render(self.layers, summary, self._seconds, self._inputs)
+            text = page.render(self.layers, table.summary(self), self._seconds, self._inputs)
             temporary.write_text(text, encoding="utf-8", errors="xmlcharrefreplace")
 
     def __repr__(self) -> str:
-        return table.render(self.layers, self.integer_share, self.sqnr)
+        return table.render(self)

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -11,8 +11,11 @@ from rich.text import Text
 
 from pt2e_quant.layers.records import Layer
 
+if TYPE_CHECKING:
+    from pt2e_quant.reporting.result import Report
 
-def render(layers: Sequence[Layer], integer_share: float, sqnr: float | None) -> str:
+
+def render(report: "Report") -> str:
     text: dict[str, Callable[[Layer], str]] = {
         "layer": lambda layer: layer.name,
         "op": lambda layer: layer.op,
@@ -23,20 +26,29 @@ def render(layers: Sequence[Layer], integer_share: float, sqnr: float | None) ->
         "bytes": lambda layer: f"{layer.bytes:,}",
         "multiply-adds": lambda layer: f"{layer.multiply_adds:,}",
     }
-    if sqnr is not None:
+    if report.sqnr is not None:
         numbers["own dB"] = lambda layer: _decibels(layer.own_sqnr)
         numbers["accumulated dB"] = lambda layer: _decibels(layer.accumulated_sqnr)
     columns = text | numbers | {"runs on": runs_on}
-    return f"{render_columns(layers, columns, numeric=numbers)}\n\n{summary(layers, integer_share, sqnr)}"
+    return f"{render_columns(report.layers, columns, numeric=numbers)}\n\n{summary(report)}"
 
 
-def summary(layers: Sequence[Layer], integer_share: float, sqnr: float | None) -> str:
-    counts = (
+def summary(report: "Report") -> str:
+    layers = report.layers
+    text = (
         f"{sum(layer.reason is None for layer in layers)} of {len(layers)} layers are quantized, with "
         f"{sum(layer.bytes for layer in layers):,} bytes of weights. "
-        f"{integer_share:.1%} of multiply-adds run in integers."
+        f"{report.integer_share:.1%} of multiply-adds run in integers."
     )
-    return counts if sqnr is None else f"{counts} The outputs have {sqnr:.1f} dB."
+    if report.sqnr is not None:
+        text += f" The outputs have {report.sqnr:.1f} dB."
+    if report.perplexity is not None:
+        text += (
+            f"\nThe perplexity is {report.perplexity:.2f}, and {report.float_perplexity:.2f} in float. "
+            f"The KL divergence is {report.kl_divergence:.4f} a token, "
+            f"and {report.top_token_agreement:.1%} of the top tokens agree."
+        )
+    return text
 
 
 def render_columns(

@@ -79,6 +79,8 @@ def best_of(prepared: GraphModule, data: Data, checkpoint: Checkpoint) -> GraphM
     if not len(data):
         stages.fit(plain, [_ClipLowBit()], data, checkpoint, Influence(plain, data))
         return plain
+    if not _weight_encodings(prepared) and not needs_calibration(prepared):
+        return plain
     fitting, held_out = data.holding_out(_HELD_OUT)
     stages.observe(plain, data)
     contest = _Contest(plain, held_out, Weighting(data), checkpoint)

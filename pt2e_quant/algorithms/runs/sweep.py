@@ -115,7 +115,7 @@ class _Streams:
             read = partial(self._quantized.read if len(both) > 1 else self._float.read, rounded)
             x = read(operand(layer))
             if routes or len(both) == 1:  # the float model may route otherwise, and then its rows are not these
-                yield x, x, None, routes and read(routes)
+                yield x, x, None, read(routes) if routes else None
             else:
                 added = (exact[residual], rounded[residual]) if residual else None
                 yield self._float.read(exact, operand(layer)), x, added, None

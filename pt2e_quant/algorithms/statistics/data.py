@@ -61,7 +61,7 @@ class Data:
         return (copied(list(excerpts.float_inputs[place])) for place in self._own)
 
     def gradients(self) -> list[Sequence[Tensor | None] | None]:
-        return [self.excerpts and self.excerpts.gradients[place] for place in self._own]
+        return [self.excerpts.gradients[place] if self.excerpts else None for place in self._own]
 
     @property
     def _own(self) -> list[int]:

@@ -39,17 +39,17 @@ class Differentiating(Simulation):
             results = dict(enumerate(pytree.tree_leaves(self(inputs))))
             results = {place: y for place, y in results.items() if isinstance(y, Tensor) and y.requires_grad}
             outputs = list(results.values())
-            seeds = [self._signs(y) if given is None else given[place] for place, y in results.items()]
+            seeds = [self.gradient_for(y) if given is None else given[place] for place, y in results.items()]
             seeds = [
                 torch.zeros_like(y) if seed is None else seed.to(y) for y, seed in zip(outputs, seeds, strict=True)
             ]
-            torch.autograd.grad(outputs, self._anchor, seeds)  # type: ignore[arg-type]
+            torch.autograd.grad(outputs, self._anchor, seeds)
         self.constants.clear()
         self.state = {name: buffer.detach() for name, buffer in self.state.items()}
         return [y.detach() for y in outputs]
 
-    def _signs(self, like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=self.generator).sign_()
+    def gradient_for(self, output: Tensor) -> Tensor:
+        return torch.randn(output.shape, generator=self.generator).sign_()
 
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not regions.bodies(node)):

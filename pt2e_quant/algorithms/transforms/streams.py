@@ -106,7 +106,8 @@ def _sources(node: Node, written: set[Node]) -> list[Node]:
     if op in _ATTENTION | ops.MATMUL:
         values = operand(node, 2 if op in _ATTENTION else 1)
         return [values] if node.args.count(values) == 1 and value(values).dim() > 1 else []
-    wide = [x for x in node.args if is_tensor(x) and x not in gains_of(node) and _width(x) != 1 and value(x).dim()]
+    tensors = [x for x in node.args if isinstance(x, Node) and is_tensor(x)]
+    wide = [x for x in tensors if x not in gains_of(node) and _width(x) != 1 and value(x).dim()]
     are_alike = all(_width(x) == _width(node) for x in wide)
     is_linear = len(wide) == 1 and (op is aten.mul or (op in (aten.div, aten.masked_fill) and wide[0] is node.args[0]))
     return wide if are_alike and not node.kwargs and (is_linear or op in (aten.add, aten.sub)) else []
