@@ -52,9 +52,10 @@ class CUDAQuantizer(Quantizer):
             if inputs and not inputs.format.is_integer:
                 inputs = None
             elif inputs and inputs.dynamic:
-                inputs = None if has_uneven_input(match) else replace(inputs, block=(1, ...))  # per image
+                stays_wide = has_uneven_input(match) and match.arguments["groups"] == 1  # the others take only bytes
+                inputs = None if stays_wide else replace(inputs, block=(1, ...))  # per image
             if inputs is None and match.arguments["groups"] > 1:
-                return self.decline(match, "a grouped convolution needs static int8 activations")
+                return self.decline(match, "a grouped convolution needs int8 activations")
         return match.annotate(input=inputs, weight=in_runnable_groups(weights, match), bias=config.bias)
 
 

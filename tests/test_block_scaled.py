@@ -36,6 +36,11 @@ def reference_scale(block, format, tensor_peak):
     return float(np.float32(max(nearest(float(np.float32(peak / 6) / factor), E4M3), E4M3[1])) * factor)
 
 
+def assert_same_weights(from_kernel, expected, format):
+    """The x86 kernel applies NVFP4's factor last, which may round the last bit of a float32 otherwise."""
+    torch.testing.assert_close(from_kernel, expected, atol=0, rtol=2**-22 * (format == "nvfp4"))
+
+
 def stored_scales(model, path):
     """Return the scales that a model's file has in a byte each."""
     pq.save(model, path)
@@ -114,7 +119,7 @@ def test_a_qtensor_keeps_its_values_and_its_width(format):
     assert torch.equal(pq.quantize_tensor(x.T, format, (GROUPS[format], 1)).dequantize(), values.T)
     assert torch.equal(pq.quantize_tensor(x, format, scale=whole.q_scale()).dequantize(), values)
     assert sqnr(F.linear(x, whole), x @ values.T) > 100
-    assert torch.equal(F.embedding(torch.tensor([5, 0]), whole), values[[5, 0]])
+    assert_same_weights(F.embedding(torch.tensor([5, 0]), whole), values[[5, 0]], format)
 
 
 @both
@@ -133,8 +138,10 @@ def test_graphs_files_and_eager_models_hold_the_same_weights(format, dtype, tmp_
     restored = pq.quantize_weights(nn.Linear(200, 48, bias=False).to(dtype), format)
     restored.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     loaded = pq.load(tmp_path / "model")
-    for each in (graph, eager, restored, loaded, pq.lower(loaded, "x86")):
+    for each in (graph, loaded):
         assert torch.equal(each(x).T, expected.dequantize().to(dtype))
+    for each in (eager, restored, pq.lower(loaded, "x86")):
+        assert_same_weights(each(x).T, expected.dequantize().to(dtype), format)
 
 
 @pytest.mark.parametrize(("format", "bits"), [("mxfp4", 4.25), ("nvfp4", 4.5)])

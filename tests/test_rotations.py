@@ -13,16 +13,16 @@ def tokens():
     return [(torch.randint(99, (2, 12)),) for _ in range(2)]
 
 
-def residual(between):
+def residual(between, width=32):
     def forward(m, x):
         x = m.first(x)
         return m.last(m.final(between(m, x + m.down(m.up(m.norm(x)).relu()))))
 
-    layers = {name: nn.Linear(32, 32) for name in ("first", "up", "down", "last")}
-    norms = {"norm": nn.RMSNorm(32), "final": nn.RMSNorm(32)}
+    layers = {name: nn.Linear(width, width) for name in ("first", "up", "down", "last")}
+    norms = {"norm": nn.RMSNorm(width), "final": nn.RMSNorm(width)}
     for each in norms.values():
         each.weight.uniform_(0.5, 2)
-    return Net(forward, **layers, **norms, shift=torch.randn(32)), batches(4, 32, count=2)
+    return Net(forward, **layers, **norms, shift=torch.randn(width)), batches(4, width, count=2)
 
 
 MODELS = {
@@ -46,11 +46,8 @@ def test_the_float_result_stays(name):
 
 
 def test_a_stream_with_huge_channels_is_rotated_in_the_weights_alone():
-    model, data = residual(lambda m, x: x)
-    model.first.bias[::16] += 30
-    for layer in (model.up, model.last):
-        layer.weight[:, ::16] = 0
-        layer.bias.zero_()
+    model, data = residual(lambda m, x: x, 256)
+    model.first.bias[7] += 100
     plain, rotated = (pq.quantize(model, data[0], config="w8a8-dynamic", algorithms=each) for each in (None, "rotate"))
     assert sqnr(rotated(*data[1]), model(*data[1])) > sqnr(plain(*data[1]), model(*data[1])) + 2
     assert not {"matmul", "linear"} & set(op_counts(rotated))

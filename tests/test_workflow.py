@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import pt2e_quant as pq
+from pt2e_quant.kernels.x86 import instruction_set
 from pt2e_quant.quantizers import X86Quantizer
 from pt2e_quant.specs.presets import PRESETS
 from support import (
@@ -50,7 +51,8 @@ def test_every_preset_lowers_packed_and_to_what_was_converted(config):
     assert sqnr(lowered(*data[0]), reference(*data[0])) > 45
     clipping = config == "mxfp4"  # its rule cuts a quarter off these uniform weights, which end at a power of two
     assert sqnr(reference(*data[0]), model(*data[0])) > min(5 * bits - 7, 22) - clipping
-    assert tensor_bytes(lowered) < tensor_bytes(model) * (bits + 1.2) / 32
+    short_groups = 0.5 * (config == "nvfp4")  # of 16, with scales of 16 bits
+    assert tensor_bytes(lowered) < tensor_bytes(model) * (bits + 1.2 + short_groups) / 32
 
 
 def test_a_tied_table_is_stored_once():
@@ -236,7 +238,8 @@ assert torch.equal(twin(x), expected) and allocated() - before < derived / 2
 del twin
 assert before - allocated() > derived
 """
-    run_python(code)
+    without_tiles = {"PT2E_QUANT_ISA": "avx512_vnni"} if instruction_set() == "amx" else {}  # they derive nothing
+    run_python(code, env=os.environ | without_tiles)
 
 
 def test_without_a_compiler_the_error_says_what_to_install_and_the_core_needs_no_extra(tmp_path):
