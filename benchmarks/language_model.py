@@ -3,7 +3,6 @@
 import argparse
 import ctypes
 import json
-import math
 import re
 import resource
 import tempfile
@@ -14,7 +13,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from pt2e_quant import hf
+from pt2e_quant import hf, report
 from pt2e_quant.flow.batches import Call
 from pt2e_quant.reporting.stopwatch import latencies
 
@@ -194,9 +193,8 @@ def perplexity(name, options):
     calibration = windows(options.texts[0], 32) if options.algorithms else None
     settings = {"config": options.config or "w4a8-dynamic", "algorithms": options.algorithms}
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    for who, model in (("float", reference), ("pt2e_quant", hf.quantize(name, calibration=calibration, **settings))):
-        losses = [model(tokens, labels=tokens).loss for tokens in windows(options.texts[1], 16)]
-        print(f"{who:12}perplexity {math.exp(torch.stack(losses).mean()):.2f}")
+    model = hf.quantize(name, calibration=calibration, **settings)
+    print(str(report(model, reference, windows(options.texts[1], 16))).splitlines()[-1])
 
 
 if __name__ == "__main__":
@@ -205,7 +203,7 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=commands)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name, a folder, 1b or 8b")
     parser.add_argument("--config")
-    parser.add_argument("--algorithms", help="recovery methods, for perplexity: best")
+    parser.add_argument("--algorithms", help="recovery methods, for perplexity: fast or best")
     parser.add_argument("--texts", nargs=2, type=Path, metavar=("CALIBRATION", "EVALUATION"), help="for perplexity")
     given = parser.parse_args()
     if given.what == "perplexity" and not given.texts:

@@ -103,9 +103,8 @@ def test_each_preset_and_algorithm_has_a_heading():
     sections = re.findall(
         r'(?m)^### .+\n\n`"\w+"`, or `(\w+)\(', (ROOT / "docs/accuracy.md").read_text(encoding="utf-8")
     )
-    assert set(sections) == {kind.__name__ for kind in pq.algorithms.Algorithm.__subclasses__()} & set(
-        pq.algorithms.__all__
-    )
+    public = {name: getattr(pq.algorithms, name) for name in set(pq.algorithms.__all__) - {"Algorithm"}}
+    assert set(sections) == {name for name, kind in public.items() if issubclass(kind, pq.algorithms.Algorithm)}
 
 
 def test_the_site_shows_every_lesson_and_every_public_name(tmp_path):
