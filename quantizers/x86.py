@@ -11,10 +11,12 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pt2e_quant import patterns
+from pt2e_quant.algorithms.transforms.streams import gains_of
 from pt2e_quant.flow.quantizer import Quantizer
 from pt2e_quant.graph import ops
-from pt2e_quant.graph.nodes import arguments, is_float, is_written, op_of, operand, same_shape, value
+from pt2e_quant.graph.nodes import arguments, attribute, is_float, is_written, op_of, operand, same_shape, value
 from pt2e_quant.layers.kinds.convolution import AnyConvolution
+from pt2e_quant.layers.kinds.linear import Linear
 from pt2e_quant.patterns import Match, Pattern, Step
 from pt2e_quant.patterns.match import annotate_node, is_free
 from pt2e_quant.patterns.steps import look_through
@@ -86,6 +88,7 @@ GROUP_NORM = Pattern(Step({aten.group_norm, aten.instance_norm}, _normalizes_eac
 PAD = Step({aten.pad, aten.constant_pad_nd}, _pads_with_own_values)
 MOVEMENT = Pattern(Step(ops.MOVEMENT | {aten.pixel_shuffle, aten.pixel_unshuffle}) | PAD)
 
+_HUGE_GAIN = 8  # times the median
 _SHORTEST_SUM = 8  # shorter products are mostly geometry, where rounding costs much and gains nothing
 _WIDE_IMAGES = QuantizationSpec("int16", (1, ...), symmetric=True, dynamic=True, quant_min=-32767)
 _REQUANTIZING = (SUM, LONE_ACTIVATION, AVERAGE_POOL, GATE, BILINEAR)
@@ -126,7 +129,7 @@ class X86Quantizer(Quantizer):
         assert weights is not None
         weights = for_convolutions(weights) if AnyConvolution.of(match.node) else weights
         if inputs == GROUPED_INPUTS and weights != config.weight:  # only lut4's kernel takes those
-            inputs = TOKEN_INPUTS
+            inputs = None if Linear.of(match.node) and _has_huge_gains(match.input) else TOKEN_INPUTS
         if AnyConvolution.of(match.node):
             if inputs and inputs.dynamic:
                 per_image = inputs.format.is_integer and not is_patch_embedding(match)
@@ -199,6 +202,14 @@ class X86Quantizer(Quantizer):
 
 def _first_match(candidates: tuple[Pattern, ...], node: Node) -> Match | None:
     return next((match for pattern in candidates if (match := pattern.match(node))), None) if is_free(node) else None
+
+
+def _has_huge_gains(x: Node) -> bool:
+    """Say whether a norm has blown a few channels up, which would leave a token's others few steps of its scale."""
+    while op_of(x) in ops.MOVEMENT | ops.CASTS | ops.COPIES | {aten.index, aten.index_select}:
+        x = operand(x)
+    sizes = [attribute(gain).abs().float() for gain in gains_of(x)[:1] if gain.op == "get_attr"]
+    return any(each.max() > _HUGE_GAIN * each.median() for each in sizes)
 
 
 def _splits_features(node: Node) -> bool:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import pt2e_quant as pq
-from support import assert_saves_as, batches, converted, mlp, op_counts, sqnr
+from support import Net, assert_saves_as, batches, converted, mlp, op_counts, sqnr
 
 presets = pytest.mark.parametrize("config", ["lut4a8-dynamic", "nf4"])
 
@@ -45,3 +45,18 @@ def test_backends_without_a_kernel_refuse_them(config):
     for backend in ("xnnpack", "onnxruntime"):
         with pytest.raises(pq.QuantizationError, match="cannot run"):
             pq.quantize(mlp(), (torch.randn(2, 32),), config=config, backend=backend)
+
+
+@pytest.mark.parametrize("gain", [2, 40])
+def test_a_tied_head_behind_a_huge_gain_reads_floats(gain):
+    layers = {
+        "table": nn.Embedding(50, 64),
+        "body": nn.Linear(64, 64),
+        "norm": nn.LayerNorm(64),
+        "head": nn.Linear(64, 50),
+    }
+    model = Net(lambda m, tokens: m.head(m.norm(m.body(m.table(tokens)))[:, -2:]), **layers)
+    model.head.weight, model.norm.weight[5] = model.table.weight, gain
+    lowered = pq.quantize(model, (torch.randint(50, (1, 6)),), config="lut4a8-dynamic", strict=True)
+    in_integers = {layer.name: layer.in_integers for layer in pq.report(lowered).layers}
+    assert (in_integers["body"], in_integers["head"]) == (True, gain == 2)
