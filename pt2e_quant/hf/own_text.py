@@ -19,7 +19,7 @@ from pt2e_quant.hf.tracing import CACHE
 
 _LENGTH, _TEXTS_AT_ONCE, _TOKENS_IN_A_BATCH = 128, 64, 512
 _TEMPERATURE = 1.2  # rarer tokens serve other kinds of text better
-_TOKENS_FOR_EACH_CHANNEL, _MOST_TOKENS = 8, 12288  # of "fast", from each source
+_TOKENS_FOR_EACH_CHANNEL, _MOST_TOKENS = 8, 12288  # of "fast", with the user's texts
 
 
 def calibration_texts(
@@ -32,7 +32,7 @@ def calibration_texts(
     if not given:
         return write(2 * tokens) if any(method.needs_data or settings.is_static for method in methods) else []
     if any(isinstance(method, Fast) for method in methods):
-        return _spread_over(given, tokens) + write(tokens)
+        return _spread_over(given, tokens // 2) + write(tokens // 2)
     return given
 
 
