@@ -29,22 +29,15 @@ def takes(x: Node, weights: Weights, window: Window | None) -> bool:
         is_int8 = packing.suits_int8_gemm(weights.format, weights.block, weights.qparams)
         return is_int8 and window is not None and embeds_patches(weights.codes.shape, window.stride, weights.groups)
     if quantized.dynamic:
-        in_integers = is_dynamic_int8(x, (1, *[-1] * (rank - 1)) if window else None) or (
-            bool(window) and _has_wide_images(x)
-        )
+        per_image = (1, *[-1] * (rank - 1)) if window else None
+        in_words = quantized.symmetric and (quantized.format.min, quantized.format.max) == (-32767, 32767)
+        in_integers = is_dynamic_int8(x, per_image) or (in_words and quantized.block == per_image)
     else:
         in_integers = quantized.per_tensor and quantized.format.is_integer and quantized.format.bits <= 16
     low_bit_too = bool(window) or not quantized.dynamic  # grouped_linear would multiply those in float
     return in_integers and packing.suits_int8_gemm(
         weights.format, weights.block, weights.qparams, low_bit_too=low_bit_too
     )
-
-
-def _has_wide_images(x: Node) -> bool:
-    quantized = dequantized(x)
-    assert quantized is not None
-    per_image = quantized.block == (1, *[-1] * (value(x).dim() - 1))
-    return per_image and quantized.symmetric and (quantized.format.min, quantized.format.max) == (-32767, 32767)
 
 
 def multiply(build: Builder, x: Node, weights: Weights, window: Window | None, epilogue: Epilogue) -> Node:

@@ -20,7 +20,7 @@ from pt2e_quant.flow.lower import Backend
 from pt2e_quant.flow.normalize import inlined
 from pt2e_quant.hf import calibration as data
 from pt2e_quant.hf import loading, own_text, tracing
-from pt2e_quant.hf.api import device_of, own_texts
+from pt2e_quant.hf.api import device_of, is_name, own_texts
 from pt2e_quant.quantizers.recipe import Recipe
 from pt2e_quant.reporting.language import is_decoder
 from pt2e_quant.tuning.allocation import Budget
@@ -40,10 +40,9 @@ def allocate_bits(
 
     Each gets the width that removes most KL divergence for its bytes. Without `calibration`, the model writes its own.
     """
-    is_name = isinstance(model, str | os.PathLike)
-    settings = Settings.of(backend, config, None, False, None if is_name else device_of(model))
+    settings = Settings.of(backend, config, None, False, None if is_name(model) else device_of(model))
     budget = Budget(bits, config, settings.backend)
-    given: Any = loading.float_model(os.fspath(model)) if is_name else model  # type: ignore[arg-type]
+    given: Any = loading.float_model(os.fspath(model)) if is_name(model) else model  # type: ignore[arg-type]
     if not is_decoder(given):
         raise QuantizationError("hf.allocate_bits takes a decoder. Other models go through pt2e_quant.allocate_bits.")
     traced = tracing.trace(given, settings.dtype, settings.device)

@@ -51,9 +51,9 @@ def quantize(
     KVCache(kv_cache)  # wrong arguments fail before the model is loaded
     if format not in (None, schemes.NAME):
         raise QuantizationError(f"hf.quantize takes no format {format!r}. Use '{schemes.NAME}', or leave it out.")
-    device = None if _is_name(model) else device_of(model)
+    device = None if is_name(model) else device_of(model)
     settings = Settings.of(backend, _INT8 if config is None else config, algorithms, strict, device)
-    given: Any = _float_model(os.fspath(model)) if _is_name(model) else model  # type: ignore[arg-type]
+    given: Any = _float_model(os.fspath(model)) if is_name(model) else model  # type: ignore[arg-type]
     settings.require_selectors(given)
     if format is not None:
         _require_plain(given, kv_cache)
@@ -147,7 +147,7 @@ def _head_of(model: nn.Module) -> str | None:
     return next((name for name, each in model.named_modules() if each is head), None)
 
 
-def _is_name(model: Any) -> bool:
+def is_name(model: Any) -> bool:
     return isinstance(model, str | os.PathLike)
 
 
