@@ -63,7 +63,7 @@ def _back_to_matmul(scores: Node, steps_left: int = 12) -> list[Node] | None:
 
 def _possible_scores(node: Node) -> list[Node]:
     """Return the operands that an op only scales, masks or regroups."""
-    if _factor(node) is not None:
+    if _factor(node) is not None or _scales_rows(node):
         return [operand(node)]
     if op_of(node) in _RESHAPES:
         return [operand(node)] * same_shape(node, operand(node), slice(-2, None))
@@ -91,6 +91,15 @@ def _factor(node: Node) -> float | None:
     if not (_is_number(number) and 0 < number < math.inf):
         return None
     return float(number if op_of(node) is aten.mul else 1 / number)
+
+
+def _scales_rows(node: Node) -> bool:
+    """Say whether a product's scores get a factor that its queries could take, such as a temperature for each head."""
+    if node.target is not aten.mul.Tensor or op_of(node.args[0]) not in ops.MATMUL or not is_tensor(node.args[1]):
+        return False
+    factors = value(operand(node, 1))
+    is_even = all(isinstance(size, int) and size == 1 for size in factors.shape[-1:])
+    return is_even and factors.dtype == torch.float32 and same_shape(node, operand(node))
 
 
 def _is_attention(chain: list[Node]) -> bool:
@@ -134,6 +143,8 @@ def _respell(chain: list[Node]) -> None:
     for scores, node in pairwise(chain[:-2]):
         if (factor := _factor(node)) is not None:
             scale, masks = scale * factor, [build.call(aten.mul.Tensor, mask, factor) for mask in masks]
+        elif _scales_rows(node):
+            query = build.call(aten.mul.Tensor, query, operand(node, 1))
         elif op_of(node) not in _RESHAPES:
             masks.append(_regrouped(build, _added(build, node, scores), node, first, query))
     mask = reduce(lambda a, b: build.call(aten.add.Tensor, a, b), masks) if masks else None

@@ -75,12 +75,24 @@ def heads_in_the_batch(m, query, key, value):
         (lambda m, q, k, v: (q @ k.mT / 4).masked_fill(m.hidden, -math.inf).softmax(-1) @ v, True),
         (lambda m, q, k, v: ((m.added + q @ (k.mT * 3)) * 0.5).softmax(-1) @ v, True),
         (heads_in_the_batch, True),
+        (lambda m, q, k, v: (q @ k.mT * m.added[:, :1] + m.added).softmax(-1) @ v, True),
+        (lambda m, q, k, v: (q @ k.mT * m.added[:1]).softmax(-1) @ v, False),
         (lambda m, q, k, v: (q @ k.mT).masked_fill(m.hidden, -1.0).softmax(-1) @ v, False),
         (lambda m, q, k, v: (q @ k.mT).softmax(1) @ v, False),
         (lambda m, q, k, v: (q[:1] @ k.mT).softmax(-1) @ v, False),
         (lambda m, q, k, v: (chances := (q @ k.mT).softmax(-1)) @ v + chances[..., :1], False),
     ],
-    ids=["filled", "scaled mask", "bmm", "filled with a score", "over queries", "broadcast", "read twice"],
+    ids=[
+        "filled",
+        "scaled mask",
+        "bmm",
+        "by query",
+        "by key",
+        "filled with a score",
+        "over queries",
+        "broadcast",
+        "read twice",
+    ],
 )
 def test_written_out_attention_becomes_one_kernel(attend, fuses):
     model = Net(
