@@ -172,7 +172,7 @@ class X86Quantizer(Quantizer):
         for node in model.graph.nodes:
             if node in starts:
                 fuse(LAYER.match(node) or MATMUL.match(node) or ATTENTION.match(node))
-            elif (match := _first_match((BILINEAR, GROUP_NORM), node)) and match.input in available:
+            elif (match := _first_match((BILINEAR, GROUP_NORM), node)) and _is_view_of(match.input, available):
                 fuse(match)
             if node not in wanted or not self._passes_bytes(node) or (config := self.config_for(node)) is None:
                 continue
@@ -202,6 +202,10 @@ class X86Quantizer(Quantizer):
 
 def _first_match(candidates: tuple[Pattern, ...], node: Node) -> Match | None:
     return next((match for pattern in candidates if (match := pattern.match(node))), None) if is_free(node) else None
+
+
+def _is_view_of(x: Node, sources: set[Node]) -> bool:
+    return not sources.isdisjoint(look_through(x, MOVEMENT.first))
 
 
 def _has_huge_gains(x: Node) -> bool:

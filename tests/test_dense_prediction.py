@@ -73,7 +73,17 @@ def detector():
     return Net(forward, stem=conv(3, 16), inner=conv(), join=conv(24, 8, 1), down=conv(stride=2), boxes=conv())
 
 
+def from_tokens():
+    def forward(m, x):
+        levels = [fine := m.stem(x), m.down(fine)]
+        images = [m.project(y.flatten(2).transpose(1, 2)).transpose(1, 2).reshape(y.shape) for y in levels]
+        return m.head(torch.cat([F.interpolate(y, fine.shape[2:], mode="bilinear") for y in images], 1))
+
+    return Net(forward, stem=conv(3), down=conv(stride=2), project=nn.Linear(8, 8), head=conv(16))
+
+
 MODELS = {
+    "from_tokens": from_tokens,
     "nearest": lambda: unet("nearest"),
     "nearest_exact": lambda: unet("nearest-exact"),
     "bilinear": lambda: unet("bilinear"),

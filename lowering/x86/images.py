@@ -6,9 +6,11 @@ import torch
 from torch.fx import Node
 
 from pt2e_quant.flow.lower import Rule
+from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder
-from pt2e_quant.graph.nodes import op_of, value
+from pt2e_quant.graph.nodes import elements, is_tensor, op_of, value
 from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
+from pt2e_quant.kernels.x86.recording import is_kernel
 from pt2e_quant.layers.kinds.convolution import AnyConvolution
 from pt2e_quant.lowering.layout import from_kernel, is_channels_last
 from pt2e_quant.lowering.x86.between_layers import check_only_moves_codes
@@ -18,6 +20,9 @@ from pt2e_quant.patterns import Match
 from pt2e_quant.quantizers import x86 as fusions
 
 aten = torch.ops.aten
+
+_KEEPING_CHANNELS = frozenset({*ops.MOVEMENT, *ops.POOLS, aten.layer_norm, aten.batch_norm, aten.cat})
+_MOST_STEPS = 16
 
 
 def _sizes(match: Match) -> tuple[list[Any], list[float]]:
@@ -76,11 +81,22 @@ def _check_beside_kernel(match: Match) -> str | None:
     x = fusions.gated(match.node)[0] if op_of(match.node) is aten.mul else match.input
     if value(x).dtype == torch.float64 or not isinstance(value(x).shape[1], int):
         return "it is float64, or has any number of channels"
-    return None if as_bytes(x) or is_channels_last(x) else "its input has neither bytes nor its channels last"
+    is_near = is_channels_last(x) or (op_of(match.node) is not aten.mul and _follows_kernel(x))
+    return None if as_bytes(x) or is_near else "its input has neither bytes nor its channels last"
+
+
+def _follows_kernel(x: Node) -> bool:
+    """Tokens that become an image, sums and norms mostly keep the channels last, where a kernel has put them."""
+    for _ in range(_MOST_STEPS):
+        is_pointwise = torch.Tag.pointwise in getattr(x.target, "tags", ())
+        if not (x.all_input_nodes and (is_pointwise or op_of(x) in _KEEPING_CHANNELS)):
+            break
+        x = max(x.all_input_nodes, key=lambda source: elements(source) if is_tensor(source) else 0)
+    return is_kernel(x.target)
 
 
 def _check_moves_floats(match: Match) -> str | None:
-    return _check_beside_kernel(match) if is_channels_last(match.input) else "its channels are not last"
+    return "it would requantize" if as_bytes(match.input) else _check_beside_kernel(match)
 
 
 RULES = (
