@@ -52,13 +52,14 @@ def protect_strides(model: GraphModule) -> None:
 
 def cancel_permutes(model: GraphModule) -> None:
     for node in list(model.graph.nodes):
-        if (outer := _order(node)) and op_of(operand(node)) is aten.permute and (inner := _order(operand(node))):
+        if (outer := permutation(node)) and op_of(operand(node)) is aten.permute:
+            inner = permutation(operand(node))
             order = [inner[axis] for axis in outer]
             if order == sorted(order) and "tap" not in notes(node):
                 replace(node, operand(operand(node)))
 
 
-def _order(node: Node) -> list[int]:
+def permutation(node: Node) -> list[int]:
     """Return the axes that a permute or a transpose takes, and none for any other op."""
     if node.target is aten.permute.default:
         return [axis % value(node).dim() for axis in arguments(node)["dims"]]

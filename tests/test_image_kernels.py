@@ -1,4 +1,4 @@
-"""The x86 ops of dense prediction against torch. test_instruction_sets.py runs this file at every other level too."""
+"""The x86 ops between layers against torch. test_instruction_sets.py runs this file at every other level too."""
 
 import math
 from functools import partial
@@ -237,3 +237,74 @@ def test_softmax_along_an_inner_axis(batch, rows, columns, hidden, seed):
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(RuntimeError, match=message):
         call(torch.zeros(1, 3, 4, 5))
+
+
+OPERATIONS = {
+    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "maximum", "minimum")},
+    "abs": lambda x, _: x.abs(),
+    "sqrt": lambda x, _: x.double().sqrt().float(),
+}
+
+
+def strided(shape, generator):
+    """Return floats that broadcast to a shape, with their axes in any order and maybe gaps."""
+    sizes = [size if generator.random() < 0.75 else 1 for size in shape][generator.randrange(2) :]
+    order, step = generator.sample(range(len(sizes)), len(sizes)), generator.choice([1, 1, 2])
+    order = order if generator.random() < 0.3 else sorted(order)
+    x = torch.randn([*(sizes[axis] for axis in order), step])[..., 0].movedim(list(range(len(order))), order)
+    return x.masked_fill_(x > 2.5, generator.choice([math.nan, math.inf, 0]))
+
+
+@given(
+    st.lists(st.sampled_from([1, 2, 3, 17]), max_size=3),
+    st.sampled_from([0, 1, 5, 32, 100, 512, 513, 1500]),
+    st.lists(st.sampled_from([*OPERATIONS, "where"]), min_size=1, max_size=6),
+    st.randoms(use_true_random=False),
+    threads,
+    seeds,
+)
+def test_formulas_round_as_torch_does(leading, width, names, generator, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    shape = [*leading[-2 if width > 100 else 0 :], width]
+    tensors = [strided(shape, generator) > 0, *(strided(shape, generator) for _ in range(3))]
+    results, operands = [tensors[0].float(), *tensors[1:], torch.tensor(0.3)], []
+    for name in names:
+        a, b = generator.randrange(len(results)), len(results) - 1
+        operands += [0, a, b] if name == "where" else [a, b, 0]
+        pair = results[a], results[b]
+        results.append(torch.where(tensors[0], *pair) if name == "where" else OPERATIONS[name](*pair))
+    actual = x86.elementwise(tensors, [0.3], " ".join(names), operands, *NO_EPILOGUE)
+    expected = results[-1].expand(torch.broadcast_shapes(*(each.shape for each in tensors)))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@given(st.sampled_from(list(ACTIVATIONS)), sides, st.integers(1, 700), st.booleans(), st.booleans(), seeds)
+def test_a_formula_activates_and_finishes(activation, rows, columns, adds, quantizes, seed):
+    torch.manual_seed(seed)
+    x, factors = torch.randn(rows, columns), torch.randn(columns)
+    formula = partial(x86.elementwise, [x, factors], [0.25], f"mul {activation} sub", [0, 1, 0, 3, 2, 0, 4, 0, 0])
+    assert_finishes(formula, ACTIVATIONS[activation](x * factors) - x, adds, quantizes)
+
+
+def test_a_formula_that_makes_no_sense_is_refused():
+    x = torch.ones(2, 3)
+    for tensors, names, operands, message in [
+        ([x, x.T], "add", [0, 1, 0], "does not broadcast"),
+        ([x.double()], "abs", [0, 0, 0], "float32"),
+        ([x], "abs abs", [0, 0, 0], "three operands"),
+        ([x], "add", [0, 1, 0], "must come before"),
+        ([x], "add", [0, -1, 0], "must come before"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            x86.elementwise(tensors, [], names, operands, *NO_EPILOGUE)
+
+
+@given(
+    st.integers(0, 5), st.sampled_from([0, 1, 7, 65, 2049, 5000]), st.sampled_from([1, 1, 3, 16, 75]), threads, seeds
+)
+def test_sums_means_and_norms(matrices, rows, columns, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    x = torch.rand(matrices, rows, 1, columns)
+    for name, reference in {"sum": torch.sum, "mean": torch.mean, "norm": torch.linalg.vector_norm}.items():
+        expected = reference(x.double(), dim=(1, 2), keepdim=True).float()
+        torch.testing.assert_close(x86.reduce(x, name, 1, 3), expected, rtol=2e-6, atol=0, equal_nan=True)

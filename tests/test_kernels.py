@@ -428,6 +428,22 @@ def test_experts(rows, count, inputs, outputs, thread_count, seed):
         close(result, (matrices.double() @ seen.double()[..., None]).squeeze(2), 1e-4)
 
 
+@given(st.sampled_from([0, 1, 3, 20, 200]), st.integers(1, 5), st.integers(2, 70), st.integers(1, 40), threads, seeds)
+def test_batches_of_matrices(rows, count, inputs, outputs, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    codes, scale = values("uniform", (count * outputs, inputs), -8, 7), torch.rand(count * outputs, 1) + 0.1
+    x, matrices = on_a_grid(rows * count, inputs), (codes * scale).view(count, outputs, inputs).double()
+    x, rounded = (each.view(rows, count, inputs) for each in (x, per_token(x) if rows else x))
+    packed = grouped.pack(codes, QParams(scale, scale.int() * 0), as_format("int4"), (1, -1))
+    scales = packing.pad_channels(scale.flatten())
+    for result, seen in [
+        (x86.grouped_batched(x, False, inputs, *packed), x),
+        (x86.grouped_batched(x, True, inputs, *packed), rounded),
+        (x86.int8_batched(x, *packing.pack(codes), scales, scales * 0, inputs, len(codes)), rounded),
+    ]:
+        close(result, torch.einsum("rci,coi->rco", seen.double(), matrices), 1e-4)
+
+
 @given(row_counts, st.integers(1, 40), st.integers(1, 70), st.integers(2, 8), threads, seeds)
 def test_lookups(count, rows, inputs, bits, thread_count, seed):
     torch.manual_seed(seed), torch.set_num_threads(thread_count)

@@ -111,7 +111,7 @@ def test_every_spelling_of_a_batch_is_normalized():
 
 @pytest.mark.parametrize(
     ("config", "kernel", "least"),
-    [("w8a8", "int8_conv", 33), ("w4a8-dynamic", "grouped_batched", 17)],
+    [("w8a8", "int8_conv", 33), ("w8a8-dynamic", "int8_batched", 35), ("w4a8-dynamic", "grouped_batched", 17)],
 )
 def test_a_batch_runs_on_codes(config, kernel, least, tmp_path):
     model, x = products(), torch.randn(4, 9, 32)

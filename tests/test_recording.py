@@ -37,11 +37,11 @@ def ops_from_python():
 
 
 def replayed(model, *args, **kwargs):
-    """Return the result of a call that made no kernel call from Python."""
+    """Return the result of a call in which Python called no kernel, but for arithmetic after the recording."""
     model(*args, **kwargs), model(*args, **kwargs)
     with ops_from_python() as names:
         result = model(*args, **kwargs)
-    assert not [name for name in names if name.startswith("pt2e_quant_x86")]
+    assert not [name for name in names if name.startswith("pt2e_quant_x86") and "elementwise" not in name]
     return result
 
 

@@ -29,7 +29,7 @@ class Part(NamedTuple):
 class Encoding:
     """Numbers a recording's blocks and tensors. Block 0 is the arena."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, *, step_by_step: bool = False) -> None:
         self._offsets, self.arena_bytes = recording.plan_arena()
         self.blocks: dict[Block, int] = {}
         self.places: dict[Place, int] = {}
@@ -37,7 +37,7 @@ class Encoding:
         kept = {place.block for place in recording.outputs}
         ends = {b: last for b, (_, last) in recording.lifetimes().items() if b.role is Role.RETURNED and b not in kept}
         self.parts = []
-        for group in _grouped(recording.steps):
+        for group in _grouped(recording.steps, step_by_step):
             steps = [step for _, step in group]
             words = [word for step in steps if step.is_native for word in listed(self._native(step))]
             finished = [self.block(block) for block, last in ends.items() if group[0][0] <= last <= group[-1][0]]
@@ -87,8 +87,9 @@ def text(string: str) -> list[int]:
     return listed(memoryview(encoded + bytes(8 - len(encoded) % 8)).cast("q"))
 
 
-def _grouped(steps: list[Step]) -> Iterator[list[tuple[int, Step]]]:
-    return (list(group) for _, group in groupby(enumerate(steps), lambda pair: pair[1].is_native or str(pair[0])))
+def _grouped(steps: list[Step], step_by_step: bool) -> Iterator[list[tuple[int, Step]]]:
+    groups = groupby(enumerate(steps), lambda pair: (pair[1].is_native and not step_by_step) or str(pair[0]))
+    return (list(group) for _, group in groups)
 
 
 def _copy_layout(target: Place, source: Place) -> list[int]:

@@ -47,12 +47,18 @@ def _prologue_shape(call: SimpleNamespace) -> Sequence[int]:
     return call.input.shape if sources is None else [*sources.shape, call.input.shape[-1]]
 
 
+def _reduced_shape(call: SimpleNamespace) -> list[int]:
+    return [1 if call.begin <= axis < call.end else size for axis, size in enumerate(call.input.shape)]
+
+
 _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
     "int8_linear": lambda call: [*call.input.shape[:-1], call.outputs],
     "int8_mlp": lambda call: [*call.input.shape[:-1], call.outputs],
     "int8_conv": lambda call: _window_shape(call, call.outputs),
     "int8_depthwise_conv": lambda call: _window_shape(call, call.inputs),
     "int8_pointwise": lambda call: call.input.shape,
+    "elementwise": lambda call: torch.broadcast_shapes(*(each.shape for each in call.tensors)),
+    "reduce": _reduced_shape,
     "int8_image": lambda call: [call.input.shape[0], *call.input.shape[2:], call.input.shape[1]],
     "int8_affine": lambda call: _joined_shape(call.parts, -1),
     "int8_cat": lambda call: _joined_shape(call.parts, call.axis),
@@ -69,6 +75,8 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
     "grouped_linear": lambda call: [*call.input.shape[:-1], call.weight_outputs],
     "grouped_experts": lambda call: [call.input.shape[0], call.weight_outputs // call.count],
     "int8_experts": lambda call: [call.input.shape[0], call.outputs // call.count],
+    "grouped_batched": lambda call: [*call.input.shape[:-1], call.weight_outputs // call.input.shape[-2]],
+    "int8_batched": lambda call: [*call.input.shape[:-1], call.outputs // call.input.shape[-2]],
     "int8_lookup": lambda call: [*call.rows.shape, call.inputs],
     "grouped_lookup": lambda call: [*call.rows.shape, call.inputs],
     "recurrent": lambda call: [
@@ -82,7 +90,7 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
 
 def _fake(op: str, *arguments: Any) -> Tensor:
     call = SimpleNamespace(**{name: value for (_, name), value in zip(schemas.parameters(op), arguments, strict=False)})
-    first = call.parts[0] if hasattr(call, "parts") else arguments[0]
+    first = arguments[0] if isinstance(arguments[0], Tensor) else arguments[0][0]
     dtype = torch.float32 if hasattr(call, "rows") else first.dtype
     if hasattr(call, "output_qparams"):
         dtype = torch.uint8 if call.output_qparams else torch.float32
@@ -101,6 +109,7 @@ def _load_and_call(op: str, *arguments: Any) -> Any:
 _STRIDES = {
     "attention": torch.Tag.flexible_layout,
     "int8_cat": torch.Tag.flexible_layout,
+    "elementwise": torch.Tag.flexible_layout,
     "grouped_linear": torch.Tag.needs_exact_strides,
     "int8_linear": torch.Tag.needs_exact_strides,
     "int8_mlp": torch.Tag.needs_exact_strides,

@@ -46,6 +46,12 @@ ARGUMENTS = {
         f"{_INPUT}, Tensor weight, {_CHANNELS}, int inputs, {_WINDOW}, int[] dilation, {_EPILOGUE}, {_WORDS}"
     ),
     "int8_pointwise": f"Tensor input, float[] input_qparams, {_EPILOGUE}",
+    # A formula of floats and bools of any strides, which broadcast. `operations` has names with spaces between them.
+    # Each has three `operands`, which count through the tensors, the numbers and the earlier results. The names are
+    # "add", "sub", "mul", "div", "maximum", "minimum", "abs", "sqrt", "where" and the activations, with a slope.
+    "elementwise": f"Tensor[] tensors, float[] numbers, str operations, int[] operands, {_EPILOGUE}",
+    # The "sum", "mean" or Euclidean "norm" of floats over the axes from `begin` to before `end`, which remain as ones.
+    "reduce": "Tensor input, str reduction, int begin, int end",
     # Quantizes floats of shape [batch, a few channels, *sizes], and moves the channels last.
     "int8_image": f"Tensor input, {_EPILOGUE}",
     # Joins floats along their channels, and gives each channel a factor and then a shift. Both end in 16 spare values.
@@ -74,6 +80,9 @@ ARGUMENTS = {
     # Each row meets one of the `count` matrices of a stack, or gives zeros if there is none of its number.
     "grouped_experts": f"Tensor input, bool quantize_input, int inputs, {_grouped('weight')}, {_ROUTES}, {_PROLOGUE}",
     "int8_experts": f"Tensor input, {_PACKED}, {_ROUTES}, {_PROLOGUE}",
+    # For an input of [..., count, inputs], each of whose `count` rows meets its own matrix.
+    "grouped_batched": f"Tensor input, bool quantize_input, int inputs, {_grouped('weight')}",
+    "int8_batched": f"Tensor input, {_PACKED}",
     # They dequantize rows of a table. int8 codes are a plain matrix, or packed as for int8_linear.
     "int8_lookup": "Tensor rows, Tensor weight, Tensor scales, int inputs",
     "grouped_lookup": f"Tensor rows, int inputs, {_grouped('weight')}",

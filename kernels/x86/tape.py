@@ -24,8 +24,9 @@ _HUGE_PAGE, _MADV_COLLAPSE = 2 << 20, 25
 class Tape:
     """Holds the constants' addresses, and nothing that a run changes, so threads may share it."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._library, self._encoding = _typed_library(), Encoding(recording)
+    def __init__(self, recording: Recording, after_step: Callable[[], object] | None = None) -> None:
+        self._library, self._encoding = _typed_library(), Encoding(recording, step_by_step=after_step is not None)
+        self._after_step = after_step
         number = self._encoding.block
         self.arena_bytes = self._encoding.arena_bytes
         self._wholes = {p.block: p for p in (*recording.inputs, *(p for s in recording.steps for p in s.writes()))}
@@ -52,6 +53,8 @@ class Tape:
                 return None
             for block in finished:
                 owners[block] = None
+            if self._after_step:
+                self._after_step()
         return [get(owners) for get in self._outputs]
 
     def _runner(self, part: Part) -> Callable[[int, Owners, Any], bool]:

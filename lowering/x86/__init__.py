@@ -6,7 +6,7 @@ from typing import Any
 from pt2e_quant.decoding.cache import ATTENTION_KERNELS
 from pt2e_quant.decoding.rotary import fuse_rotations
 from pt2e_quant.flow.lower import Backend
-from pt2e_quant.graph.state import RUNNERS
+from pt2e_quant.graph.state import RUNNERS, TIMERS
 from pt2e_quant.kernels.x86 import build, entry_points, library, schemas
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering import gelu, layout
@@ -32,6 +32,7 @@ from pt2e_quant.lowering.x86 import (
     rows,
     runner,
     stacks,
+    timing,
 )
 from pt2e_quant.qdq.write import use_own_token_scales
 from pt2e_quant.quantizers import X86Quantizer
@@ -90,3 +91,4 @@ BACKEND = Backend(
 )
 ATTENTION_KERNELS[schemas.NAMESPACE] = cache.CachedAttention
 RUNNERS[schemas.NAMESPACE] = runner.Runner
+TIMERS[schemas.NAMESPACE] = timing.time_steps

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx import Graph, GraphModule
 
-from pt2e_quant.base.torch_internals import call_signature, pytree, set_call_signature
+from pt2e_quant.base.torch_internals import call_signature, set_call_signature
 from pt2e_quant.graph.guard import GUARD
 from pt2e_quant.graph.modules import editable_copy
+from pt2e_quant.lowering.x86.float_ops import lower_float_ops, note_values
 from pt2e_quant.lowering.x86.merging import merge_successive_linears
 from pt2e_quant.lowering.x86.unread_tokens import drop_unread_tokens
 
@@ -27,12 +26,11 @@ OWN_COURSE = Course(lambda model, /, *args, **kwargs: model.forward(*args, **kwa
 
 
 def shortest_course(model: GraphModule, inputs: Sequence[Any]) -> Course:
-    """The model must have no state, since a loaded one has to run to show its shapes."""
+    """The model must have no state, since it has to run to show its strides."""
     shorter = copy_of(model, model.graph)
     calls = (node for node in model.graph.nodes if node.op == "call_function" and node.users)
     if not (has_shapes := all("val" in node.meta for node in calls)):
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            _NotingShapes(shorter).run(*inputs, enable_io_processing=False)
+        note_values(shorter, inputs)
     before = list(shorter.graph.nodes)
     by_sizes, *others = SHORTCUTS
     by_sizes(shorter)
@@ -43,6 +41,7 @@ def shortest_course(model: GraphModule, inputs: Sequence[Any]) -> Course:
                 shorter.graph.erase_node(node)
     for run in others:
         run(shorter)
+    lower_float_ops(shorter, inputs)
     if list(shorter.graph.nodes) == before or not _read_by(shorter) <= _read_by(model):
         return OWN_COURSE
     shorter.recompile()
@@ -64,16 +63,3 @@ def _copied(graph: Graph) -> Graph:
 
 def _read_by(model: GraphModule) -> set[Any]:
     return {node.target for node in model.graph.nodes if node.op in ("get_attr", "call_module")}
-
-
-class _NotingShapes(Interpreter):
-    def __init__(self, module: GraphModule) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-
-    def run_node(self, node: Node) -> Any:
-        result = super().run_node(node)
-        node.meta["val"] = pytree.tree_map_only(
-            Tensor, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), result
-        )
-        return result

@@ -11,6 +11,7 @@ from pt2e_quant.graph.nodes import is_tensor, notes
 from pt2e_quant.kernels.x86.recording import Recording, is_kernel
 from pt2e_quant.kernels.x86.tape_file import Files, NeedsPython, package_files
 from pt2e_quant.lowering.x86.course import SHORTCUTS
+from pt2e_quant.lowering.x86.float_ops import lower_float_ops
 from pt2e_quant.lowering.x86.recorder import has_no_state, record
 
 # Time is counted in bytes that pass through the caches.
@@ -28,7 +29,8 @@ def recorded_package(model: GraphModule, inputs: Sequence[Any]) -> Files | None:
     for run in SHORTCUTS:
         run(model)
     try:
-        recording, values, rest, _ = record(model, inputs)
+        lower_float_ops(model, inputs)
+        recording, values, rest, *_ = record(model, inputs)
     except (RuntimeError, IndexError):  # a compiler never looks at the example's values, so they may be any
         return None
     would_gain = _fusable_bytes(recording) > _MOST_LOSS * _cost(recording, multiply_adds) + _NEGLIGIBLE_BYTES

@@ -19,11 +19,12 @@ from pt2e_quant.graph.guard import GUARD
 from pt2e_quant.graph.nodes import arguments, attribute, op_of
 from pt2e_quant.kernels.x86.encoding import DTYPES
 from pt2e_quant.kernels.x86.recording import Block, Place, Recording, Role, Step, is_kernel
+from pt2e_quant.lowering.x86.moves import COPIES, moves_of
 from pt2e_quant.lowering.x86.replay import MOVING_VIEWS, SIZE_OPS, tensors_in
 
 aten = torch.ops.aten
 
-_COPIES = frozenset({aten.contiguous, aten.clone, aten.reshape, aten.flatten, aten.to, aten._to_copy})
+_MOST_FOLDED_VALUES = 2**22  # in all of a recording's large constants
 # The argument of which only the shape, dtype or device is read.
 _EXAMPLES = {
     **dict.fromkeys((aten.new_full, aten.new_ones, aten.new_zeros, aten.new_empty), "self"),
@@ -38,6 +39,7 @@ class Recorded(NamedTuple):
     values: dict[Node, Any]  # of the nodes that `rest` reads, with the recording's outputs for their tensors
     rest: list[Node]  # from the first node whose course depends on data, to the output
     folded: list[Tensor]  # the model's tensors from which constants were computed
+    origins: list[Node]  # of each step
 
 
 class _Unrecordable(Exception):
@@ -65,6 +67,8 @@ class _Recorder:
         self._stored_tensors: list[Tensor] = []
         self._folded: set[Block] = set()
         self._steps: list[Step] = []
+        # A model of dynamic shapes may keep many recordings, and each has constants of its own.
+        self._room_to_fold = 0 if getattr(model, GUARD).is_dynamic() else _MOST_FOLDED_VALUES
         self._inputs = []
         for node, given in zip(model.graph.find_nodes(op="placeholder"), inputs, strict=True):
             self._values[node], self._blocks[node] = given, {}
@@ -74,13 +78,14 @@ class _Recorder:
 
     def run(self) -> Recorded:
         last_reader = {source: node for node in self._nodes for source in node.all_input_nodes}
-        rest = self._nodes[-1:]
+        rest, origins = self._nodes[-1:], list[Node]()
         for position, node in enumerate(self._nodes[:-1]):
             try:
                 self._run(node)
             except _Unrecordable:
                 rest = self._nodes[position:]
                 break
+            origins += [node] * (len(self._steps) - len(origins))
             for done in (each for each in node.all_input_nodes if last_reader[each] is node):
                 del self._values[done], self._blocks[done]
         is_whole = len(rest) == 1
@@ -88,7 +93,8 @@ class _Recorder:
         outputs = [self._output(each, self._blocks[node]) for node in live for each in tensors_in(self._values[node])]
         recording = Recording(self._inputs, self._steps, outputs)
         folded = [each for each in self._stored_tensors if self._stored[each.untyped_storage()] in self._folded]
-        return Recorded(recording, {node: self._values[node] for node in live}, rest, folded)
+        origins += self._nodes[-1:] * (len(self._steps) - len(origins))
+        return Recorded(recording, {node: self._values[node] for node in live}, rest, folded, origins)
 
     def _run(self, node: Node) -> None:
         known = {storage: block for each in node.all_input_nodes for storage, block in self._blocks[each].items()}
@@ -121,7 +127,7 @@ class _Recorder:
         given: Any = map_arg(arguments(node), self._values.__getitem__)
         read = [known[each.untyped_storage()] for each in _read_by(op, given)]
         is_constant = all(block.role is Role.CONSTANT for block in read) and node not in self._written and not writes
-        if is_constant and all(each.numel() <= MOST_TO_FOLD for each in new):
+        if is_constant and self._has_room_for(node, new):
             self._folded.update(block for block in read if block.storage in self._stored)
             for each in new:
                 self._new(each, Role.CONSTANT, known)
@@ -130,7 +136,9 @@ class _Recorder:
         _require(len(listed) == len(results) and all(each.numel() for each in new))  # a number would steer the rest
         _require(has_dispatcher_kernel(node.target) and not _masks(op, given))  # type: ignore[arg-type]
         _require(not node.meta.get("unbacked_bindings"))  # export has found a size that depends on the data
-        if not writes and (pairs := _copies(op, given, result)):
+        if not writes and (pairs := moves_of(op, given, result)):
+            for constant in (source for source, _ in pairs if source.untyped_storage() not in known):
+                self._new(constant, Role.CONSTANT, known)
             block = self._new(result, Role.SCRATCH, known).block
             self._steps += [Step(None, {"source": _placed(a, known)}, [Place.of(b, block)]) for a, b in pairs]
             return
@@ -138,6 +146,14 @@ class _Recorder:
         placed = {name: _placed(each, known) for name, each in given.items()}
         places = [None if each.untyped_storage() in known else self._new(each, role, known) for each in results]
         self._steps.append(Step(node.target, placed, places))  # type: ignore[arg-type]
+
+    def _has_room_for(self, node: Node, constants: list[Tensor]) -> bool:
+        """A large constant, such as a resized table of positions, is kept only if torch would have to compute it."""
+        large = sum(each.numel() for each in constants if each.numel() > MOST_TO_FOLD)
+        is_slow = getattr(node.target, "namespace", None) == "aten" and op_of(node) not in COPIES
+        if has_room := not large or (is_slow and large <= self._room_to_fold):
+            self._room_to_fold -= large
+        return has_room
 
     def _new(self, tensor: Tensor, role: Role, known: dict[UntypedStorage, Block]) -> Place:
         storage = tensor.untyped_storage()
@@ -198,15 +214,3 @@ def _placed(argument: Any, known: dict[UntypedStorage, Block]) -> Any:
     if isinstance(argument, list | tuple):
         return [_placed(each, known) for each in argument]
     return Place.of(argument, known[argument.untyped_storage()]) if isinstance(argument, Tensor) else argument
-
-
-def _copies(op: Any, given: dict[str, Any], result: Any) -> list[tuple[Tensor, Tensor]]:
-    """If an op only moves values, return each source with the part of the result that it fills."""
-    if op in (aten.cat, aten.stack):
-        sources, axis = [each for each in given["tensors"] if each.numel()], given["dim"]
-        parts = result.unbind(axis) if op is aten.stack else result.split([x.shape[axis] for x in sources], axis)
-    elif op in _COPIES and (result.shape == given["self"].shape or result.is_contiguous()):
-        sources, parts = [given["self"]], [result.view(given["self"].shape)]
-    else:
-        return []
-    return list(zip(sources, parts, strict=True)) if all(each.dtype == result.dtype for each in sources) else []

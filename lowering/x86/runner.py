@@ -18,7 +18,6 @@ from pt2e_quant.kernels.x86.tape import Tape, new_memory
 from pt2e_quant.kernels.x86.watch import Watch
 from pt2e_quant.lowering.x86.course import OWN_COURSE, Course, copy_of, shortest_course
 from pt2e_quant.lowering.x86.recorder import has_no_state, is_plain, record
-from pt2e_quant.lowering.x86.replay import tensors_in
 
 Made = TypeVar("Made")
 
@@ -64,22 +63,18 @@ class Runner:
                 replays[key] = replay = replays.pop(key)
         if is_known and replay and replay.is_current() and (outputs := self._replay(replay, inputs)) is not None:
             return outputs[0] if self._has_one_output else pytree.tree_unflatten(outputs, self._outputs)
-        if self._course is None:
+        if (course := self._course) is None:
             getattr(model, GUARD)(*inputs)
-            self._course = _if_possible(lambda: shortest_course(model, inputs)) or OWN_COURSE
-        forward, graph = self._course
-        result = forward(model, *args, **kwargs)  # it raises whatever made a kernel fail
+            course = _if_possible(lambda: shortest_course(model, inputs)) or OWN_COURSE
+        result = course.forward(model, *args, **kwargs)  # it raises whatever made a kernel fail
+        self._course = course  # only now, since bad inputs may have been in the way of a shorter one
         if is_known and replay:
             with self._lock:
                 replays[key] = None  # so a size depends on the data
                 if not replay.is_current():
                     del replays[key]
         elif not is_known and self._is_due(key):
-            replay = (
-                None
-                if _needs_gradients(result)
-                else _if_possible(lambda: _Replay(copy_of(model, graph or model.graph), inputs))
-            )
+            replay = _if_possible(lambda: _Replay(model, course, inputs))
             with self._lock:
                 replays[key] = replay
                 if len(replays) > _MOST_TAPES:
@@ -107,9 +102,8 @@ class Runner:
                 key.append((each.dtype, each.shape, each.stride()))
             else:
                 return None
-        if needs_gradients:
-            key.append(tuple(getattr(holder.get(name), "requires_grad", None) for holder, name in self._parameters))
-        return tuple(key)
+        trained = (getattr(holder.get(name), "requires_grad", False) for holder, name in self._parameters)
+        return None if needs_gradients and any(trained) else tuple(key)
 
     def _is_due(self, key: Hashable) -> bool:
         """Count a call, and say whether it is time to record such calls."""
@@ -136,8 +130,9 @@ class Runner:
 class _Replay:
     """A tape, and the end of the graph that it could not take."""
 
-    def __init__(self, model: GraphModule, inputs: Sequence[Any]) -> None:
-        recording, values, rest, self._folded = record(model, inputs)
+    def __init__(self, model: GraphModule, course: Course, inputs: Sequence[Any]) -> None:
+        model = copy_of(model, course.graph or model.graph)
+        recording, values, rest, self._folded, _ = record(model, inputs)
         self.tape = Tape(recording)
         self._versions = list(map(version_of, self._folded))
         graph = Graph()
@@ -165,10 +160,6 @@ def _if_possible(make: Callable[[], Made]) -> Made | None:
     except Exception:
         _logger.info("A lowered model runs op by op.", exc_info=True)
         return None
-
-
-def _needs_gradients(result: Any) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(pytree.tree_leaves(result)))
 
 
 def _listed(value: Any) -> Any:

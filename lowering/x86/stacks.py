@@ -1,20 +1,16 @@
-"""Lowers a stack of experts to one kernel, and a batch of matrices to a call of grouped_linear for each."""
+"""Lowers a stack of experts, or a batch of matrices, to one kernel."""
 
-import math
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph.builder import Builder
 from pt2e_quant.graph.nodes import operand, value
-from pt2e_quant.kernels.x86 import schemas
-from pt2e_quant.kernels.x86.grouped import GroupedWeights
-from pt2e_quant.kernels.x86.ops import NO_EPILOGUE, x86
-from pt2e_quant.kernels.x86.packing import PANEL, pad_channels, sums_fit
+from pt2e_quant.kernels.x86.ops import x86
+from pt2e_quant.kernels.x86.packing import pad_channels, sums_fit
 from pt2e_quant.lowering.layout import from_kernel
 from pt2e_quant.lowering.tables import read_table
 from pt2e_quant.lowering.weights import Weights
@@ -27,32 +23,6 @@ from pt2e_quant.qdq.read import dequantized
 from pt2e_quant.quantizers.fusions import BATCHED, EXPERTS
 
 aten = torch.ops.aten
-
-
-def _multiply(x: Tensor, quantize_input: bool, inputs: int, stack: GroupedWeights, index: int, count: int) -> Any:
-    """Multiply by one of the `count` matrices of a stack."""
-    outputs = stack.outputs // count
-    first, skipped = divmod(index * outputs, PANEL)  # it may begin within a panel
-    panels = slice(first, first + math.ceil((skipped + outputs) / PANEL))
-    matrix = stack._replace(
-        weight=stack.weight[panels],
-        group_scales=stack.group_scales[panels],
-        group_zeros=None if stack.group_zeros is None else stack.group_zeros[panels],
-        channels=stack.channels[:, panels.start * PANEL : panels.stop * PANEL].contiguous(),
-        outputs=skipped + outputs,
-    )
-    return x86.grouped_linear(x, quantize_input, inputs, *matrix, *NO_EPILOGUE)[..., skipped:]
-
-
-def grouped_batched(x: Tensor, quantize_input: bool, inputs: int, *fields: Any) -> Tensor:
-    """Take grouped_linear's arguments for the whole batch, with an input of [..., count, inputs]."""
-    stack, parts = GroupedWeights(*fields), x.movedim(-2, 0).contiguous().unbind()
-    return torch.stack([_multiply(x, quantize_input, inputs, stack, i, len(parts)) for i, x in enumerate(parts)], -2)
-
-
-_NAME = f"{schemas.NAMESPACE}::grouped_batched"
-torch.library.define(_NAME, f"({schemas.ARGUMENTS['grouped_linear'].partition(', Tensor? residual')[0]}) -> Tensor")
-torch.library.impl(_NAME, "CompositeImplicitAutograd", grouped_batched)
 
 
 def _lower_experts(match: Match, build: Builder) -> Node:
@@ -74,8 +44,10 @@ def _int8_operands(build: Builder, x: Node, weights: Weights) -> tuple[Any, ...]
 
 def _lower_batched(match: Match, build: Builder) -> Node:
     x, weights = match.input, read_table(match)
-    is_static = (quantized := dequantized(x)) and quantized.per_tensor
-    if is_static and int8_gemm.takes(x, weights, None) and sums_fit(weights.codes):
+    is_int8 = int8_gemm.takes(x, weights, None) and sums_fit(weights.codes)
+    if is_int8 and is_dynamic_int8(x):
+        y = build.call(x86.int8_batched.default, *_int8_operands(build, x, weights))
+    elif is_int8 and (quantized := dequantized(x)) and quantized.per_tensor:
         y = _as_grouped_convolution(build, x, weights)
     else:
         y = build.call(x86.grouped_batched.default, *low_bit_gemm.operands(build, x, weights, None))

@@ -1,7 +1,7 @@
 """The module that every step returns. Its state travels whole, or is refused before anything changes."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +24,9 @@ _REMEDY = "Quantize both models in the same way, or move the whole model with pt
 
 Runner = Callable[[GraphModule, tuple[Any, ...], dict[str, Any]], Any]  # stands in for a call of a model's `forward`
 RUNNERS: dict[str, Callable[[GraphModule], Runner]] = {}  # for the graphs that call ops of a namespace
+# Times the ops as a runner runs them, if it can. It takes a copy of the model, its inputs and the number of runs.
+Timer = Callable[[GraphModule, Sequence[Any], int], list[tuple[Node, str, float]] | None]
+TIMERS: dict[str, Timer] = {}
 _runners: WeakKeyDictionary[GraphModule, Runner | None] = WeakKeyDictionary()  # apart, so that no copy takes one along
 
 

@@ -63,6 +63,14 @@ def axis_order(tensor: Tensor) -> list[int] | None:
     return None
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    """Return the axes from the outermost in memory to the innermost, with or without gaps between the values."""
+    axes = list(range(tensor.dim()))
+    if tensor.is_contiguous():
+        return axes
+    return sorted(axes, key=lambda axis: (tensor.shape[axis] > 1, -tensor.stride()[axis]))
+
+
 def _chains(graph: Graph) -> list[list[Node]]:
     """Return each op that reads memory, then the views that lead to it, and last the tensor that owns the memory."""
     chains = [[node, operand(node)] for node in graph.nodes if op_of(node) in _READ_MEMORY]

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from torch.fx import GraphModule
 
 from pt2e_quant.base.errors import QuantizationError
-from pt2e_quant.flow.batches import Batch, Call
+from pt2e_quant.flow.batches import Batch, Call, flattener
 from pt2e_quant.flow.lower import backends_of
 from pt2e_quant.graph.modules import editable_copy
 from pt2e_quant.graph.nodes import layer_name, notes, op_name
+from pt2e_quant.graph.state import TIMERS
 from pt2e_quant.layers import multiply_adds
 from pt2e_quant.layers.records import LOWERED
 from pt2e_quant.reporting.stopwatch import Stopwatch
@@ -57,17 +58,19 @@ class Profile:
 
 
 def profile(lowered: GraphModule, example_args: Batch, *, runs: int = 20) -> Profile:
-    """Time each op of a lowered model, as the median of whole, eager runs.
+    """Time each op that a call of a lowered model runs, as the median of whole runs.
 
-    Multiply-adds are counted at the sizes that the model was exported with. An ordinary call, or one of a package,
-    spends less time between the kernels.
+    Multiply-adds are counted at the sizes that the model was exported with.
     """
     if LOWERED not in getattr(lowered, "meta", ()) or runs < 1:
         raise QuantizationError("profile takes the result of lower or quantize, and at least one run.")
-    stopwatch = Stopwatch(model := editable_copy(lowered), Call.of(example_args), runs)
-    timings = (
-        Timing(layer_name(node), op_name(node), 1e3 * seconds, notes(node).get("multiply_adds") or multiply_adds(node))
-        for node, seconds in stopwatch.seconds.items()
-        if node.graph is model.graph
-    )
-    return Profile(tuple(timings), next((each.ceiling() for each in backends_of(model) if each.ceiling), math.nan))
+    model, call = editable_copy(lowered), Call.of(example_args)
+    work = {node: notes(node).get("multiply_adds") or multiply_adds(node) for node in model.graph.nodes}
+    backends = backends_of(model)
+    timer = next((TIMERS[each.namespace] for each in backends if each.namespace in TIMERS), None)
+    taken = timer(model, call.on(flattener(model)), runs) if timer else None
+    if taken is None:
+        stopwatch = Stopwatch(model, call, runs)
+        taken = [(node, op_name(node), each) for node, each in stopwatch.seconds.items() if node.graph is model.graph]
+    timings = (Timing(layer_name(node), op, 1e3 * seconds, work.get(node, 0)) for node, op, seconds in taken)
+    return Profile(tuple(timings), next((each.ceiling() for each in backends if each.ceiling), math.nan))

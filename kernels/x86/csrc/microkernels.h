@@ -205,6 +205,9 @@ struct Matrix {
 
 enum class Activation { kNone, kGelu, kGeluTanh, kSilu, kSigmoid, kTanh, kHardswish, kHardsigmoid, kLeakyRelu };
 
+// The larger or smaller of two values is NaN if either is. kWhere takes a mask of zeros and other values first.
+enum class Arithmetic { kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum, kAbsolute, kRoot, kWhere };
+
 // output = clamp(activation(value + residual), low, high)
 struct Epilogue {
   Matrix output;
@@ -455,6 +458,10 @@ struct Microkernels {
 
   // Applies the epilogue to elements [begin, end) of a flat input.
   void (*pointwise)(const Matrix& input, const Epilogue& epilogue, int64_t begin, int64_t end);
+  // Reads only as many operands as the operation has.
+  void (*arithmetic)(Arithmetic operation, const float* a, const float* b, const float* c, int64_t size, float* output);
+  // Sums each column of adjacent rows, or its squares. Several sums are written as whole panels.
+  void (*sum_columns)(const float* input, int64_t rows, int64_t columns, bool squares, float* sums);
   // Up to kRowsAtOnce rows. The output is writable for a whole panel past each.
   void (*normalize_rows)(const float* const* rows, int count, int64_t size, const Norm& norm, float* output);
   // output = activation(row) * factors

@@ -1,4 +1,4 @@
-// The ops that read only some of their weights: tables and stacks of experts. schemas.py says what they compute.
+// The ops whose rows read different weights: tables, experts and batches. schemas.py says what they compute.
 #pragma once
 
 #include "grouped.h"
@@ -70,6 +70,36 @@ inline OwnedTensor int8_experts(const Tensor& input, const Tensor& weight, const
       packed_weights(weight, limits, weight_sums, scales, bias, outputs, {.channels = inputs});
   require(weights.groups == 1, "weight must be packed as one matrix");
   return route(FloatInput(input, PQ_PROLOGUE).rows, experts, count, outputs, weights);
+}
+
+template <class... Weights>
+OwnedTensor multiply_batch(const Tensor& input, int64_t inputs, int64_t outputs, Weights... weights) {
+  Shape shape = input.sizes().vec();
+  const int64_t count = shape.size() > 1 ? shape.end()[-2] : 0;
+  require(count > 0 && outputs % count == 0 && shape.back() == inputs, "input must be [..., matrices, ", inputs,
+          "] for a batch of ", outputs, " outputs, not ", input.sizes());
+  const FloatRows rows{matrix_of(input, {}, "input"), input.numel() / inputs, inputs};
+  const Routes routes{{}, count, shape.back() = outputs / count};
+  OwnedTensor output = allocate(shape, kFloat);
+  launch([=, target = data_of<float>(output, "the output")] { pq::experts(rows, routes, weights..., target); });
+  return output;
+}
+
+inline OwnedTensor grouped_batched(const Tensor& input, bool quantize_input, int64_t inputs,
+                                   PQ_GROUPED_PARAMETERS(weight, Tensor)) {
+  const GroupedWeights weights = grouped_weights(inputs, PQ_GROUPED(weight));
+  if (quantize_input) require_integers(weights.panel);
+  return multiply_batch(input, inputs, weight_outputs, quantize_input, weights);
+}
+
+inline OwnedTensor int8_batched(const Tensor& input, const Tensor& weight, const Tensor& limits,
+                                const Tensor& weight_sums, const Tensor& scales, const Tensor& bias, int64_t inputs,
+                                int64_t outputs) {
+  require(inputs > 0, "a row needs at least one value");
+  const PackedWeights weights =
+      packed_weights(weight, limits, weight_sums, scales, bias, outputs, {.channels = inputs});
+  require(weights.groups == 1, "weight must be packed as one matrix");
+  return multiply_batch(input, inputs, outputs, weights);
 }
 
 }  // namespace pq::ops

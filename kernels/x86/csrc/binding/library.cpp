@@ -5,6 +5,7 @@
 #include "between_layers.h"
 #include "cached_attention.h"
 #include "calls.h"
+#include "floats.h"
 #include "grouped.h"
 #include "images.h"
 #include "indexed.h"

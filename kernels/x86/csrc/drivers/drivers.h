@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <optional>
+#include <variant>
 
 #include "runtime.h"
 
@@ -211,7 +212,7 @@ void lookup(const Indices& indices, const GroupedWeights& table, float* output);
 
 // Each row's matrix in a stack of `count`, with so many outputs each. A row with any other number gives zeros.
 struct Routes {
-  Indices experts;
+  std::optional<Indices> experts;  // without them, the rows meet the matrices in turn
   int64_t count, outputs;
 };
 
@@ -308,6 +309,31 @@ enum class Divisor { kPixelsInImage, kPixelsWithPadding, kAdaptiveWindow };
 void average_pool(const Matrix& input, const Geometry& geometry, Divisor divisor, const Epilogue& epilogue);
 
 void pointwise(const Matrix& input, int64_t size, const Epilogue& epilogue);
+
+// Its values are numbered: the inputs, then the numbers, and then each step's result. The last is the formula's.
+struct Formula {
+  struct Input {
+    const void* data;
+    bool is_mask;                  // bools, not floats
+    std::vector<int64_t> strides;  // in elements, along each axis of the shape
+  };
+  using Operation = std::variant<Arithmetic, Activation>;  // an activation's second operand is its slope
+  struct Step {
+    Operation operation;
+    std::array<int64_t, 3> operands;
+  };
+
+  std::vector<int64_t> shape;
+  std::vector<Input> inputs;
+  std::vector<float> numbers;
+  std::vector<Step> steps;
+};
+
+void evaluate(const Formula& formula, const Epilogue& epilogue);
+
+// Along the middle axis of [matrices][rows][columns] floats.
+enum class Reduction { kSum, kMean, kNorm };
+void reduce(const float* input, int64_t matrices, int64_t rows, int64_t columns, Reduction reduction, float* output);
 
 // Scales and shifts the columns of float matrices that stand side by side. Each is as wide as its stride.
 void affine(const std::vector<Matrix>& parts, int64_t rows, const Channels& channels, const Epilogue& epilogue);

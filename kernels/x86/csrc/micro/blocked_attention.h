@@ -21,15 +21,6 @@ PQ_INLINE F32 as_floats(I32 sums) { return to_float(sums); }
 PQ_INLINE F32 as_floats(F32 sums) { return sums; }
 PQ_INLINE int64_t whole_words(int64_t count) { return (count + kWordUnit - 1) / kWordUnit * kWordUnit; }
 
-PQ_INLINE F32 square_root(F32 x) {
-#if PQ_BITS > 128 && !defined(PQ_EMULATE)
-  return PQ_OP(sqrt_ps)(x);
-#else
-  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
-  return x;
-#endif
-}
-
 template <class Format>
 PQ_INLINE I32 pack_words(F32 first, F32 second) {
   int16_t words[2 * kLanes];

@@ -1,6 +1,7 @@
 // Fills a table with the microkernels, as a file in isa/ compiles them. That file includes its GEMM kernel first.
 #pragma once
 
+#include "arithmetic.h"
 #include "attention.h"
 #include "blocked_attention.h"
 #include "ceiling.h"
@@ -59,6 +60,8 @@ void install_all(Table& table) {
   table.weigh_scores = weigh_scores;
   table.join_partials = join_partials;
   table.pointwise = pointwise;
+  table.arithmetic = arithmetic;
+  table.sum_columns = sum_columns;
   table.normalize_rows = normalize_rows;
   table.gate_row = gate_row;
   table.quantize_rows = quantize_rows;

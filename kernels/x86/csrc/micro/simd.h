@@ -153,6 +153,15 @@ PQ_INLINE I32 interleave_high(I32 a, I32 b) { return I32{a[2], b[2], a[3], b[3]}
 
 #endif
 
+PQ_INLINE F32 square_root(F32 x) {
+#if PQ_BITS > 128 && !defined(PQ_EMULATE)
+  return F32(PQ_OP(sqrt_ps)(FloatRegister(x)));
+#else
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
+}
+
 // Each byte, which is below 16, picks one from its own 128-bit lane of the table.
 PQ_INLINE U8 look_up(U8 table, U8 indices) {
 #if PQ_BITS > 128
