@@ -393,6 +393,27 @@ def test_convolution_of_16_bit_codes(shape, outputs, zero_point, quantizes, thre
     assert (result - (expected / 0.05 + 30 if quantizes else expected)).abs().max() <= (0.501 if quantizes else 1e-5)
 
 
+@given(
+    st.sampled_from([(1, 5), (1, 600), (1, 1100), (2, 16)]),
+    st.sampled_from([1, 3]),
+    st.integers(1, 70),
+    st.sampled_from([16, 80]),
+    st.sampled_from([0, 9, 32768, 65535]),
+    kinds,
+    threads,
+    seeds,
+)
+@example((1, 1100), 1, 13, 16, 0, "extreme", 2, 0)
+def test_long_sums_of_16_bit_codes(inputs, kernel, pixels, outputs, zero_point, kind, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    (groups, depth), window = inputs, ([kernel], [1], [kernel // 2] * 2, [1])
+    x = (values(kind, (2, pixels, groups * depth), 0, 255).long() * 257 - zero_point).float()
+    weight = values(kind, (groups * outputs, depth, kernel), -128, 127)
+    channels = torch.ones(len(weight)), torch.zeros(len(weight))
+    layer = 0, *packing.pack(weight, groups), *channels, groups * depth, len(weight), *window, None, *NO_EPILOGUE
+    close(x86.int8_conv(x, *layer, [1.0, zero_point, 0, 65535]), convolve(x, weight, window, groups), 1e-6)
+
+
 @pytest.mark.parametrize(("words", "decibels"), [([], 35), ([0, 32768, 1, 65535], 80)])
 def test_each_large_image_gets_its_own_scale(words, decibels):
     torch.manual_seed(0), torch.set_num_threads(2)
@@ -533,17 +554,15 @@ def test_pooling(shape, channels, ceil_mode, count_padding, seed):
     def reference(name, *arguments):
         return getattr(F, f"{name}{len(sizes)}d")(x, *arguments).movedim(1, -1)
 
-    largest = x86.int8_max_pool(codes, kernel, stride, padding * 2, dilation, ceil_mode)
-    assert torch.equal(
-        (largest.double() - 7) * 0.5,
-        reference("max_pool", kernel, stride, padding, dilation, ceil_mode).clamp(min=-3.5),
-    )
+    floats, window = (codes.float() - 7) * 0.5, (kernel, stride, padding * 2)
+    largest = reference("max_pool", kernel, stride, padding, dilation, ceil_mode)
+    assert torch.equal((x86.int8_max_pool(codes, *window, dilation, ceil_mode).double() - 7) / 2, largest.clamp(-3.5))
+    assert torch.equal(x86.int8_max_pool(floats, *window, dilation, ceil_mode).double(), largest)
     options = (ceil_mode, count_padding)
-    close(
-        x86.int8_avg_pool(codes, [0.5, 7], kernel, stride, padding * 2, *options, *NO_EPILOGUE),
-        reference("avg_pool", kernel, stride, padding, *options),
-    )
-    close(x86.int8_adaptive_avg_pool(codes, [0.5, 7], stride, *NO_EPILOGUE), reference("adaptive_avg_pool", stride))
+    for image in ((codes, [0.5, 7]), (floats, [])):
+        averages = x86.int8_avg_pool(*image, *window, *options, *NO_EPILOGUE)
+        close(averages, reference("avg_pool", kernel, stride, padding, *options))
+        close(x86.int8_adaptive_avg_pool(*image, stride, *NO_EPILOGUE), reference("adaptive_avg_pool", stride))
 
 
 @given(st.integers(1, 40), st.integers(0, 100), st.integers(1, 90), kinds, kinds, zero_points, zero_points, seeds)

@@ -70,6 +70,7 @@ ARGUMENTS = {
     # For a norm whose result more than one op reads, or that gives bytes. `sources` lists the input's row that each row
     # of the result comes from, or -1 for zeros. With those, the input may be bytes that have `output_qparams`.
     "prologue": f"Tensor input, {_PROLOGUE}, float[] output_qparams=[], Tensor? sources=None",
+    # The pooling ops take floats too.
     "int8_max_pool": f"Tensor input, {_WINDOW}, int[] dilation, bool ceil_mode",
     "int8_avg_pool": (
         f"Tensor input, float[] input_qparams, {_WINDOW}, bool ceil_mode, bool count_include_pad, {_EPILOGUE}"

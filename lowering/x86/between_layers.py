@@ -1,5 +1,6 @@
 """Lowers what lies between layers: pooling, sums, activations, moves of codes, and lone quantizes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,11 +9,11 @@ from torch.fx import GraphModule, Node, map_arg
 from pt2e_quant.flow.lower import Rule
 from pt2e_quant.graph import ops
 from pt2e_quant.graph.builder import Builder, replace
-from pt2e_quant.graph.nodes import is_stored, op_of, operand, per_axis, value
+from pt2e_quant.graph.nodes import arguments, is_stored, op_of, operand, per_axis, value
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.layers.kinds.convolution import AnyConvolution
 from pt2e_quant.lowering.layout import channels_to_front, from_kernel, is_channels_last
-from pt2e_quant.lowering.x86.epilogue import REQUANTIZE, Epilogue, epilogue_for, requantizing
+from pt2e_quant.lowering.x86.epilogue import REQUANTIZE, epilogue_for, requantizing
 from pt2e_quant.lowering.x86.operands import as_bytes, operand_for, to_kernel
 from pt2e_quant.patterns import Match, Pattern
 from pt2e_quant.qdq.read import read
@@ -52,29 +53,24 @@ def _lower_pointwise(match: Match, build: Builder) -> Node:
     return _pointwise(build, match.input, match.nodes, channels_last=channels_last and value(match.output).dim() > 2)
 
 
-def _window(match: Match) -> list[list[int]]:
-    given, count = match.arguments, value(match.node).dim() - 2
-    kernel = per_axis(given["kernel_size"], count)
-    return [kernel, per_axis(given["stride"] or kernel, count), per_axis(given["padding"], count) * 2]
-
-
-def _lower_max_pool(match: Match, build: Builder) -> Node:
-    given, x = match.arguments, operand_for(build, match.input, channels_last=True).tensor
-    dilation = per_axis(given["dilation"], value(x).dim() - 2)
-    y = build.call(x86.int8_max_pool.default, x, *_window(match), dilation, given["ceil_mode"])
-    return from_kernel(build, y, match.output, channels_last=True)
-
-
-def _lower_average_pool(match: Match, build: Builder) -> Node:
-    given, x = match.arguments, operand_for(build, match.input, channels_last=True)
-    epilogue: Epilogue = epilogue_for(build, match.node, match.nodes[1:])
-    if op_of(match.node) in ops.ADAPTIVE_AVERAGE_POOL:
-        size = per_axis(given["output_size"], value(match.node).dim() - 2)
-        y = build.call(x86.int8_adaptive_avg_pool.default, *x, size, *epilogue)
+def pooled(build: Builder, pool: Node, fused: Sequence[Node] = ()) -> Node:
+    """Add the kernel for a pooling op of bytes or floats. Only an average takes the `fused` nodes."""
+    given, count = arguments(pool), value(pool).dim() - 2
+    x = operand_for(build, operand(pool), channels_last=True)
+    if op_of(pool) in ops.ADAPTIVE_AVERAGE_POOL:
+        op, options = x86.int8_adaptive_avg_pool, [per_axis(given["output_size"], count)]
     else:
-        options = (given["ceil_mode"], given["count_include_pad"])
-        y = build.call(x86.int8_avg_pool.default, *x, *_window(match), *options, *epilogue)
-    return from_kernel(build, y, match.output, channels_last=True)
+        kernel = per_axis(given["kernel_size"], count)
+        window = kernel, per_axis(given["stride"] or kernel, count), per_axis(given["padding"], count) * 2
+        if op_of(pool) in ops.MAX_POOL:
+            dilation = per_axis(given["dilation"], count)
+            return build.call(x86.int8_max_pool.default, x.tensor, *window, dilation, given["ceil_mode"])
+        op, options = x86.int8_avg_pool, [*window, given["ceil_mode"], given["count_include_pad"]]
+    return build.call(op.default, *x, *options, *epilogue_for(build, pool, fused))
+
+
+def _lower_pool(match: Match, build: Builder) -> Node:
+    return from_kernel(build, pooled(build, match.node, match.nodes[1:]), match.output, channels_last=True)
 
 
 def _lower_cat(match: Match, build: Builder) -> Node:
@@ -119,10 +115,10 @@ def _check_is_activation(match: Match) -> str | None:
 
 
 RULES = (
-    Rule(requantizing(fusions.MAX_POOL), _lower_max_pool, check_only_moves_codes),
+    Rule(requantizing(fusions.MAX_POOL), _lower_pool, check_only_moves_codes),
     Rule(requantizing(fusions.CAT), _lower_cat, check_only_moves_codes),
     Rule(requantizing(fusions.MOVEMENT), _lower_movement, check_only_moves_codes),
-    Rule(requantizing(fusions.AVERAGE_POOL), _lower_average_pool, _check_has_bytes),
+    Rule(requantizing(fusions.AVERAGE_POOL), _lower_pool, _check_has_bytes),
     Rule(requantizing(fusions.SUM), _lower_pointwise, _check_has_bytes),
     Rule(requantizing(fusions.LONE_ACTIVATION), _lower_pointwise, _check_has_bytes),
     Rule(Pattern(REQUANTIZE), _lower_pointwise, _check_is_activation),

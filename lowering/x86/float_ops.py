@@ -9,17 +9,20 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from pt2e_quant.base.torch_internals import OpOverload, fake_mode_of, pytree
 from pt2e_quant.decoding.islands import is_random
-from pt2e_quant.graph import aliasing, strides
+from pt2e_quant.graph import aliasing, ops, strides
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.constants import find_constants
 from pt2e_quant.graph.nodes import arguments, is_tensor, op_of, operand, per_axis, value
 from pt2e_quant.kernels.x86.ops import x86
+from pt2e_quant.lowering.layout import from_kernel
 from pt2e_quant.lowering.x86 import formulas
+from pt2e_quant.lowering.x86.between_layers import pooled
+from pt2e_quant.quantizers.x86 import AVERAGE_POOL, MAX_POOL
 
 aten = torch.ops.aten
 
 _REDUCTIONS = {aten.sum: "sum", aten.mean: "mean", aten.linalg_vector_norm: "norm", aten.adaptive_avg_pool2d: "mean"}
-_OPS = frozenset({*formulas.OPS, *_REDUCTIONS, aten.batch_norm, aten.glu})
+_OPS = frozenset({*formulas.OPS, *_REDUCTIONS, *ops.POOLS, aten.batch_norm, aten.glu})
 
 
 def lower_float_ops(model: GraphModule, inputs: Sequence[Any]) -> None:
@@ -32,8 +35,8 @@ def lower_float_ops(model: GraphModule, inputs: Sequence[Any]) -> None:
         note_values(model, inputs)
     for node in nodes:
         if all(is_tensor(each) and value(each).dtype == torch.float32 for each in (node, *node.all_input_nodes)):
-            lower = _lower_reduction if op_of(node) in _REDUCTIONS else _SPELLINGS.get(op_of(node))
-            if lower and (result := lower(Builder(node), node)):
+            results = (lower(Builder(node), node) for taken, lower in _LOWERINGS if op_of(node) in taken)
+            if result := next(filter(None, results), None):
                 replace(node, result)
     formulas.fuse_formulas(model, _left_alone(model))
     model.recompile()
@@ -96,6 +99,14 @@ def _lower_reduction(build: Builder, node: Node) -> Node | None:
     return y if given["keepdim"] else build.call(aten.squeeze.dims, y, axes)
 
 
+def _lower_pool(build: Builder, node: Node) -> Node | None:
+    x = value(operand(node))
+    has_channels_last = x.dim() > 2 and x.stride(1) == 1 and x.shape[1] > 1
+    if not has_channels_last or not (MAX_POOL.first | AVERAGE_POOL.first).matches(node):
+        return None
+    return from_kernel(build, pooled(build, node), node, channels_last=True)
+
+
 def _spell_batch_norm(build: Builder, node: Node) -> Node | None:
     given, x = arguments(node), operand(node)
     if given["training"] or given["running_mean"] is None:
@@ -115,4 +126,9 @@ def _spell_glu(build: Builder, node: Node) -> Node:
     return build.call(aten.mul.Tensor, build.item(halves, 0), build.call(aten.sigmoid.default, build.item(halves, 1)))
 
 
-_SPELLINGS = {aten.batch_norm: _spell_batch_norm, aten.glu: _spell_glu}
+_LOWERINGS = (
+    (_REDUCTIONS, _lower_reduction),
+    (ops.POOLS, _lower_pool),
+    ({aten.batch_norm}, _spell_batch_norm),
+    ({aten.glu}, _spell_glu),
+)

@@ -323,6 +323,9 @@ struct GemmKernel {
                             const Scaling& scaling, const Epilogue& epilogue, const Region& region);
   // The same for one row, which is readable for whole chunks, and panels that lie anywhere. No zero point is taken out.
   void (*multiply_streams)(const uint8_t* row, const int8_t* const (&panels)[kStreams], int64_t chunks, int32_t* sums);
+  // Null, or `multiply` for rows of int16 that are readable for whole chunks. The tile gets floats.
+  void (*multiply_word_rows)(Dwords rows, int count, const Panels& panels, const int32_t* weight_sums,
+                             int32_t zero_point, Tile& tile);
 };
 
 // Rows of one head's queries, keys or values: floats, or uint8 values if `format` is quantized.
@@ -470,6 +473,8 @@ struct Microkernels {
   void (*quantize_rows)(Dwords rows, int count, int64_t size, uint8_t* output, RowQParams* parameters);
   // Quantizes to 16 bits, and writes each code's two bytes apart.
   void (*quantize_words)(const float* values, int64_t size, const WordQParams& parameters, uint8_t* high, uint8_t* low);
+  // The same codes whole, less 32,768.
+  void (*round_to_words)(const float* values, int64_t size, const WordQParams& parameters, int16_t* words);
   void (*copy_runs)(const Runs& runs);
   // output[c * output_stride + r] = rows[r][c]
   void (*transpose)(Dwords rows, int64_t count, int64_t columns, int32_t* output, int64_t output_stride);
@@ -488,6 +493,8 @@ struct Microkernels {
   // output[c] = the largest of taps[t][c], or the sum of those less the zero point
   void (*max_taps)(const uint8_t* const* taps, int64_t count, int64_t channels, uint8_t* output);
   void (*sum_taps)(const uint8_t* const* taps, int64_t count, int64_t channels, int32_t zero_point, int32_t* sums);
+  // Either of those for taps that hold floats.
+  void (*pool_floats)(const uint8_t* const* taps, int64_t count, int64_t channels, bool sums, float* output);
 };
 
 // The bits that CPUID must report, and the registers that the operating system must save.

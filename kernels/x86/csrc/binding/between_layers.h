@@ -54,17 +54,17 @@ inline OwnedTensor softmax(const Tensor& input, PQ_EPILOGUE_PARAMETERS) {
 inline OwnedTensor int8_max_pool(const Tensor& input, Ints kernel, Ints stride, Ints padding, Ints dilation,
                                  bool ceil_mode) {
   const Geometry g = window_of(input, kernel, stride, padding, dilation, ceil_mode);
-  const uint8_t* pixels = data_of<uint8_t>(input, "input");
-  OwnedTensor output = allocate(output_shape(g, kernel.size(), g.channels), kUint8);
-  max_pool(pixels, g, data_of<uint8_t>(output, "the output"));
+  const Dtype dtype = input.is(kFloat) ? kFloat : kUint8;
+  const Matrix pixels{data_of(input, dtype, "input"), g.channels, !input.is(kFloat)};
+  OwnedTensor output = allocate(output_shape(g, kernel.size(), g.channels), dtype);
+  max_pool(pixels, g, output.data());
   return output;
 }
 
 inline OwnedTensor average(const Tensor& input, Floats input_qparams, const Geometry& g, Divisor divisor,
                            PQ_EPILOGUE_PARAMETERS) {
   constexpr int64_t kLargestWindow = INT32_MAX / 255;
-  require(!input_qparams.empty(), "input must be quantized");
-  require(volume(g.kernel) <= kLargestWindow, "an average over more than ", kLargestWindow,
+  require(input_qparams.empty() || volume(g.kernel) <= kLargestWindow, "an average over more than ", kLargestWindow,
           " pixels could overflow; leave this pooling layer in float");
   const Matrix pixels = matrix_of(input, input_qparams, "input");
   Output output(output_shape(g, input.dim() - 2, g.channels), PQ_EPILOGUE);

@@ -60,10 +60,11 @@ inline WordLayer layer_of(const PackedWeights& weights, const int64_t* key) {
                        const Epilogue& epilogue) {
     PackedWeights w = weights;
     w.channels = channels;
-    if (!key || !winograd_convolution(input, g, w, {key[0], key[1]}, epilogue)) convolution(input, g, w, epilogue);
+    if (key && suits_winograd(g, w)) return winograd_convolution(input, g, w, {key[0], key[1]}, epilogue);
+    convolution(input, g, w, epilogue);
   };
   const int64_t outputs = weights.groups * round_up(weights.outputs_per_group, kPanel);
-  return {run, weights.channels, outputs, outputs * weights.chunks * kChunk};
+  return {run, weights.channels, outputs, outputs * weights.chunks * kChunk, weights, key != nullptr};
 }
 
 inline OwnedTensor int8_linear(const Tensor& input, int64_t zero_point, const Tensor& weight, const Tensor& limits,

@@ -138,9 +138,16 @@ struct WordLayer {
   Layer run;
   Channels channels;
   int64_t padded_outputs, weight_bytes;
+  std::optional<PackedWeights> matrix;  // unless it is depthwise
+  bool tries_winograd = false;
 };
 
-// Quantizes the input's rows, which are its pixels, to 16 bits, and runs the layer on each of their two bytes.
+// Returns false, having done nothing, unless the CPU lacks VNNI and the layer gains. Only a linear layer has a
+// prologue.
+bool word_gemm(const FloatRows& input, const WordQParams& parameters, const Geometry& geometry,
+               const PackedWeights& weights, const Epilogue& epilogue);
+
+// Quantizes the input's rows, which are its pixels, to 16 bits. It tries word_gemm, or runs the layer on each byte.
 void multiply_words(const FloatRows& input, const WordQParams& parameters, const Geometry& geometry,
                     const WordLayer& layer, const Epilogue& epilogue);
 
@@ -154,8 +161,8 @@ bool amx_convolution(const Activations& input, const Geometry& geometry, const P
 
 using WeightKey = std::array<int64_t, 2>;  // a digest of the weights
 
-// Returns false, having done nothing, if the convolution is not of a kind and size that gains from it.
-bool winograd_convolution(const Activations& input, const Geometry& geometry, const PackedWeights& weights,
+bool suits_winograd(const Geometry& geometry, const PackedWeights& weights);
+void winograd_convolution(const Activations& input, const Geometry& geometry, const PackedWeights& weights,
                           const WeightKey& key, const Epilogue& epilogue);
 void free_derived_weights(const WeightKey& key);
 
@@ -303,7 +310,7 @@ struct CachedAttention {
 
 void cached_attention(const CachedAttention& problem, const CacheLayer& cache);
 
-void max_pool(const uint8_t* input, const Geometry& geometry, uint8_t* output);
+void max_pool(const Matrix& input, const Geometry& geometry, void* output);
 
 enum class Divisor { kPixelsInImage, kPixelsWithPadding, kAdaptiveWindow };
 void average_pool(const Matrix& input, const Geometry& geometry, Divisor divisor, const Epilogue& epilogue);

@@ -1,4 +1,4 @@
-// Max and average pooling over channels-last uint8 images.
+// Max and average pooling over channels-last images of bytes or floats.
 #include "pixel.h"
 
 namespace pq {
@@ -26,7 +26,9 @@ Range adaptive_window(const Geometry& g, const Pixel& pixel, int axis) {
 
 // Calls `reduce(index, pixel, taps)` for each output pixel, with the input pixels in its window.
 template <class Window, class Reduce>
-void for_each_window(const uint8_t* input, const Geometry& g, Window window, Reduce reduce) {
+void for_each_window(const Matrix& image, Geometry g, Window window, Reduce reduce) {
+  const uint8_t* const input = static_cast<const uint8_t*>(image.data);
+  g.channels *= element_bytes(image);
   const int threads = threads_for(g.batch * volume(g.input) * (g.channels / 8 + 8));
   const int64_t width = g.output[2];
   run_tasks(g.batch * g.output[0] * g.output[1], threads, [&, reduce, taps = Taps()](int64_t row) mutable {
@@ -86,15 +88,18 @@ void average_images(const Matrix& input, int64_t images, int64_t pixels, const E
 
 }  // namespace
 
-void max_pool(const uint8_t* input, const Geometry& g, uint8_t* output) {
+void max_pool(const Matrix& input, const Geometry& g, void* output) {
   const Microkernels& micro = microkernels();
   for_each_window(input, g, sliding_window, [&](int64_t index, const Pixel&, const Taps& taps) {
-    micro.max_taps(taps.data(), taps.size(), g.channels, output + index * g.channels);
+    if (input.quantized)
+      micro.max_taps(taps.data(), taps.size(), g.channels, static_cast<uint8_t*>(output) + index * g.channels);
+    else
+      micro.pool_floats(taps.data(), taps.size(), g.channels, false, static_cast<float*>(output) + index * g.channels);
   });
 }
 
 void average_pool(const Matrix& input, const Geometry& g, Divisor divisor, const Epilogue& epilogue) {
-  if (divisor == Divisor::kAdaptiveWindow && volume(g.output) == 1)
+  if (divisor == Divisor::kAdaptiveWindow && volume(g.output) == 1 && input.quantized)
     return average_images(input, g.batch, volume(g.input), epilogue);
   const Microkernels& micro = microkernels();
   const int64_t stride = round_up(g.channels, kPanel);
@@ -106,13 +111,16 @@ void average_pool(const Matrix& input, const Geometry& g, Divisor divisor, const
     int32_t* const sums = scratch.reserve(kAveragesAtOnce * stride);
     const int row = pixel.at[2] % kAveragesAtOnce;
     shares[row] = 1.f / (divisor == Divisor::kPixelsWithPadding ? pixels_with_padding(g, pixel) : int64_t(taps.size()));
-    micro.sum_taps(taps.data(), taps.size(), g.channels, input.zero_point, sums + row * stride);
+    if (input.quantized)
+      micro.sum_taps(taps.data(), taps.size(), g.channels, input.zero_point, sums + row * stride);
+    else
+      micro.pool_floats(taps.data(), taps.size(), g.channels, true, reinterpret_cast<float*>(sums + row * stride));
     if (row + 1 < kAveragesAtOnce && pixel.at[2] + 1 < g.output[2]) return;
-    micro.finish_rows({sums, stride}, {scales.data(), no_bias.data(), shares.data()}, epilogue,
+    micro.finish_rows({sums, stride}, {scales.data(), no_bias.data(), shares.data(), !input.quantized}, epilogue,
                       {index - row, 0, row + 1, int(g.channels)});
   };
   const auto window = divisor == Divisor::kAdaptiveWindow ? adaptive_window : sliding_window;
-  for_each_window(static_cast<const uint8_t*>(input.data), g, window, average);
+  for_each_window(input, g, window, average);
 }
 
 }  // namespace pq

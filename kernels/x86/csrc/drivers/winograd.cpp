@@ -60,6 +60,8 @@ std::shared_ptr<const Transformed> weights_of(const WeightKey& key, const Packed
   return weights;
 }
 
+Extent patches_of(const Geometry& g) { return {1, ceil_div(g.output[1], 4), ceil_div(g.output[2], 4)}; }
+
 struct Worker {
   const Activations& input;
   const Geometry& g;
@@ -148,9 +150,8 @@ void free_derived_weights(const WeightKey& key) {
   std::erase_if(derived.by_layer, [&](const auto& entry) { return entry.first.first == key; });
 }
 
-bool winograd_convolution(const Activations& input, const Geometry& g, const PackedWeights& w, const WeightKey& key,
-                          const Epilogue& epilogue) {
-  const Extent patches{1, ceil_div(g.output[1], 4), ceil_div(g.output[2], 4)}, ones{1, 1, 1};
+bool suits_winograd(const Geometry& g, const PackedWeights& w) {
+  const Extent patches = patches_of(g), ones{1, 1, 1};
   const int64_t count = g.batch * volume(patches), matrix = g.channels * w.outputs_per_group;
   const bool applies = g.kernel == Extent{1, 3, 3} && g.stride == ones && g.dilation == ones && g.input[0] == 1 &&
                        g.output[0] == 1 && w.groups == 1 && g.channels % 32 == 0;
@@ -159,14 +160,19 @@ bool winograd_convolution(const Activations& input, const Geometry& g, const Pac
   const bool pays = matrix >= gemm.least_winograd_matrix && 16 * volume(patches) <= 1.5 * volume(g.output) &&
                     count >= (matrix <= gemm.small_winograd_matrix ? 12 : 32);
   // AMX multiplies bytes ten times as fast as VNNI, and no words.
-  if (!applies || !pays || suits_sliding(g, w) || microkernels().amx) return false;
+  return applies && pays && !suits_sliding(g, w) && !microkernels().amx;
+}
+
+void winograd_convolution(const Activations& input, const Geometry& g, const PackedWeights& w, const WeightKey& key,
+                          const Epilogue& epilogue) {
+  const Extent patches = patches_of(g);
+  const int64_t count = g.batch * volume(patches), matrix = g.channels * w.outputs_per_group;
   const std::shared_ptr<const Transformed> weights = weights_of(key, w, g.channels);
   const int threads = threads_for(count * matrix * 2);
   const int64_t spans = ceil_div(w.outputs_per_group, kTileColumns);
   const int64_t blocks =
       std::clamp(ceil_div(threads, spans), std::max<int64_t>(1, count / kBlockPatches), count / kRowsInRegisters);
   run_tasks(blocks * spans, threads, Worker{input, g, w, *weights, epilogue, patches, blocks, spans});
-  return true;
 }
 
 }  // namespace pq

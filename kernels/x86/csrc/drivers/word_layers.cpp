@@ -1,4 +1,4 @@
-// Layers with 16-bit inputs, as two layers with 8-bit ones. The second adds its result to the first's.
+// Layers with 16-bit inputs that word_gemm leaves, as two with 8-bit ones. The second adds its result to the first's.
 //
 // A large layer runs in bands of its output's lines, each on one thread, so that both bytes of the input and the first
 // result stay in the L2 cache.
@@ -78,6 +78,13 @@ void multiply_by_image(const FloatRows& input, WordQParams parameters, Geometry 
 void multiply_words(const FloatRows& input, const WordQParams& parameters, const Geometry& given,
                     const WordLayer& layer, const Epilogue& epilogue) {
   if (parameters.scale == 0) return multiply_by_image(input, parameters, given, layer, epilogue);
+  const auto takes_winograd = [&](const Geometry& g) {
+    return layer.tries_winograd && suits_winograd(g, *layer.matrix);
+  };
+  if (auto matrix = layer.matrix; matrix && !takes_winograd(given)) {
+    matrix->channels = layer.channels;
+    if (word_gemm(input, parameters, given, *matrix, epilogue)) return;
+  }
   thread_local Scratch<float> scratch;
   const int64_t outputs = layer.padded_outputs;
   float *const high_scales = scratch.reserve(2 * outputs), *const zeros = high_scales + outputs;
@@ -106,6 +113,8 @@ void multiply_words(const FloatRows& input, const WordQParams& parameters, const
 
   const int64_t step = is_pointwise ? kPanel : unit, steps = ceil_div(lines, step);
   const int64_t bands = std::min(steps, round_up(ceil_div(lines, most), ceil_div(threads, g.batch)));
+  if (int64_t top; takes_winograd(g) && !takes_winograd(band_of(g, 0, steps / bands * step, top)))
+    return problem.run(0, given, epilogue);  // a band would have too few patches
   run_tasks(g.batch * bands, threads, [&](int64_t task) {
     const Alone alone;
     const int64_t image = task / bands, band = task % bands;

@@ -1,4 +1,4 @@
-// Arithmetic on runs of floats, rounded as torch rounds it, and their sums.
+// Arithmetic on runs of floats, rounded as torch rounds it, and their sums and pooling.
 #pragma once
 
 #include "reductions.h"
@@ -17,6 +17,8 @@ PQ_INLINE void map_floats(int64_t size, float* output, Function function, const 
     store_first(output + i, function(load_first<F32>(inputs + i, bytes)...), bytes);
 }
 
+PQ_INLINE F32 larger(F32 x, F32 y) { return y == y ? max(y, x) : y; }  // NaN if either is
+
 void arithmetic(Arithmetic operation, const float* a, const float* b, const float* c, int64_t size, float* output) {
   switch (operation) {
     case Arithmetic::kAdd:
@@ -28,7 +30,7 @@ void arithmetic(Arithmetic operation, const float* a, const float* b, const floa
     case Arithmetic::kDivide:
       return map_floats(size, output, [](F32 x, F32 y) { return x / y; }, a, b);
     case Arithmetic::kMaximum:
-      return map_floats(size, output, [](F32 x, F32 y) { return y == y ? max(y, x) : y; }, a, b);
+      return map_floats(size, output, [](F32 x, F32 y) { return larger(x, y); }, a, b);
     case Arithmetic::kMinimum:
       return map_floats(size, output, [](F32 x, F32 y) { return y == y ? min(y, x) : y; }, a, b);
     case Arithmetic::kAbsolute:
@@ -68,6 +70,22 @@ PQ_INLINE void sum_terms(const float* input, int64_t rows, int64_t columns, Term
 void sum_columns(const float* input, int64_t rows, int64_t columns, bool squares, float* sums) {
   if (squares) return sum_terms(input, rows, columns, [](F32 x) { return x * x; }, sums);
   sum_terms(input, rows, columns, [](F32 x) { return x; }, sums);
+}
+
+template <class Combine>
+PQ_INLINE void combine_taps(const uint8_t* const* taps, int64_t count, int64_t channels, float start, Combine combine,
+                            float* output) {
+  along_wide_row(channels, [&]<int N>(Constant<N>, int64_t c, int columns) PQ_INLINED {
+    Values<N> result = each([&](F32) { return splat(start); }, Values<N>{});
+    for (int64_t t = 0; t < count; ++t)
+      result = each(combine, result, read_floats<N>(reinterpret_cast<const float*>(taps[t]), c, columns));
+    __builtin_memcpy(output + c, &result, columns * sizeof(float));
+  });
+}
+
+void pool_floats(const uint8_t* const* taps, int64_t count, int64_t channels, bool sums, float* output) {
+  if (sums) return combine_taps(taps, count, channels, 0, [](F32 x, F32 y) { return x + y; }, output);
+  combine_taps(taps, count, channels, -__builtin_inff(), [](F32 x, F32 y) { return larger(x, y); }, output);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 // with a chunk of weights are sure to fit in 16 bits.
 #pragma once
 
+#include "gemm_words.h"
 #include "rows.h"
 
 namespace pq {
@@ -202,6 +203,7 @@ constexpr GemmKernel kGemm{
     .pack_rows = pack_rows,
     .multiply = multiply,
     .multiply_streams = multiply_streams,
+    .multiply_word_rows = multiply_word_rows,
 };
 
 }  // namespace

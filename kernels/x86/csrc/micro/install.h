@@ -66,6 +66,7 @@ void install_all(Table& table) {
   table.gate_row = gate_row;
   table.quantize_rows = quantize_rows;
   table.quantize_words = quantize_words;
+  table.round_to_words = round_to_words;
   table.copy_runs = copy_runs;
   table.transpose = transpose;
   table.interleave_planes = interleave_planes;
@@ -76,6 +77,7 @@ void install_all(Table& table) {
   table.softmax_columns = softmax_columns;
   table.max_taps = max_taps;
   table.sum_taps = sum_taps;
+  table.pool_floats = pool_floats;
 }
 
 }  // namespace

@@ -51,18 +51,39 @@ void quantize_rows(Dwords rows, int count, int64_t size, uint8_t* output, RowQPa
   }
 }
 
-void quantize_words(const float* values, int64_t size, const WordQParams& q, uint8_t* high, uint8_t* low) {
+// Calls `write(codes, index, columns)` for a few vectors of 16-bit codes at a time.
+template <class Write>
+PQ_INLINE void for_word_codes(const float* values, int64_t size, const WordQParams& q, Write write) {
   const F32 inverse = splat(1 / q.scale), first = splat(float(q.min - q.zero_point)),
             last = splat(float(q.max - q.zero_point));
   const I32 zero_point = splat(q.zero_point);
   along_wide_row(size, [&]<int N>(Constant<N>, int64_t i, int columns) PQ_INLINED {
     const auto floats = read_floats<N>(values, i, columns);
+    I32 codes[N];
+    PQ_FOR_UNROLLED (int v = 0; v < N; ++v)
+      codes[v] = round_to_int(min(max(floats.vectors[v] * inverse, first), last)) + zero_point;
+    write(codes, i, columns);
+  });
+}
+
+void quantize_words(const float* values, int64_t size, const WordQParams& q, uint8_t* high, uint8_t* low) {
+  for_word_codes(values, size, q, [&]<int N>(const I32(&codes)[N], int64_t i, int columns) PQ_INLINED {
     I32 highs[N], lows[N];
-    PQ_FOR_UNROLLED (int v = 0; v < N; ++v) {
-      const I32 code = round_to_int(min(max(floats.vectors[v] * inverse, first), last)) + zero_point;
-      highs[v] = code >> 8, lows[v] = code & 255;
-    }
+    PQ_FOR_UNROLLED (int v = 0; v < N; ++v) highs[v] = codes[v] >> 8, lows[v] = codes[v] & 255;
     store_codes(high + i, highs, columns), store_codes(low + i, lows, columns);
+  });
+}
+
+void round_to_words(const float* values, int64_t size, const WordQParams& q, int16_t* words) {
+  for_word_codes(values, size, q, [&]<int N>(const I32(&codes)[N], int64_t i, int columns) PQ_INLINED {
+    int16_t spare[N * kLanes], *const target = columns == N * kLanes ? words + i : spare;
+    if constexpr (N == 1) {
+      store_words(target, codes[0] - 32768);
+    } else {
+      PQ_FOR_UNROLLED (int v = 0; v < N; v += 2)
+        store_words(target + v * kLanes, codes[v] - 32768, codes[v + 1] - 32768);
+    }
+    if (columns < N * kLanes) __builtin_memcpy(words + i, spare, 2 * columns);
   });
 }
 
