@@ -47,9 +47,12 @@ def _chain_through(softmax: Node) -> list[Node] | None:
     """Return the nodes from one matmul to the other."""
     if value(softmax).dim() < 3 or (arguments(softmax)["dim"] + 1) % value(softmax).dim():
         return None
-    before, mixing = _back_to_matmul(operand(softmax)), sole_user(softmax)
-    is_mixing = mixing and op_of(mixing) in ops.MATMUL and operand(mixing, 1) is not softmax
-    return [*before, softmax, mixing] if before and mixing and is_mixing else None
+    before, after = _back_to_matmul(operand(softmax)), [softmax]
+    if (regrouped := sole_user(softmax)) and op_of(regrouped) in _RESHAPES and _possible_scores(regrouped):
+        after.append(regrouped)
+    mixing = sole_user(after[-1])
+    is_mixing = mixing and op_of(mixing) in ops.MATMUL and operand(mixing, 1) is not after[-1]
+    return [*before, *after, mixing] if before and mixing and is_mixing else None
 
 
 def _back_to_matmul(scores: Node, steps_left: int = 12) -> list[Node] | None:
@@ -103,12 +106,12 @@ def _scales_rows(node: Node) -> bool:
 
 
 def _is_attention(chain: list[Node]) -> bool:
-    first, *_, softmax, last = chain
+    first, *_, weights, last = chain
     factors = operand(first), operand(first, 1), operand(last, 1)
     features = value(factors[0]).shape[-1]
     return (
         value(first).dim() in (3, 4)
-        and same_shape(first, softmax)
+        and same_shape(first, weights)
         and all(value(x).dtype == torch.float32 and same_shape(x, first, slice(-2)) for x in (*factors, last))
         and isinstance(features, int)
         and 0 < features <= _MOST_FEATURES
@@ -140,12 +143,12 @@ def _respell(chain: list[Node]) -> None:
         key = unscaled(operand(key))
     else:
         key = build.call(aten.transpose.int, key, -2, -1)
-    for scores, node in pairwise(chain[:-2]):
+    for scores, node in pairwise(chain[:-1]):
         if (factor := _factor(node)) is not None:
             scale, masks = scale * factor, [build.call(aten.mul.Tensor, mask, factor) for mask in masks]
         elif _scales_rows(node):
             query = build.call(aten.mul.Tensor, query, operand(node, 1))
-        elif op_of(node) not in _RESHAPES:
+        elif op_of(node) not in (*_RESHAPES, aten.softmax):
             masks.append(_regrouped(build, _added(build, node, scores), node, first, query))
     mask = reduce(lambda a, b: build.call(aten.add.Tensor, a, b), masks) if masks else None
     last.target = aten.scaled_dot_product_attention.default

@@ -62,10 +62,10 @@ def test_every_layer_of_shifted_windows_is_measured():
     assert [30 < layer.own_sqnr < 60 for layer in report.layers if layer.kernel] == [True] * 3
 
 
-def heads_in_the_batch(m, query, key, value):
+def heads_in_the_batch(m, query, key, value, *, late=False):
     query, key, value = (x.unflatten(2, (2, 8)).transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     scores = torch.bmm(query, key.mT).view(-1, 2, 12, 12) + m.added
-    mixed = torch.bmm(scores.view(-1, 12, 12).softmax(2), value)
+    mixed = torch.bmm(scores.softmax(3).view(-1, 12, 12) if late else scores.view(-1, 12, 12).softmax(2), value)
     return mixed.unflatten(0, (-1, 2)).transpose(1, 2).flatten(2)
 
 
@@ -75,6 +75,7 @@ def heads_in_the_batch(m, query, key, value):
         (lambda m, q, k, v: (q @ k.mT / 4).masked_fill(m.hidden, -math.inf).softmax(-1) @ v, True),
         (lambda m, q, k, v: ((m.added + q @ (k.mT * 3)) * 0.5).softmax(-1) @ v, True),
         (heads_in_the_batch, True),
+        (lambda *given: heads_in_the_batch(*given, late=True), True),
         (lambda m, q, k, v: (q @ k.mT * m.added[:, :1] + m.added).softmax(-1) @ v, True),
         (lambda m, q, k, v: (q @ k.mT * m.added[:1]).softmax(-1) @ v, False),
         (lambda m, q, k, v: (q @ k.mT).masked_fill(m.hidden, -1.0).softmax(-1) @ v, False),
@@ -86,6 +87,7 @@ def heads_in_the_batch(m, query, key, value):
         "filled",
         "scaled mask",
         "bmm",
+        "regrouped late",
         "by query",
         "by key",
         "filled with a score",
