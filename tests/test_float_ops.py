@@ -42,6 +42,7 @@ BETWEEN = {
     "gate and pad": lambda m, y: F.pad(F.glu(y, 1), (2, 0, 1, 3, 0, 1), value=1.5).roll((3, -1, 1), (2, 3, 2)),
     "sums": lambda m, y: F.normalize(y - y.mean(1, keepdim=True), dim=1).sum((-1, 2)) + y.mean(0).sum(2).mean(1),
     "pools": lambda m, y: (F.max_pool2d(y.sqrt(), 3, 2, 1), F.avg_pool2d(y, 3, 1, 1), F.adaptive_avg_pool2d(y, 3)),
+    "samples": lambda m, y: (F.grid_sample(y, y[:, :2].permute(0, 2, 3, 1), align_corners=False) * 2).contiguous(),
     "read twice": lambda m, y: ((z := y * y).sigmoid() + z, z, F.adaptive_avg_pool2d(z, 1), y * y),
 }
 

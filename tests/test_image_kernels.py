@@ -308,3 +308,13 @@ def test_sums_means_and_norms(matrices, rows, columns, thread_count, seed):
     for name, reference in {"sum": torch.sum, "mean": torch.mean, "norm": torch.linalg.vector_norm}.items():
         expected = reference(x.double(), dim=(1, 2), keepdim=True).float()
         torch.testing.assert_close(x86.reduce(x, name, 1, 3), expected, rtol=2e-6, atol=0, equal_nan=True)
+
+
+@given(sides, sides, st.integers(1, 40), st.integers(0, 300), st.booleans(), st.booleans(), threads, seeds)
+def test_grid_sample(height, width, channels, points, at_corners, in_planes, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    x, grid = torch.randn(2, height, width, channels + 3)[..., 3:].movedim(3, 1), torch.randn(2, 3, points, 2)
+    grid[0, 0, :3, 0] = torch.tensor([math.nan, 1e30, -1])[:points]
+    actual = x86.grid_sample((x.contiguous() if in_planes else x).movedim(1, 3), grid, at_corners)
+    expected = F.grid_sample(x, grid, align_corners=at_corners).movedim(1, 3)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=5e-5, equal_nan=True)

@@ -63,6 +63,7 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
     "int8_affine": lambda call: _joined_shape(call.parts, -1),
     "int8_cat": lambda call: _joined_shape(call.parts, call.axis),
     "resize": _resized_shape,
+    "grid_sample": lambda call: [*call.grid.shape[:3], call.input.shape[3]],
     "gate": lambda call: call.input.shape,
     "group_norm": lambda call: call.input.shape,
     "inner_softmax": lambda call: call.input.shape,

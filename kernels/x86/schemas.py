@@ -61,6 +61,8 @@ ARGUMENTS = {
     # Resizes [..., height, width, channels] as torch's `interpolate` does, to a size, or by factors if there is none.
     # The modes are "nearest" and "nearest_exact", which only copy, "bilinear" and "bilinear_at_corners".
     "resize": f"Tensor input, float[] input_qparams, str mode, SymInt[] size, float[] factors, {_EPILOGUE}",
+    # Samples [batch, height, width, channels] floats of any strides as torch does by default: bilinear, with zeros.
+    "grid_sample": "Tensor input, Tensor grid, bool at_corners",
     # `factors` has one for each channel of each image, or one for each pixel.
     "gate": f"Tensor input, float[] input_qparams, Tensor factors, {_EPILOGUE}",
     "group_norm": f"Tensor input, int groups, Tensor? weight, Tensor? bias, float epsilon, {_EPILOGUE}",

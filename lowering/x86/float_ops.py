@@ -14,22 +14,23 @@ from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.constants import find_constants
 from pt2e_quant.graph.nodes import arguments, is_tensor, op_of, operand, per_axis, value
 from pt2e_quant.kernels.x86.ops import x86
-from pt2e_quant.lowering.layout import from_kernel
+from pt2e_quant.lowering.layout import from_kernel, with_channels_last
 from pt2e_quant.lowering.x86 import formulas
 from pt2e_quant.lowering.x86.between_layers import pooled
+from pt2e_quant.lowering.x86.operands import to_kernel
 from pt2e_quant.quantizers.x86 import AVERAGE_POOL, MAX_POOL
 
 aten = torch.ops.aten
 
 _REDUCTIONS = {aten.sum: "sum", aten.mean: "mean", aten.linalg_vector_norm: "norm", aten.adaptive_avg_pool2d: "mean"}
-_OPS = frozenset({*formulas.OPS, *_REDUCTIONS, *ops.POOLS, aten.batch_norm, aten.glu})
+_FEWEST_SAMPLED_CHANNELS = 8  # torch fills its vectors with points, and our kernel with channels
 
 
 def lower_float_ops(model: GraphModule, inputs: Sequence[Any]) -> None:
     """The model must have no state, since it runs to show its strides. The result takes any that its guard allows."""
     _merge_repeats(model)
-    left_alone = _left_alone(model)
-    if not (nodes := [node for node in model.graph.nodes if op_of(node) in _OPS and node not in left_alone]):
+    left_alone, known = _left_alone(model), formulas.OPS.union(*(taken for taken, _ in _LOWERINGS))
+    if not (nodes := [node for node in model.graph.nodes if op_of(node) in known and node not in left_alone]):
         return
     if fake_mode_of([node.meta.get("val") for node in model.graph.find_nodes(op="placeholder")]):
         note_values(model, inputs)
@@ -107,6 +108,15 @@ def _lower_pool(build: Builder, node: Node) -> Node | None:
     return from_kernel(build, pooled(build, node), node, channels_last=True)
 
 
+def _lower_grid_sample(build: Builder, node: Node) -> Node | None:
+    x, grid, interpolation, padding, at_corners = arguments(node).values()
+    if value(x).dim() != 4 or value(x).shape[1] < _FEWEST_SAMPLED_CHANNELS or interpolation or padding:
+        return None
+    pixels = with_channels_last(build, x) if value(x).stride(1) == 1 else to_kernel(build, x, channels_last=True)
+    y = build.call(x86.grid_sample.default, pixels, to_kernel(build, grid, channels_last=False), at_corners)
+    return from_kernel(build, y, node, channels_last=True)
+
+
 def _spell_batch_norm(build: Builder, node: Node) -> Node | None:
     given, x = arguments(node), operand(node)
     if given["training"] or given["running_mean"] is None:
@@ -130,5 +140,6 @@ _LOWERINGS = (
     (_REDUCTIONS, _lower_reduction),
     (ops.POOLS, _lower_pool),
     ({aten.batch_norm}, _spell_batch_norm),
+    ({aten.grid_sampler, aten.grid_sampler_2d}, _lower_grid_sample),
     ({aten.glu}, _spell_glu),
 )

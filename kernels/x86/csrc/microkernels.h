@@ -486,6 +486,7 @@ struct Microkernels {
   void (*stretch_line)(const Matrix& line, const Blend* blends, int64_t pixels, float* output);
   // The lines are readable for whole panels.
   void (*blend_lines)(const float* first, const float* second, float weight, int64_t size, float* output);
+  void (*blend_corners)(const float* const (&corners)[4], const float (&weights)[4], int64_t size, float* output);
   // The mean of each column of adjacent rows, and the sum of its squared differences from that, for whole panels.
   void (*moments)(const float* input, int64_t rows, int64_t columns, float* means, float* squares);
   // Replaces each column of rows that are `stride` apart by its softmax, in an output with the same stride.

@@ -67,4 +67,27 @@ inline OwnedTensor reduce(const Tensor& input, std::string_view reduction, int64
   return output;
 }
 
+inline OwnedTensor grid_sample(const Tensor& input, const Tensor& grid, bool at_corners) {
+  require(input.dim() == 4 && grid.dim() == 4, "input and grid must have four axes");
+  require_type(input, kFloat, "input");
+  Shape shape{input.size(0), grid.size(1), grid.size(2), 2};
+  const float* const points = data_of<float>(grid, "grid", shape);
+  std::optional<OwnedTensor> copy;
+  const Tensor& pixels = input.strides()[3] == 1 ? input : copy.emplace(contiguous(input));
+  const Ints strides = pixels.strides();
+  shape[3] = input.size(3);
+  const GridSampling sampling{shape[0],
+                              input.size(1),
+                              input.size(2),
+                              shape[3],
+                              shape[1] * shape[2],
+                              static_cast<const float*>(pixels.data()),
+                              {strides[0], strides[1], strides[2]},
+                              points,
+                              at_corners};
+  OwnedTensor output = allocate(shape, kFloat);
+  launch([=, target = data_of<float>(output, "the output")] { sample_grid(sampling, target); });
+  return output;
+}
+
 }  // namespace pq::ops

@@ -377,6 +377,16 @@ struct Resizing {
 void resize_to_nearest(const Matrix& input, const Resizing& resizing, void* output);
 void resize_bilinearly(const Matrix& input, const Resizing& resizing, const Epilogue& epilogue);
 
+struct GridSampling {
+  int64_t images, height, width, channels, points;  // for each image
+  const float* input;
+  std::array<int64_t, 3> strides;  // of its images, lines and pixels
+  const float* grid;               // [image][point][x, y], from -1 to 1
+  bool at_corners;
+};
+
+void sample_grid(const GridSampling& sampling, float* output);
+
 // Along the middle axis of [matrices][rows][columns] floats.
 void softmax_columns(const float* input, int64_t matrices, int64_t rows, int64_t columns, float* output);
 

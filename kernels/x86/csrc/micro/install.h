@@ -73,6 +73,7 @@ void install_all(Table& table) {
   table.widen = widen;
   table.stretch_line = stretch_line;
   table.blend_lines = blend_lines;
+  table.blend_corners = blend_corners;
   table.moments = moments;
   table.softmax_columns = softmax_columns;
   table.max_taps = max_taps;

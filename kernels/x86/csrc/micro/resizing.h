@@ -1,7 +1,7 @@
-// The two passes of a bilinear resize: along a line, and between two lines.
+// Bilinear interpolation: a resize's two passes, along a line and between two lines, and a single point.
 #pragma once
 
-#include "values.h"
+#include "arithmetic.h"
 
 namespace pq {
 namespace {
@@ -35,6 +35,13 @@ void blend_lines(const float* first, const float* second, float weight, int64_t 
   int64_t i = 0;
   for (; i + kLanes <= size; i += kLanes) store(output + i, at(i));
   if (i < size) store_first(output + i, at(i), (size - i) * sizeof(float));
+}
+
+void blend_corners(const float* const (&corners)[4], const float (&weights)[4], int64_t size, float* output) {
+  const F32 w[4] = {splat(weights[0]), splat(weights[1]), splat(weights[2]), splat(weights[3])};
+  map_floats(
+      size, output, [&](F32 a, F32 b, F32 c, F32 d) { return a * w[0] + b * w[1] + c * w[2] + d * w[3]; }, corners[0],
+      corners[1], corners[2], corners[3]);
 }
 
 }  // namespace
