@@ -109,6 +109,16 @@ def test_what_is_repeated_or_constant_is_computed_once():
     assert_close(model(x), model.forward(x))
 
 
+def test_relative_positions_are_gathered_without_a_copy():
+    def forward(m, x):
+        return torch.bmm(x, m.positions).gather(2, m.distances.expand(3, -1, -1))
+
+    net, x = Net(forward, positions=torch.randn(3, 16, 20), distances=torch.randint(20, (5, 5))), torch.randn(3, 5, 16)
+    model = pq.quantize(net, x, config="w8a8-dynamic")
+    assert torch.equal(replayed(model, x), model.forward(x))
+    assert [each.op for each in pq.profile(model, x, runs=1).timings][-2:] == ["int8_batched", "gather"]
+
+
 def test_a_bad_first_call_does_not_slow_the_later_ones():
     net = Net(lambda m, ids: m.layer(m.table(ids)).abs() / 3, table=nn.Embedding(9, 32), layer=nn.Linear(32, 32))
     model, ids = pq.quantize(net, torch.arange(4), config="w8a8-dynamic"), torch.arange(4)

@@ -12,7 +12,7 @@ from pt2e_quant.decoding.islands import is_random
 from pt2e_quant.graph import aliasing, ops, strides
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.constants import find_constants
-from pt2e_quant.graph.nodes import arguments, is_tensor, op_of, operand, per_axis, value
+from pt2e_quant.graph.nodes import arguments, is_tensor, op_of, operand, per_axis, sole_user, value
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.layout import from_kernel, with_channels_last
 from pt2e_quant.lowering.x86 import formulas
@@ -29,6 +29,7 @@ _FEWEST_SAMPLED_CHANNELS = 8  # torch fills its vectors with points, and our ker
 def lower_float_ops(model: GraphModule, inputs: Sequence[Any]) -> None:
     """The model must have no state, since it runs to show its strides. The result takes any that its guard allows."""
     _merge_repeats(model)
+    _gather_in_place(model)
     left_alone, known = _left_alone(model), formulas.OPS.union(*(taken for taken, _ in _LOWERINGS))
     if not (nodes := [node for node in model.graph.nodes if op_of(node) in known and node not in left_alone]):
         return
@@ -82,6 +83,14 @@ def _merge_repeats(model: GraphModule) -> None:
             same = first.setdefault(repr((node.target, node.args, node.kwargs)), node)
             if same is not node:
                 replace(node, same)
+
+
+def _gather_in_place(model: GraphModule) -> None:
+    """A gather reads few values, such as each key's score from those of all relative positions, so it needs no copy."""
+    apart = _near_writes(model)
+    for node in model.graph.find_nodes(op="call_function", target=aten.gather.default):
+        if op_of(copy := operand(node)) is aten.contiguous and sole_user(copy) and copy not in apart:
+            replace(copy, operand(copy))
 
 
 def _lower_reduction(build: Builder, node: Node) -> Node | None:

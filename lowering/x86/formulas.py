@@ -21,6 +21,7 @@ aten = torch.ops.aten
 Expression = Any  # a node, a number, or a tuple of an operation's name and its operands
 
 _MOST_OPS = 16  # whose blocks of values fit in the L1 cache
+_KERNELS = (x86.int8_pointwise, x86.gate)  # alone they stay as they are
 _EXPRESSIONS: dict[Any, Any] = {  # by the op's arguments
     aten.add: lambda x, y, alpha: ("add", x, _times(y, alpha)),
     aten.sub: lambda x, y, alpha: ("sub", x, _times(y, alpha)),
@@ -58,7 +59,7 @@ def fuse_formulas(model: GraphModule, left_alone: Collection[Node]) -> None:
             sizes[root] += _computes(node)
         elif not permutation(node):
             roots[node] = node
-            sizes[node] += _computes(node) and op_of(node) is not x86.int8_pointwise
+            sizes[node] += _computes(node) and op_of(node) not in _KERNELS
     for root in sorted(+sizes):
         _Formula(root, roots).replace_root()
     model.graph.eliminate_dead_code()
@@ -75,7 +76,7 @@ class _Formula:
     def replace_root(self) -> None:
         root, build, epilogue = self._root, self._build, Epilogue()
         order = list(range(value(root).dim()))
-        if op_of(root) is x86.int8_pointwise:
+        if op_of(root) in _KERNELS:
             given = arguments(root)
             epilogue = Epilogue(*(given[name] for name in Epilogue._fields))
             epilogue = epilogue if epilogue.residual_qparams else epilogue._replace(residual=None)
@@ -129,8 +130,8 @@ def _computes(node: Node) -> bool:
 def _expression(node: Node, *, is_last: bool) -> Expression | None:
     """The last node of a formula keeps the epilogue that it has."""
     op = op_of(node)
-    if op is x86.int8_pointwise:
-        return _pointwise_expression(arguments(node), is_last=is_last)
+    if op in _KERNELS:
+        return _kernel_expression(arguments(node), is_last=is_last)
     if not _are_floats(node):
         return None
     if op is aten.contiguous:
@@ -144,11 +145,12 @@ def _expression(node: Node, *, is_last: bool) -> Expression | None:
     return operand(node) if permutation(node) else None
 
 
-def _pointwise_expression(given: dict[str, Any], *, is_last: bool) -> Expression | None:
+def _kernel_expression(given: dict[str, Any], *, is_last: bool) -> Expression | None:
     if given["input_qparams"] or (not is_last and (given["residual_qparams"] or given["output_qparams"])):
         return None
-    adds_floats = given["residual"] is not None and not given["residual_qparams"]
-    x = ("add", given["input"], given["residual"]) if adds_floats else given["input"]
+    x = _times(given["input"], given.get("factors", 1))
+    if given["residual"] is not None and not given["residual_qparams"]:
+        x = ("add", x, given["residual"])
     return x if is_last else _activated(x, given["activation"], given["slope"], given["clamp"] or (-math.inf, math.inf))
 
 
