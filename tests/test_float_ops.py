@@ -117,6 +117,9 @@ def test_relative_positions_are_gathered_without_a_copy():
     model = pq.quantize(net, x, config="w8a8-dynamic")
     assert torch.equal(replayed(model, x), model.forward(x))
     assert [each.op for each in pq.profile(model, x, runs=1).timings][-2:] == ["int8_batched", "gather"]
+    model.distances[2, 3] = 20
+    with pytest.raises(RuntimeError, match="index 20 is out of bounds"):
+        model(x)
 
 
 def test_a_bad_first_call_does_not_slow_the_later_ones():

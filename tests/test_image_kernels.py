@@ -318,3 +318,14 @@ def test_grid_sample(height, width, channels, points, at_corners, in_planes, thr
     actual = x86.grid_sample((x.contiguous() if in_planes else x).movedim(1, 3), grid, at_corners)
     expected = F.grid_sample(x, grid, align_corners=at_corners).movedim(1, 3)
     torch.testing.assert_close(actual, expected, rtol=0, atol=5e-5, equal_nan=True)
+
+
+@given(st.lists(sides, max_size=2), st.integers(1, 40), st.integers(0, 300), st.booleans(), threads, seeds)
+def test_gather(leading, columns, width, transposes, thread_count, seed):
+    torch.manual_seed(seed), torch.set_num_threads(thread_count)
+    larger = [size + 1 for size in leading]
+    x = torch.randn(columns, *larger).movedim(0, -1) if transposes else torch.randn(*larger, columns)
+    index = torch.randint(columns, (*leading[1:], 2 * width))[..., ::2].expand(*leading, width)
+    assert torch.equal(x86.gather(x, index), x.gather(-1, index))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        x86.gather(x, torch.full((*leading, 300), -1 if transposes else columns))

@@ -59,6 +59,7 @@ _SHAPES: dict[str, Callable[[SimpleNamespace], Sequence[int]]] = {
     "int8_pointwise": lambda call: call.input.shape,
     "elementwise": lambda call: torch.broadcast_shapes(*(each.shape for each in call.tensors)),
     "reduce": _reduced_shape,
+    "gather": lambda call: call.index.shape,
     "int8_image": lambda call: [call.input.shape[0], *call.input.shape[2:], call.input.shape[1]],
     "int8_affine": lambda call: _joined_shape(call.parts, -1),
     "int8_cat": lambda call: _joined_shape(call.parts, call.axis),

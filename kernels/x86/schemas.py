@@ -52,6 +52,8 @@ ARGUMENTS = {
     "elementwise": f"Tensor[] tensors, float[] numbers, str operations, int[] operands, {_EPILOGUE}",
     # The "sum", "mean" or Euclidean "norm" of floats over the axes from `begin` to before `end`, which remain as ones.
     "reduce": "Tensor input, str reduction, int begin, int end",
+    # As torch's along the last axis, for floats. Both take any strides.
+    "gather": "Tensor input, Tensor index",
     # Quantizes floats of shape [batch, a few channels, *sizes], and moves the channels last.
     "int8_image": f"Tensor input, {_EPILOGUE}",
     # Joins floats along their channels, and gives each channel a factor and then a shift. Both end in 16 spare values.

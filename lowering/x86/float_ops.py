@@ -12,7 +12,7 @@ from pt2e_quant.decoding.islands import is_random
 from pt2e_quant.graph import aliasing, ops, strides
 from pt2e_quant.graph.builder import Builder, replace
 from pt2e_quant.graph.constants import find_constants
-from pt2e_quant.graph.nodes import arguments, is_tensor, op_of, operand, per_axis, sole_user, value
+from pt2e_quant.graph.nodes import arguments, is_tensor, op_of, operand, per_axis, value
 from pt2e_quant.kernels.x86.ops import x86
 from pt2e_quant.lowering.layout import from_kernel, with_channels_last
 from pt2e_quant.lowering.x86 import formulas
@@ -29,14 +29,14 @@ _FEWEST_SAMPLED_CHANNELS = 8  # torch fills its vectors with points, and our ker
 def lower_float_ops(model: GraphModule, inputs: Sequence[Any]) -> None:
     """The model must have no state, since it runs to show its strides. The result takes any that its guard allows."""
     _merge_repeats(model)
-    _gather_in_place(model)
     left_alone, known = _left_alone(model), formulas.OPS.union(*(taken for taken, _ in _LOWERINGS))
     if not (nodes := [node for node in model.graph.nodes if op_of(node) in known and node not in left_alone]):
         return
     if fake_mode_of([node.meta.get("val") for node in model.graph.find_nodes(op="placeholder")]):
         note_values(model, inputs)
     for node in nodes:
-        if all(is_tensor(each) and value(each).dtype == torch.float32 for each in (node, *node.all_input_nodes)):
+        floats = (node, *node.all_input_nodes[: 1 if op_of(node) is aten.gather else None])
+        if all(is_tensor(each) and value(each).dtype == torch.float32 for each in floats):
             results = (lower(Builder(node), node) for taken, lower in _LOWERINGS if op_of(node) in taken)
             if result := next(filter(None, results), None):
                 replace(node, result)
@@ -85,12 +85,13 @@ def _merge_repeats(model: GraphModule) -> None:
                 replace(node, same)
 
 
-def _gather_in_place(model: GraphModule) -> None:
-    """A gather reads few values, such as each key's score from those of all relative positions, so it needs no copy."""
-    apart = _near_writes(model)
-    for node in model.graph.find_nodes(op="call_function", target=aten.gather.default):
-        if op_of(copy := operand(node)) is aten.contiguous and sole_user(copy) and copy not in apart:
-            replace(copy, operand(copy))
+def _lower_gather(build: Builder, node: Node) -> Node | None:
+    """It reads few of its input's values, so it skips a copy of them."""
+    x, axis, index, _ = arguments(node).values()
+    if not value(x).dim() or value(index).dim() != value(x).dim() or (axis + 1) % value(x).dim():
+        return None
+    source = operand(x) if op_of(x) is aten.contiguous else x
+    return build.call(x86.gather.default, source, index) if value(index).dtype == torch.int64 else None
 
 
 def _lower_reduction(build: Builder, node: Node) -> Node | None:
@@ -150,5 +151,6 @@ _LOWERINGS = (
     (ops.POOLS, _lower_pool),
     ({aten.batch_norm}, _spell_batch_norm),
     ({aten.grid_sampler, aten.grid_sampler_2d}, _lower_grid_sample),
+    ({aten.gather}, _lower_gather),
     ({aten.glu}, _spell_glu),
 )

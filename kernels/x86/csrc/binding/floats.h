@@ -67,6 +67,24 @@ inline OwnedTensor reduce(const Tensor& input, std::string_view reduction, int64
   return output;
 }
 
+inline OwnedTensor gather(const Tensor& input, const Tensor& index) {
+  require_type(input, kFloat, "input"), require_type(index, kInt64, "index");
+  const Ints sizes = input.sizes(), shape = index.sizes();
+  require(!shape.empty() && shape.size() == sizes.size() &&
+              std::equal(shape.begin(), shape.end() - 1, sizes.begin(), std::less_equal()),
+          "an index of shape ", shape, " does not fit an input of shape ", sizes);
+  const Gathering gathering{shape.vec(),
+                            input.strides().vec(),
+                            index.strides().vec(),
+                            static_cast<const float*>(input.data()),
+                            static_cast<const int64_t*>(index.data()),
+                            sizes.back()};
+  OwnedTensor output = allocate(shape, kFloat);
+  if (output.numel() > 0)
+    launch([=, target = data_of<float>(output, "the output")] { gather_columns(gathering, target); });
+  return output;
+}
+
 inline OwnedTensor grid_sample(const Tensor& input, const Tensor& grid, bool at_corners) {
   require(input.dim() == 4 && grid.dim() == 4, "input and grid must have four axes");
   require_type(input, kFloat, "input");

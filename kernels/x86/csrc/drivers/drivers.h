@@ -377,6 +377,15 @@ struct Resizing {
 void resize_to_nearest(const Matrix& input, const Resizing& resizing, void* output);
 void resize_bilinearly(const Matrix& input, const Resizing& resizing, const Epilogue& epilogue);
 
+struct Gathering {
+  std::vector<int64_t> shape, input_strides, index_strides;  // the shape is that of the indices, and is not empty
+  const float* input;
+  const int64_t* indices;
+  int64_t columns;  // of the input
+};
+
+void gather_columns(const Gathering& gathering, float* output);
+
 struct GridSampling {
   int64_t images, height, width, channels, points;  // for each image
   const float* input;
