@@ -41,7 +41,6 @@ def lower_float_ops(model: GraphModule, inputs: Sequence[Any]) -> None:
             if result := next(filter(None, results), None):
                 replace(node, result)
     formulas.fuse_formulas(model, _left_alone(model))
-    model.recompile()
 
 
 def note_values(model: GraphModule, inputs: Sequence[Any]) -> None:
@@ -101,7 +100,7 @@ def _lower_reduction(build: Builder, node: Node) -> Node | None:
     if not given.get("dim") or given.get("ord", 2) != 2 or not value(x).dim():
         return None
     order, axes = strides.memory_order(value(x)), [axis % value(x).dim() for axis in given["dim"]]
-    first, *_, last = sorted(map(order.index, axes * 2))
+    first, last = min(map(order.index, axes)), max(map(order.index, axes))
     if last - first >= len(axes):
         return None
     dense = build.call(aten.contiguous.default, build.permute(x, order))

@@ -484,7 +484,6 @@ struct Microkernels {
   void (*widen)(const Matrix& bytes, const Region& region, Tile& tile);
   // Resizes a line, whose `stride` is its channels. The output needs a spare panel.
   void (*stretch_line)(const Matrix& line, const Blend* blends, int64_t pixels, float* output);
-  // The lines are readable for whole panels.
   void (*blend_lines)(const float* first, const float* second, float weight, int64_t size, float* output);
   void (*blend_corners)(const float* const (&corners)[4], const float (&weights)[4], int64_t size, float* output);
   // The mean of each column of adjacent rows, and the sum of its squared differences from that, for whole panels.

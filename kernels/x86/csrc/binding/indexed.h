@@ -48,6 +48,14 @@ OwnedTensor route(const FloatRows& rows, const Tensor& experts, int64_t count, i
   return output;
 }
 
+inline PackedWeights packed_stack(const Tensor& weight, const Tensor& limits, const Tensor& weight_sums,
+                                  const Tensor& scales, const Tensor& bias, int64_t inputs, int64_t outputs) {
+  const PackedWeights weights =
+      packed_weights(weight, limits, weight_sums, scales, bias, outputs, {.channels = inputs});
+  require(weights.groups == 1, "weight must be packed as one matrix");
+  return weights;
+}
+
 inline void require_rows(const Tensor& input, int64_t inputs) {
   require(input.dim() == 2 && input.size(1) == inputs && inputs > 0, "input must be rows of ", inputs,
           " features, not ", input.sizes());
@@ -66,9 +74,7 @@ inline OwnedTensor int8_experts(const Tensor& input, const Tensor& weight, const
                                 const Tensor& weight_sums, const Tensor& scales, const Tensor& bias, int64_t inputs,
                                 int64_t outputs, const Tensor& experts, int64_t count, PQ_PROLOGUE_PARAMETERS) {
   require_rows(input, inputs);
-  const PackedWeights weights =
-      packed_weights(weight, limits, weight_sums, scales, bias, outputs, {.channels = inputs});
-  require(weights.groups == 1, "weight must be packed as one matrix");
+  const PackedWeights weights = packed_stack(weight, limits, weight_sums, scales, bias, inputs, outputs);
   return route(FloatInput(input, PQ_PROLOGUE).rows, experts, count, outputs, weights);
 }
 
@@ -96,10 +102,8 @@ inline OwnedTensor int8_batched(const Tensor& input, const Tensor& weight, const
                                 const Tensor& weight_sums, const Tensor& scales, const Tensor& bias, int64_t inputs,
                                 int64_t outputs) {
   require(inputs > 0, "a row needs at least one value");
-  const PackedWeights weights =
-      packed_weights(weight, limits, weight_sums, scales, bias, outputs, {.channels = inputs});
-  require(weights.groups == 1, "weight must be packed as one matrix");
-  return multiply_batch(input, inputs, outputs, weights);
+  return multiply_batch(input, inputs, outputs,
+                        packed_stack(weight, limits, weight_sums, scales, bias, inputs, outputs));
 }
 
 }  // namespace pq::ops

@@ -25,7 +25,7 @@ struct BandLayout {
   BandLayout(const Activations& input, const Geometry& geometry, int64_t outputs) : g(geometry) {
     // Sixteen rows at such a stride share two sets of the L1 cache, and evict each other.
     const bool collides = g.channels % kAmxBytes == 0 && g.channels * g.stride[2] % 2048 == 0 && outputs >= 256;
-    in_place = volume(g.kernel) == 1 && volume(g.stride) == 1 && g.input == g.output && !collides;
+    in_place = g.is_pointwise() && !collides;
     pixel_bytes = g.channels + (collides ? kAmxBytes : 0), stride = pixel_bytes * g.stride[2];
     // A line's windows may end in the padding that starts the next, unless that can belong to another zero point.
     const int64_t window = (g.kernel[2] - 1) * g.dilation[2] + 1, read = (g.output[2] - 1) * g.stride[2] + window;

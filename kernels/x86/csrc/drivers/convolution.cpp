@@ -78,7 +78,7 @@ Source source_for(const Activations& input, const Geometry& g, int64_t groups) {
   if (has_lines && (g.channels < kLongTap || input.per_image)) return Source::kLines;
   if (g.channels / groups % unit) return Source::kCopies;
   if (volume(g.kernel) > 1 && g.channels / groups < kChunk) return Source::kCopies;  // such short pieces are slower
-  if (volume(g.kernel) == 1 && volume(g.stride) == 1 && g.input == g.output) return Source::kPixels;
+  if (g.is_pointwise()) return Source::kPixels;
   return input.per_image ? Source::kCopies : Source::kTaps;  // each image would need its own padding
 }
 

@@ -20,6 +20,8 @@ struct Geometry {
   Extent input{1, 1, 1}, output{1, 1, 1};
   Extent kernel{1, 1, 1}, stride{1, 1, 1}, dilation{1, 1, 1};
   Extent padding{0, 0, 0};  // before the first pixel
+
+  bool is_pointwise() const { return volume(kernel) == 1 && volume(stride) == 1 && input == output; }
 };
 
 // uint8 activations. Quantized on the fly, each image has its own parameters.

@@ -114,7 +114,7 @@ bool word_gemm(const FloatRows& input, const WordQParams& parameters, const Geom
   const bool pays =
       rows >= 2 * kRunRows && volume(padded_size(g)) <= 2 * volume(g.input) && w.outputs_per_group > kPanel / 2;
   if (!microkernels().gemm.multiply_word_rows || !pays) return false;
-  const bool is_linear = volume(g.kernel) == 1 && volume(g.stride) == 1 && g.input == g.output && w.groups == 1;
+  const bool is_linear = g.is_pointwise() && w.groups == 1;
   const int threads = threads_for(rows * w.groups * w.outputs_per_group * w.chunks / 2);
   const int64_t runs = ceil_div(rows, kRunRows), spans = ceil_div(w.outputs_per_group, kTileColumns);
   const int64_t fewest = ceil_div(runs, kTileRows / kRunRows);

@@ -96,7 +96,7 @@ void multiply_words(const FloatRows& input, const WordQParams& parameters, const
                         {layer.channels.weight_sums, high_scales, layer.channels.bias}};
 
   Geometry g = given;
-  const bool is_pointwise = volume(g.kernel) == 1 && volume(g.stride) == 1 && g.input == g.output;
+  const bool is_pointwise = g.is_pointwise();
   if (is_pointwise) g = {1, g.channels, {1, input.count, 1}, {1, input.count, 1}};  // each row is a line
   // A line has its floats, those of any residual, and two bytes of its share of the input.
   const int64_t line_bytes =

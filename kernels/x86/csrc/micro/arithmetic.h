@@ -1,8 +1,8 @@
 // Arithmetic on runs of floats, rounded as torch rounds it, and their sums and pooling.
 #pragma once
 
+#include "activations.h"
 #include "reductions.h"
-#include "values.h"
 
 namespace pq {
 namespace {
@@ -34,7 +34,7 @@ void arithmetic(Arithmetic operation, const float* a, const float* b, const floa
     case Arithmetic::kMinimum:
       return map_floats(size, output, [](F32 x, F32 y) { return y == y ? min(y, x) : y; }, a, b);
     case Arithmetic::kAbsolute:
-      return map_floats(size, output, [](F32 x) { return F32(I32(x) & INT32_MAX); }, a);
+      return map_floats(size, output, [](F32 x) { return magnitude(x); }, a);
     case Arithmetic::kRoot:
       return map_floats(size, output, [](F32 x) { return square_root(x); }, a);
     case Arithmetic::kWhere:

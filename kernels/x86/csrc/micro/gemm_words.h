@@ -43,8 +43,8 @@ void multiply_word_rows(Dwords rows, int count, const Panels& panels, const int3
                            {pairs, kPanel, sizeof pairs[0] / 4}, {count, chunks * kChunk / 2, width * kPanel}, next,
                            sums, kWordColumns);
       for (int r = 0; r < count; ++r) {
-        const int32_t *const upper = slab ? uppers[r] : starts[0], *const lower =
-                                                                       slab ? tile.sums[r] + column : starts[1];
+        const int32_t* const upper = slab ? uppers[r] : starts[0];
+        const int32_t* const lower = slab ? tile.sums[r] + column : starts[1];
         for (int c = 0; c < width * kPanel; c += kLanes) {
           const I32 sum = load<I32>(sums[r] + c), low = load<I32>(lower + c) + (sum & 0xffff);
           const I32 high = load<I32>(upper + c) + (sum >> 16);

@@ -31,10 +31,7 @@ void stretch_line(const Matrix& line, const Blend* blends, int64_t pixels, float
 }
 
 void blend_lines(const float* first, const float* second, float weight, int64_t size, float* output) {
-  const auto at = [&](int64_t i) PQ_INLINED { return blend(load<F32>(first + i), load<F32>(second + i), weight); };
-  int64_t i = 0;
-  for (; i + kLanes <= size; i += kLanes) store(output + i, at(i));
-  if (i < size) store_first(output + i, at(i), (size - i) * sizeof(float));
+  map_floats(size, output, [&](F32 a, F32 b) { return blend(a, b, weight); }, first, second);
 }
 
 void blend_corners(const float* const (&corners)[4], const float (&weights)[4], int64_t size, float* output) {
